@@ -1,0 +1,86 @@
+"""Causal attention over a paged KV cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .layout import PAGE_SIZE
+
+_GATHER_TOKENS = 1 << 14
+"""The PyTorch path gathers about this many cached tokens at a time, which bounds its memory."""
+
+
+@torch.library.custom_op("compiled_lora::paged_attention", mutates_args=("out",))
+def paged_attention(
+    out: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pages: Tensor,
+    decodes: Tensor,
+    prefills: Tensor,
+    scale: float,
+    window: int,
+) -> None:
+    """out[m] = softmax(scale * q[m] K^T) V over the tokens of row m's request, up to its own.
+
+    Writes the rows of `out` that a span names and reads no others. Mutates nothing else.
+
+    Args:
+        out, q: [T, heads, D], contiguous.
+        keys, values: [slots, kv_heads, D], contiguous; they already hold this step's tokens.
+            A request's token p is in slot pages[first_page + p // PAGE_SIZE] * PAGE_SIZE
+            + p % PAGE_SIZE.
+        pages: int32, the page lists of all requests, end to end.
+        decodes: int32 [n, 4], spans of one token: (first row, tokens, first position,
+            first_page). A span of no tokens is padding.
+        prefills: the same, for spans of at most SPAN_TOKENS tokens.
+        window: how many tokens a row sees, its own included; 0 for all.
+    """
+    if q.is_cuda:
+        from .kernels import attention as kernels
+
+        kernels.attend(out, q, keys, values, pages, decodes, prefills, scale, window)
+        return
+    spans = torch.cat([decodes, prefills]).long()
+    for tokens in spans[:, 1].unique().tolist():
+        if tokens:
+            alike = spans[spans[:, 1] == tokens]
+            longest = int(alike[:, 2].max()) + tokens
+            for batch in alike[alike[:, 2].argsort()].split(max(1, _GATHER_TOKENS // longest)):
+                _attend(out, q, keys, values, pages, batch, tokens, scale, window)
+
+
+@paged_attention.register_fake
+def _(*_: object, **__: object) -> None:
+    return None
+
+
+def _attend(
+    out: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pages: Tensor,
+    spans: Tensor,
+    tokens: int,
+    scale: float,
+    window: int,
+) -> None:
+    """Attend for spans of equal length at once, with contexts padded to the longest."""
+    offsets = torch.arange(tokens)
+    rows, positions = spans[:, 0:1] + offsets, spans[:, 2:3] + offsets
+    context = torch.arange(int(positions.max()) + 1)
+    # Padding repeats the span's last token, since an unwritten slot may hold NaN.
+    source = torch.minimum(context, positions[:, -1:])
+    slots = pages[spans[:, 3:4] + source // PAGE_SIZE] * PAGE_SIZE + source % PAGE_SIZE
+    distance = positions[:, None, :, None] - context
+    visible = (distance >= 0) & (distance < window) if window else distance >= 0
+    k, v = (
+        cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+        for cache in (keys, values)
+    )
+    result = F.scaled_dot_product_attention(
+        q[rows].transpose(1, 2), k, v, visible, scale=scale, enable_gqa=True
+    )
+    out[rows] = result.transpose(1, 2)

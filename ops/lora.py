@@ -1,0 +1,111 @@
+"""LoRA over rank tiles: shrink, expand, and the linear that fuses both.
+
+An adapter is a list of tiles, each `TILE_RANK` ranks wide. The ops share these arguments:
+
+    a, b    tile storage, contiguous. The engine passes its pool as both.
+    tiles   int64 [>= C, 2]: where tile t of this linear starts in `a` and in `b`, in elements,
+            each a multiple of 16. -1 if this linear has no such tile.
+            A_t[r, k] = a.flat[start + r * K + k];  B_t[n, r] = b.flat[start + n * b.shape[1] + r]
+    spans   int32 [T, 2]: row m uses tiles spans[m, 0] <= t < spans[m, 1]. An empty span means no
+            adapter. The ops are quickest when rows that share a span are adjacent.
+    scales  float32 [C]: the factor of each tile. With C = 0, no LoRA work is launched at all.
+
+A row never reads another row's numbers, so padding rows may hold anything. Tiles must be finite.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import lora_reference as reference
+from .layout import MAX_RANK, TILE_RANK
+
+
+def _shrunk_width(scales: Tensor) -> int:
+    width: int = torch.sym_min(scales.shape[0] * TILE_RANK, MAX_RANK)
+    return width
+
+
+@torch.library.custom_op("compiled_lora::lora_shrink", mutates_args=())
+def lora_shrink(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
+    """h[m, 16 j : 16 (j + 1)] = scales[t] * x[m] A_t^T for the row's j-th tile t, else zero.
+
+    x is [T, K] and h is [T, min(16 C, MAX_RANK)]. Mutates nothing.
+    """
+    h = x.new_zeros(x.shape[0], _shrunk_width(scales))
+    if x.is_cuda:
+        from .kernels import lora as kernels
+
+        kernels.shrink_into(h[None], x.contiguous(), a, [tiles], spans, scales)
+    else:
+        reference.shrink_into(h, x, a, tiles, reference.tile_uses(spans, scales))
+    return h
+
+
+@torch.library.custom_op("compiled_lora::lora_expand", mutates_args=())
+def lora_expand(
+    y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor
+) -> Tensor:
+    """out[m] = y[m] + sum of h[m, 16 j : 16 (j + 1)] B_t^T over the row's tiles t.
+
+    y and out are [T, N], and h comes from `lora_shrink`. Mutates nothing.
+    """
+    out = y.clone(memory_format=torch.contiguous_format)
+    if y.is_cuda:
+        from .kernels import lora as kernels
+
+        kernels.expand_into([out], h.contiguous()[None], b, [tiles], spans, scales)
+    else:
+        reference.expand_into(out, h, b, tiles, reference.tile_uses(spans, scales))
+    return out
+
+
+@torch.library.custom_op("compiled_lora::fused_linear", mutates_args=())
+def fused_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    tiles: Sequence[Tensor],
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    spans: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> list[Tensor]:
+    """out[s] = lora_expand(x weights[s]^T + biases[s], lora_shrink(x, tiles[s]), tiles[s]).
+
+    x is [T, K], weights[s] is [N_s, K] and out[s] is [T, N_s]. `biases` and `tiles` each hold one
+    tensor a weight, or none. Mutates nothing.
+    """
+    if x.is_cuda:
+        from .kernels import lora as kernels
+    if not tiles or a is None or b is None or spans is None or scales is None or not len(scales):
+        if x.is_cuda:
+            return kernels.linear(x.contiguous(), weights, biases)
+        return reference.base_outputs(x, weights, biases)
+    if x.is_cuda:
+        return kernels.adapted_linear(
+            x.contiguous(), weights, biases, tiles, a, b, spans, scales, _shrunk_width(scales)
+        )
+    outputs = reference.base_outputs(x, weights, biases)
+    uses = reference.tile_uses(spans, scales)
+    h = x.new_empty(x.shape[0], _shrunk_width(scales))
+    for out, table in zip(outputs, tiles, strict=True):
+        reference.shrink_into(h, x, a, table, uses)
+        reference.expand_into(out, h, b, table, uses)
+    return outputs
+
+
+@lora_shrink.register_fake
+def _(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], _shrunk_width(scales))
+
+
+@lora_expand.register_fake
+def _(y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
+    return y.new_empty(y.shape)
+
+
+@fused_linear.register_fake
+def _(x: Tensor, weights: Sequence[Tensor], *_: object, **__: object) -> list[Tensor]:
+    return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]

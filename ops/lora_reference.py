@@ -1,0 +1,60 @@
+"""Shrink and expand in plain PyTorch: one product for each tile, over all of the tile's rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .layout import TILE_RANK
+
+
+class TileUse(NamedTuple):
+    """The rows that use a tile, and the columns of the shrink's output that they keep it in."""
+
+    tile: int
+    scale: float
+    rows: slice | Tensor
+    columns: slice
+
+
+def base_outputs(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:
+    return [F.linear(x, w, biases[s] if biases else None) for s, w in enumerate(weights)]
+
+
+def tile_uses(spans: Tensor, scales: Tensor) -> list[TileUse]:
+    factors = scales.tolist()
+    bounds = spans.numpy().astype(np.int64)
+    keys = bounds[:, 0] << 32 | bounds[:, 1]
+    uses = []
+    for key in np.unique(keys[bounds[:, 0] < bounds[:, 1]]):
+        members = np.flatnonzero(keys == key)
+        start, stop = int(members[0]), int(members[-1]) + 1
+        rows = slice(start, stop) if stop - start == len(members) else torch.from_numpy(members)
+        first, last = bounds[start].tolist()
+        for j, tile in enumerate(range(first, min(last, len(factors)))):
+            columns = slice(j * TILE_RANK, (j + 1) * TILE_RANK)
+            uses.append(TileUse(tile, factors[tile], rows, columns))
+    return uses
+
+
+def shrink_into(h: Tensor, x: Tensor, a: Tensor, tiles: Tensor, uses: Sequence[TileUse]) -> None:
+    starts, inputs = tiles.numpy(), x.shape[1]
+    for tile, scale, rows, columns in uses:
+        if (start := int(starts[tile, 0])) >= 0:
+            transposed = a.as_strided((inputs, TILE_RANK), (1, inputs), a.storage_offset() + start)
+            product = x[rows] @ transposed
+            h[rows, columns] = product if scale == 1 else product * scale
+
+
+def expand_into(y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, uses: Sequence[TileUse]) -> None:
+    starts, shape = tiles.numpy(), (TILE_RANK, y.shape[1])
+    for tile, _, rows, columns in uses:
+        if (start := int(starts[tile, 1])) >= 0:
+            transposed = b.as_strided(shape, (1, b.shape[1]), b.storage_offset() + start)
+            if isinstance(rows, slice):
+                y[rows].addmm_(h[rows, columns], transposed)
+            else:
+                y.index_add_(0, rows, h[rows, columns] @ transposed)

@@ -1,0 +1,123 @@
+"""Random problems for the ops, with float64 answers worked out from dense weights."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from compiled_lora.ops.attention import paged_attention
+from compiled_lora.ops.layout import PAGE_SIZE, SPAN_TOKENS, TILE_RANK, tile_count
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def assert_close(actual, expected):
+    """Compare by each row's relative error, so that one wrong row cannot hide among many."""
+    difference = (actual.to(expected) - expected).flatten(1).norm(dim=1)
+    error = (difference / expected.flatten(1).norm(dim=1)).max().item()
+    assert error < TOLERANCE[actual.dtype], error
+
+
+@dataclass
+class LinearCase:
+    x: torch.Tensor
+    weights: list
+    biases: list
+    tiles: list
+    pool: torch.Tensor
+    spans: torch.Tensor
+    scales: torch.Tensor
+    expected: list
+
+    @property
+    def arguments(self):
+        lora = (self.tiles, self.pool, self.pool, self.spans, self.scales)
+        return (self.x, self.weights, self.biases, *lora)
+
+
+def linear_case(
+    tokens, inputs=80, outputs=(72, 24, 40), ranks=(16, 5, 40), *,
+    dtype=torch.float32, device="cpu", bias=True, ordered=True,
+):  # fmt: skip
+    """Rows cycle through no adapter and one adapter of each rank. Adapter 1 skips slice 1."""
+    torch.manual_seed(tokens)
+
+    def random(*shape, scale=1.0):
+        return (torch.randn(*shape, device=device) * scale).to(dtype)
+
+    owner = (torch.arange(tokens, device=device) + 1) % (len(ranks) + 1) - 1
+    owner = owner.sort().values if ordered else owner
+    ends = torch.tensor([0, *map(tile_count, ranks)], device=device).cumsum(0)
+    spans = torch.stack([ends[owner.clamp(min=0)], ends[owner + 1]], 1).int()
+    factors = [0.5 + adapter % 3 for adapter in range(len(ranks))]
+    scales = [f for f, rank in zip(factors, ranks, strict=True) for _ in range(tile_count(rank))]
+
+    x = random(tokens, inputs)
+    weights = [random(size, inputs, scale=inputs**-0.5) for size in outputs]
+    biases = [random(size) for size in outputs] if bias else []
+    table = torch.full((len(scales), len(outputs), 2), -1)
+    # NaN around the tiles shows any read that strays from them.
+    gap = torch.full((TILE_RANK,), torch.nan, dtype=dtype, device=device)
+    pool, used, expected = [gap], len(gap), []
+    for part, size in enumerate(outputs):
+        y = F.linear(x.double(), weights[part].double(), biases[part].double() if bias else None)
+        for adapter, rank in enumerate(ranks):
+            if (adapter, part) == (1, 1):
+                continue
+            a, b = random(rank, inputs, scale=inputs**-0.5), random(size, rank, scale=rank**-0.5)
+            rows = owner == adapter
+            y[rows] += factors[adapter] * x[rows].double() @ a.double().T @ b.double().T
+            padding = -rank % TILE_RANK
+            a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+            for j, pair in enumerate(zip(a.split(TILE_RANK), b.split(TILE_RANK, 1), strict=True)):
+                for column, tile in enumerate(pair):
+                    table[int(ends[adapter]) + j, part, column] = used
+                    pool += [tile.flatten(), gap]
+                    used += tile.numel() + len(gap)
+        expected.append(y)
+    return LinearCase(
+        x, weights, biases, list(table.to(device).unbind(1)), torch.cat(pool).view(-1, TILE_RANK),
+        spans, torch.tensor(scales, device=device), expected,
+    )  # fmt: skip
+
+
+@dataclass
+class AttentionCase:
+    arguments: tuple
+    expected: torch.Tensor
+
+    def check(self, attend=paged_attention):
+        attend(*self.arguments)
+        out = self.arguments[0]
+        assert_close(out[:-1], self.expected)
+        assert (out[-1] == 7).all(), "a padding row was written"
+
+
+def attention_case(
+    requests, heads=6, kv_heads=2, dim=24, window=0, *, dtype=torch.float32, device="cpu"
+):
+    """`requests` holds (cached tokens, new tokens). Pages are shuffled; unused slots hold NaN."""
+    torch.manual_seed(0)
+    counts = [-(-(cached + new) // PAGE_SIZE) for cached, new in requests]
+    pages = torch.randperm(sum(counts) + 1, device=device)
+    shape = (len(pages) * PAGE_SIZE, kv_heads, dim)
+    keys, values = (torch.full(shape, torch.nan, dtype=dtype, device=device) for _ in "kv")
+    q = torch.randn(sum(new for _, new in requests) + 1, heads, dim, device=device).to(dtype)
+    decodes, prefills, expected, row, first_page = [[0, 0, 0, 0]], [], [], 0, 0
+    for (cached, new), count in zip(requests, counts, strict=True):
+        context = torch.arange(cached + new, device=device)
+        slots = pages[first_page + context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
+        k, v = torch.randn(2, len(context), kv_heads, dim, device=device).to(dtype)
+        keys[slots], values[slots] = k, v
+        k, v = (t.double().repeat_interleave(heads // kv_heads, 1) for t in (k, v))
+        scores = torch.einsum("thd,nhd->htn", q[row : row + new].double(), k) * dim**-0.5
+        distance = context[cached:, None] - context
+        scores = scores.masked_fill((distance < 0) | (distance >= (window or 1e9)), -torch.inf)
+        expected.append(torch.einsum("htn,nhd->thd", scores.softmax(-1), v))
+        for done in range(0, new, SPAN_TOKENS):
+            span = [row + done, min(new - done, SPAN_TOKENS), cached + done, first_page]
+            (decodes if new == 1 else prefills).append(span)
+        row, first_page = row + new, first_page + count
+    spans = [torch.tensor(s, dtype=torch.int32).view(-1, 4).to(device) for s in (decodes, prefills)]
+    arguments = (torch.full_like(q, 7), q, keys, values, pages.int(), *spans, dim**-0.5, window)
+    return AttentionCase(arguments, torch.cat(expected))

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from compiled_lora.ops.attention import paged_attention
+from tests.devices import DEVICES
+from tests.ops.cases import TOLERANCE, attention_case
+
+BATCHES = {
+    "one long decode": [(2500, 1)],
+    "many decodes": [(7 * i, 1) for i in range(140)],
+    "mixed": [(0, 300), (63, 1), (64, 1), (100, 33), (0, 1)],
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "dim", "window"),
+    [
+        *[(dtype, 8, 2, 128, 0) for dtype in TOLERANCE],
+        (torch.float32, 6, 2, 24, 70),
+        (torch.bfloat16, 3, 3, 64, 70),
+    ],
+)
+def test_matches_dense_attention(device, batch, dtype, heads, kv_heads, dim, window):
+    attention_case(BATCHES[batch], heads, kv_heads, dim, window, dtype=dtype, device=device).check()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_opcheck(device):
+    arguments = attention_case([(3, 1), (0, 5)], device=device).arguments
+    for cache in arguments[2:4]:
+        cache.nan_to_num_()
+    torch.library.opcheck(paged_attention, arguments)

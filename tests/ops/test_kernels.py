@@ -1,0 +1,34 @@
+"""The Triton kernels, checked without a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+
+def run_python(*arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+def test_kernels_are_right_in_the_interpreter():
+    output = run_python("-m", "pytest", "-q", "tests/ops/interpreted.py", TRITON_INTERPRET="1")
+    assert " passed" in output
+    assert "skipped" not in output
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_kernels_build_for(target):
+    kernels = ["attention_kernel", "linear_kernel", "merge_kernel", "shrink_kernel"]
+    assert run_python("-m", "tests.ops.cross_compile", target).split() == [target, *kernels]
