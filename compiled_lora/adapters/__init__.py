@@ -1,0 +1,1 @@
+"""From a PEFT folder to rank tiles on the device."""

@@ -1,0 +1,53 @@
+"""A split graph as plain data, and the loop that runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from ..ops.attention import paged_attention
+
+ATTENTION: Final = "attention"
+TOKEN_COUNT: Final = "tokens"
+"""The name of the value that gives the step's number of rows."""
+
+
+class Call(NamedTuple):
+    target: str
+    """ATTENTION, or the name of a piece."""
+    arguments: Sequence[str]
+    constants: Sequence[float]
+    """Passed after the arguments."""
+    results: Sequence[str]
+    last_uses: Sequence[str] = ()
+    """Values that no later call reads."""
+
+
+Attend: TypeAlias = Callable[..., None]
+
+
+class Program:
+    """Calls compiled pieces and attention in turn. The last call's one result is the program's."""
+
+    def __init__(self, calls: Sequence[Call], pieces: Mapping[str, Callable[..., Any]]) -> None:
+        self.calls = calls
+        self.pieces = pieces
+        self._state: dict[str, Tensor] = {}
+
+    def bind(self, state: Mapping[str, Tensor]) -> None:
+        """Give the weights and caches, which stay the same from step to step."""
+        self._state = dict(state)
+
+    def __call__(self, attend: Attend = paged_attention, **inputs: Tensor) -> Tensor:
+        """The first input has a row for each token."""
+        values: dict[str, Any] = {**self._state, **inputs}
+        values[TOKEN_COUNT] = next(iter(inputs.values())).shape[0]
+        for target, arguments, constants, results, last_uses in self.calls:
+            function = attend if target == ATTENTION else self.pieces[target]
+            outputs = function(*[values[name] for name in arguments], *constants)
+            values.update(zip(results, outputs or (), strict=True))
+            del outputs
+            for name in last_uses:
+                del values[name]
+        result: Tensor = values[self.calls[-1].results[0]]
+        return result

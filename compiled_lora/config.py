@@ -1,0 +1,89 @@
+"""The engine's settings. The command line makes its flags from these fields."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from .errors import check_flag, check_integer, check_number
+
+DTYPES: Final = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+
+MAX_STEP_TOKENS: Final = 32_768
+"""Compiled kernels index activations with 32 bits."""
+
+
+def _setting(default: Any, text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str
+    tokenizer: str | None = _setting(None, "Folder or Hub id of the tokenizer, if not the model's.")
+    revision: str | None = _setting(None, "The model's branch, tag or commit on the Hub.")
+    trust_remote_code: bool = _setting(False, "Run Python code that comes with the model.")
+    load_format: str = _setting("auto", "'dummy' makes random weights from the config.")
+    skip_tokenizer_init: bool = _setting(False, "Load no tokenizer: token ids in and out.")
+    device: str = _setting("auto", "'cpu', 'cuda' or 'cuda:N'. 'auto' takes a GPU if there is one.")
+    dtype: str = _setting("auto", "'auto' is the model's own on a GPU and float32 on the CPU.")
+    seed: int = _setting(0, "Seeds dummy weights and requests that have no seed.")
+
+    compile: bool = _setting(True, "Compile the model and, on a GPU, capture CUDA graphs.")
+    cuda_graphs: bool = _setting(True, "Capture CUDA graphs when compiling for a GPU.")
+    disabled_passes: Sequence[str] = _setting((), "Fusion passes to leave out.")
+
+    max_model_len: int | None = _setting(None, "Most tokens in a prompt and its answer together.")
+    max_num_seqs: int = _setting(256, "Most requests in a step.")
+    max_num_batched_tokens: int | None = _setting(
+        None, "Most tokens in a step: by default 8192 on a GPU and 2048 on the CPU."
+    )
+    gpu_memory_utilization: float | None = _setting(
+        None, "Share of the GPU's memory to use (0.9), or of the free RAM on the CPU (0.25)."
+    )
+    kv_cache_memory_bytes: int | None = _setting(None, "Size of the KV cache.")
+    enable_prefix_caching: bool = _setting(True, "Reuse the KV cache of prompts that start alike.")
+
+    enable_lora: bool = _setting(True, "Accept adapters.")
+    max_loras: int | None = _setting(None, "Most distinct adapters in a step.")
+    max_lora_rank: int | None = _setting(
+        None, "With max_loras, sizes the adapter pool. It is not a limit on rank."
+    )
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool:
+                check_flag(field.name, value)
+            elif field.name == "seed":
+                check_integer("seed", value, 0, 2**63 - 1)
+            elif field.type is int or (field.type == int | None and value is not None):
+                check_integer(field.name, value, 1)
+        if self.dtype not in DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        if self.load_format not in ("auto", "dummy"):
+            raise ValueError(f"load_format must be 'auto' or 'dummy', not {self.load_format!r}")
+        if self.gpu_memory_utilization is not None:
+            check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
+        if self.max_num_batched_tokens is not None:
+            check_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS)
+        if isinstance(self.disabled_passes, str):
+            raise ValueError("disabled_passes must be a list of names")
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        for switch, is_on, dependents in (
+            ("enable_lora=False", not self.enable_lora, ("max_loras", "max_lora_rank")),
+            ("compile=False", not self.compile, ("disabled_passes",)),
+            ("skip_tokenizer_init=True", self.skip_tokenizer_init, ("tokenizer",)),
+        ):
+            for name in dependents:
+                if is_on and getattr(self, name):
+                    raise ValueError(f"{name} has no meaning with {switch}")

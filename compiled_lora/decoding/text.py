@@ -1,0 +1,52 @@
+"""Turns an answer's tokens into text as they arrive, and watches for stop strings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from ..request import SamplingParams
+
+_CONTEXT = 8
+"""Prompt tokens that decide how the first new one is spaced."""
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], params: SamplingParams) -> None:
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._skip_special = params.skip_special_tokens
+        self._stops = list(params.stop or ())
+        context = list(prompt[-_CONTEXT:])
+        # The stream would repeat a context that ends inside a character.
+        if self._tokenizer.decode(context, self._skip_special).endswith("\ufffd"):
+            context = []
+        self._stream = DecodeStream(context, self._skip_special)
+        self._text = ""
+        self._undecoded: list[int] = []
+        self._finished = False
+
+    @property
+    def text(self) -> str:
+        """Only ever grows: an ending that might become a stop string is held back."""
+        held = 0 if self._finished else max(map(len, self._stops), default=1) - 1
+        return self._text[: max(len(self._text) - held, 0)]
+
+    def add(self, token: int, *, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completes, having cut the text before it."""
+        piece = self._stream.step(self._tokenizer, token)
+        if piece is None:
+            self._undecoded.append(token)
+            return None
+        self._undecoded.clear()
+        old, self._text = len(self._text), self._text + piece
+        if not may_stop or not self._stops:
+            return None
+        found = [(self._text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops]
+        start, stop = min(((at, stop) for at, stop in found if at >= 0), default=(None, None))
+        self._text = self._text[:start]
+        return stop
+
+    def finish(self) -> None:
+        """Release what was held back, the start of a character included."""
+        self._text += self._tokenizer.decode(self._undecoded, self._skip_special)
+        self._finished = True

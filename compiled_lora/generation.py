@@ -1,0 +1,98 @@
+"""One request on its way through the engine: its sequences, their text, and its output."""
+
+from collections.abc import Sequence as Items
+from dataclasses import dataclass
+from typing import Any
+
+from .decoding.text import Detokenizer
+from .outputs import CompletionOutput, Logprob, RequestOutput
+from .request import Adapters
+from .scheduling.sequence import Sequence
+from .step import TokenLogprobs
+
+
+@dataclass
+class Submission:
+    """A request that has been checked and tokenised."""
+
+    text: str | None
+    token_ids: list[int]
+    adapters: Adapters
+
+
+class Generation:
+    def __init__(
+        self, request_id: str, submission: Submission, sequences: Items[Sequence], tokenizer: Any
+    ) -> None:
+        self.request_id = request_id
+        self.sequences = sequences
+        self._submission = submission
+        self._params = params = sequences[0].params
+        self._tokenizer = tokenizer if params.detokenize else None
+        self._texts = {
+            sequence: Detokenizer(tokenizer, submission.token_ids, params)
+            for sequence in sequences
+            if self._tokenizer is not None
+        }
+        self._logprobs: dict[Sequence, list[dict[int, Logprob]]] = {s: [] for s in sequences}
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finish_reason for sequence in self.sequences)
+
+    def read_token(self, sequence: Sequence) -> str | None:
+        """Take in a sequence's newest token. Returns the stop string that it completes, if any."""
+        token, stop = sequence.tokens[sequence.known - 1], None
+        if (top := self._params.logprobs) is not None:
+            self._logprobs[sequence].append(self._entries(token, sequence.logprobs[-1], top))
+        if text := self._texts.get(sequence):
+            # A stop token is in the ids but not in the text.
+            if sequence.finish_reason != "stop":
+                count = sequence.known - sequence.prompt_length
+                stop = text.add(token, may_stop=count > self._params.min_tokens)
+            if stop or sequence.finish_reason:
+                text.finish()
+        return stop
+
+    def output(self) -> RequestOutput:
+        first, submission = self.sequences[0], self._submission
+        top, ids = self._params.prompt_logprobs, submission.token_ids
+        if top is not None and self._prompt_logprobs is None and first.known > len(ids):
+            scored = zip(ids[1:], first.prompt_logprobs, strict=True)
+            self._prompt_logprobs = [None, *(self._entries(t, found, top) for t, found in scored)]
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=submission.text,
+            prompt_token_ids=ids,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=[self._completion(*item) for item in enumerate(self.sequences)],
+            finished=self.finished,
+            lora_request=submission.adapters,
+            num_cached_tokens=first.reused or 0,
+        )
+
+    def _completion(self, index: int, sequence: Sequence) -> CompletionOutput:
+        wanted = self._params.logprobs is not None
+        return CompletionOutput(
+            index=index,
+            text=self._texts[sequence].text if self._texts else "",
+            token_ids=sequence.tokens[sequence.prompt_length : sequence.known].tolist(),  # type: ignore[arg-type]
+            cumulative_logprob=sum(t.logprob for t in sequence.logprobs) if wanted else None,
+            logprobs=list(self._logprobs[sequence]) if wanted else None,
+            finish_reason=sequence.finish_reason,
+            stop_reason=sequence.stop_reason,
+        )
+
+    def _entries(self, token: int, found: TokenLogprobs, top: int) -> dict[int, Logprob]:
+        ranked = zip(found.top_ids[:top], found.top_logprobs, range(1, top + 1), strict=False)
+        return {
+            id_: Logprob(logprob, rank, self._decode(id_))
+            for id_, logprob, rank in ((token, found.logprob, found.rank), *ranked)
+        }
+
+    def _decode(self, token: int) -> str | None:
+        if self._tokenizer is None:
+            return None
+        text: str = self._tokenizer.backend_tokenizer.decode([token], skip_special_tokens=False)
+        return text

@@ -1,0 +1,75 @@
+"""Checks a request against the model, so that nothing invalid reaches a step."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+from .request import Prompt, SamplingParams
+
+
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    tokenizer: Any
+    vocab_size: int
+    max_length: int
+
+    def prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+        """The prompt's text, if it has one, and its tokens."""
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(fields, Mapping):
+            raise ValueError(f"a prompt is text or {{'prompt_token_ids': [...]}}, not {prompt!r}")
+        if unknown := fields.keys() - {"prompt", "prompt_token_ids"}:
+            raise ValueError(f"prompt fields that are not supported: {sorted(unknown)}")
+        text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if not isinstance(text, str | None) or (text is None and ids is None):
+            raise ValueError("a prompt needs text under 'prompt', or 'prompt_token_ids'")
+        if ids is None:
+            ids = self.require_tokenizer("a text prompt").encode(text)
+        tokens = self._token_ids("the prompt", ids)
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        if len(tokens) >= self.max_length:
+            raise ValueError(
+                f"the prompt has {len(tokens)} tokens, which leaves no room for an answer "
+                f"within max_model_len ({self.max_length})"
+            )
+        return text, tokens
+
+    def params(self, params: SamplingParams) -> SamplingParams:
+        """A checked copy, which later changes to the caller's object do not reach."""
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be SamplingParams, not {params!r}")
+        params = dataclasses.replace(params)
+        self._token_ids("logit_bias", params.logit_bias or ())
+        self._token_ids("stop_token_ids", params.stop_token_ids or ())
+        if params.stop:
+            self.require_tokenizer("a stop string")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (top := getattr(params, name)) == -1:
+                setattr(params, name, self.vocab_size)
+            elif top is not None and top > self.vocab_size:
+                raise ValueError(
+                    f"{name} is {top}, but the vocabulary has {self.vocab_size} tokens"
+                )
+        return params
+
+    def require_tokenizer(self, what: str) -> Any:
+        if self.tokenizer is None:
+            raise ValueError(f"{what} needs the tokenizer, which skip_tokenizer_init left out")
+        return self.tokenizer
+
+    def _token_ids(self, where: str, ids: Any) -> list[int]:
+        if isinstance(ids, str) or not isinstance(ids, Iterable):
+            raise ValueError(f"{where} must hold token ids, not {ids!r}")
+        tokens = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        # Types and extremes, not each token in turn: prompts are long.
+        for kind in set(map(type, tokens)):
+            if kind is bool or not issubclass(kind, Integral):
+                raise ValueError(f"{where} must hold integer token ids, not {kind.__name__}")
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocab_size:
+                raise ValueError(
+                    f"{where} has token id {token}, outside the vocabulary of {self.vocab_size}"
+                )
+        return list(map(int, tokens))

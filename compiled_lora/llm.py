@@ -1,0 +1,163 @@
+"""The offline interface."""
+
+import dataclasses
+import gc
+import itertools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
+
+import torch
+from jinja2 import TemplateError
+from tqdm import tqdm
+
+from .config import EngineConfig
+from .engine import Engine, Request
+from .outputs import RequestOutput
+from .request import Adapters, Prompt, SamplingParams
+from .stats import CompileStats
+
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+_T = TypeVar("_T")
+
+
+class LLM:
+    """A model that serves any number of LoRA adapters. docs/api.md lists the settings."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self.compile_stats = CompileStats()
+        self._engine: Engine | None = Engine(_config(model, settings), self.compile_stats)
+        self._request_ids = map(str, itertools.count())
+        self._lock = threading.Lock()
+
+    @property
+    def llm_engine(self) -> Engine:
+        if self._engine is None:
+            raise ValueError("this LLM is closed")
+        return self._engine
+
+    def get_tokenizer(self) -> Any:
+        return self.llm_engine._intake.require_tokenizer("get_tokenizer")
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        lora_request: Adapters | Sequence[Adapters] = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Answer prompts in one batch. Parameters and adapters are one for all, or one each."""
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        params = SamplingParams() if sampling_params is None else sampling_params
+        requests = [
+            Request(next(self._request_ids), *parts)
+            for parts in zip(
+                prompts,
+                _one_each("sampling_params", params, len(prompts)),
+                _one_each("lora_request", lora_request, len(prompts)),
+                strict=True,
+            )
+        ]
+        with self._lock:
+            return self._run(requests, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        lora_request: Adapters | Sequence[Adapters] = None,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """`generate` for one conversation or a list of them, through the chat template."""
+        tokenizer = self.llm_engine._intake.require_tokenizer("chat")
+        options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
+        prompts: list[Prompt] = []
+        for conversation in _conversations(messages):
+            try:
+                text = tokenizer.apply_chat_template(
+                    conversation, chat_template=chat_template, tokenize=False, **options
+                )
+            except (TemplateError, TypeError) as error:
+                raise ValueError(f"the chat template refused the messages: {error}") from error
+            # The template has written the special tokens.
+            ids = tokenizer.encode(text, add_special_tokens=False)
+            prompts.append({"prompt": text, "prompt_token_ids": ids})
+        return self.generate(prompts, sampling_params, lora_request=lora_request, use_tqdm=use_tqdm)
+
+    def close(self) -> None:
+        """Free the model's memory. Closing twice is harmless."""
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine is not None:
+                engine._close()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, requests: Sequence[Request], use_tqdm: bool) -> list[RequestOutput]:
+        engine = self.llm_engine
+        if engine.has_unfinished_requests():
+            raise ValueError("requests added through llm_engine must end before generate is called")
+        outputs = {}
+        try:
+            engine._submit(requests)
+            with tqdm(total=len(requests), desc="Generating", disable=not use_tqdm) as progress:
+                while engine.has_unfinished_requests():
+                    for generation in engine._advance():
+                        if generation.finished:
+                            outputs[generation.request_id] = generation.output()
+                            progress.update()
+        finally:
+            engine.abort_request(request.request_id for request in requests)
+        return [outputs[request.request_id] for request in requests]
+
+
+def _config(model: str | os.PathLike[str], given: Mapping[str, Any]) -> EngineConfig:
+    settings = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in {"model": model, **given}.items()
+    }
+    for name in ("device", "dtype"):
+        if name in settings:
+            settings[name] = str(settings[name]).removeprefix("torch.")
+    if settings.pop("enforce_eager", False) and settings.setdefault("compile", False):
+        raise ValueError("enforce_eager=True contradicts compile=True")
+    # vLLM's names for what we lack are accepted at the values that ask for nothing.
+    for name, off in (("tensor_parallel_size", 1), ("speculative_config", None)):
+        if name in settings and settings[name] == off:
+            del settings[name]
+    if unknown := settings.keys() - {field.name for field in dataclasses.fields(EngineConfig)}:
+        raise ValueError(f"settings that are not supported: {', '.join(sorted(unknown))}")
+    return EngineConfig(**settings)
+
+
+def _one_each(name: str, value: _T | Sequence[_T], count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} entries for {count} prompts")
+    return value
+
+
+def _conversations(messages: Any) -> list[Conversation]:
+    def is_conversation(value: object) -> bool:
+        is_filled = isinstance(value, list | tuple) and len(value) > 0
+        return is_filled and all(isinstance(m, Mapping) and "role" in m for m in value)  # type: ignore[attr-defined]
+
+    if is_conversation(messages):
+        return [messages]
+    if isinstance(messages, list | tuple) and all(map(is_conversation, messages)):
+        return list(messages)
+    raise ValueError(
+        "messages must be a list of {'role', 'content'} dicts, or a list of such lists"
+    )

@@ -1,0 +1,1 @@
+"""Loads a transformers model, unchanged, and connects it to our ops."""

@@ -1,0 +1,40 @@
+"""What users get back."""
+
+from dataclasses import dataclass
+
+from .request import Adapters
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    """For each token: itself and the likeliest ones, before penalties and temperature."""
+    finish_reason: str | None
+    """'stop' or 'length'; None while it runs."""
+    stop_reason: int | str | None
+    """The stop string or stop token that ended it; None for the end-of-sequence token."""
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    """For each prompt token; None for the first, which nothing predicts."""
+    outputs: list[CompletionOutput]
+    finished: bool
+    lora_request: Adapters
+    num_cached_tokens: int

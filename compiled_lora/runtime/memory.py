@@ -1,0 +1,78 @@
+"""Divides the free memory between the KV cache and the adapter pool."""
+
+import dataclasses
+import logging
+
+import psutil
+import torch
+
+from ..adapters.packing import packed_size
+from ..config import EngineConfig
+from ..model.decoder import Decoder
+from ..step import Limits
+
+logger = logging.getLogger(__name__)
+
+_POOL_SHARE = 0.2
+_MAX_PAGES = 2**24
+"""Slots are numbered with 32 bits."""
+_GRAPH_BYTES = 2**29
+"""For the driver's own copies of the CUDA graphs."""
+
+
+def free_bytes(config: EngineConfig, decoder: Decoder, step_bytes: int) -> int:
+    """What may be spent. `step_bytes` is the most that a step needs for its activations."""
+    share = config.gpu_memory_utilization
+    if decoder.device.type == "cpu":
+        return int(psutil.virtual_memory().available * (0.25 if share is None else share))
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(decoder.device)
+    weights = sum(weight.nbytes for weight in decoder.model.parameters())
+    allowed = min(int(total * (0.9 if share is None else share)) - weights, free)
+    # The graphs' pool holds a second set of activations, for steps of up to a few thousand tokens.
+    graphs = step_bytes // 2 + _GRAPH_BYTES if config.compile and config.cuda_graphs else 0
+    return allowed - step_bytes - graphs
+
+
+def size_pools(config: EngineConfig, decoder: Decoder, limits: Limits, free: int) -> Limits:
+    itemsize, kv_bytes = decoder.dtype.itemsize, config.kv_cache_memory_bytes
+    if not config.enable_lora:
+        pool_size = 0
+    elif config.max_loras and config.max_lora_rank:
+        pool_size = config.max_loras * packed_size(decoder.linears, config.max_lora_rank)
+    else:
+        least = packed_size(decoder.linears, config.max_lora_rank or 1)
+        pool_size = max(int(free * _POOL_SHARE) // itemsize // 16 * 16, least)
+        if kv_bytes is not None:
+            pool_size = max(min(pool_size, (free - kv_bytes) // itemsize // 16 * 16), least)
+    if kv_bytes is None:
+        kv_bytes = free - pool_size * itemsize
+    elif decoder.device.type == "cuda" and kv_bytes + pool_size * itemsize > free:
+        raise ValueError(
+            f"kv_cache_memory_bytes ({_gib(kv_bytes)}) and the adapter pool "
+            f"({_gib(pool_size * itemsize)}) exceed the {_gib(free)} left after the weights: "
+            "lower them or raise gpu_memory_utilization"
+        )
+
+    # One page takes padding's writes.
+    pages = min(max(kv_bytes // decoder.page_bytes - 1, 0), _MAX_PAGES)
+    room = pages * limits.page_size
+    if room < (config.max_model_len or 1):
+        advice = (
+            "raise kv_cache_memory_bytes"
+            if config.kv_cache_memory_bytes
+            else "raise gpu_memory_utilization, or lower max_loras or max_lora_rank"
+        )
+        raise ValueError(
+            f"a KV cache of {_gib(kv_bytes)} holds {room} tokens, and one request may need "
+            f"{limits.sequence_tokens}: lower max_model_len or {advice}"
+        )
+    if room < limits.sequence_tokens:
+        logger.warning("max_model_len is %d, since the KV cache holds no more tokens", room)
+    logger.info("KV cache: %d tokens; adapter pool: %s", room, _gib(pool_size * itemsize))
+    longest = min(limits.sequence_tokens, room)
+    return dataclasses.replace(limits, pages=pages, pool_size=pool_size, sequence_tokens=longest)
+
+
+def _gib(size: int) -> str:
+    return f"{max(size, 0) / 2**30:.3g} GiB"

@@ -1,0 +1,1 @@
+"""Decides what each step runs. Plain Python: nothing here imports torch."""

@@ -1,0 +1,176 @@
+"""Continuous batching. Prefill and decode are one rule: run the tokens that are not yet cached.
+
+The scheduler runs one step ahead of the results. Pages and pool space are reused at once when a
+sequence ends, which is safe because the device runs steps in order.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from ..step import Limits, Mix, Placement, Plan, Result, Sample, Score, Span
+from .pages import PagePool
+from .residency import Residency, tiles_of
+from .sequence import Sequence
+
+
+class _Launched(NamedTuple):
+    """Whose samples and scores a plan holds, in order."""
+
+    sampled: list[Sequence]
+    scored: list[Sequence]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, *, prefix_caching: bool = True) -> None:
+        self.limits = limits
+        self.pages = PagePool(limits.pages)
+        self.residency = Residency(limits)
+        self.preemptions = 0
+        self._prefix_caching = prefix_caching
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
+        """Oldest first."""
+        self._launched: deque[_Launched] = deque()
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def finish(self, sequence: Sequence, reason: str, stop_reason: int | str | None = None) -> None:
+        """End a sequence, dropping any token of it that is still on the device."""
+        if sequence.finish_reason is None:
+            if sequence.pages:
+                self._suspend(sequence)
+            else:
+                self._waiting.remove(sequence)
+        sequence.finish_reason, sequence.stop_reason = reason, stop_reason
+
+    def schedule(self) -> Plan | None:
+        """Plan the next step. At most one earlier plan may still await `commit`."""
+        work: list[tuple[Sequence, int]] = []
+        budget, preemptions = self.limits.step_tokens, self.preemptions
+        for sequence in self._running:
+            # One that has all of its tokens only awaits the last of them.
+            if budget and len(sequence.tokens) < sequence.max_length:
+                count = min(len(sequence.tokens) - sequence.cached, budget)
+                if not self._make_room(sequence, count):
+                    break
+                self._reserve(sequence, count)
+                work.append((sequence, count))
+                budget -= count
+        while budget and self._waiting and self.preemptions == preemptions:
+            sequence = self._waiting[0]
+            if not self._admit(sequence):
+                break
+            self._running.append(self._waiting.popleft())
+            count = min(len(sequence.tokens) - sequence.cached, budget)
+            self._reserve(sequence, count)
+            work.append((sequence, count))
+            budget -= count
+        return self._plan(work) if work else None
+
+    def commit(self, result: Result) -> list[Sequence]:
+        """Apply the oldest launched plan's result. Returns the sequences that gained a token."""
+        sampled, scored = self._launched.popleft()
+        for sequence, logprobs in zip(scored, result.scores, strict=True):
+            sequence.prompt_logprobs += logprobs
+        advanced = []
+        for index, (sequence, token) in enumerate(zip(sampled, result.tokens, strict=True)):
+            if sequence.finish_reason is None:
+                advanced.append(sequence)
+                if sequence.params.logprobs is not None:
+                    sequence.logprobs.append(result.logprobs[index])
+                if reasons := sequence.accept(token):
+                    self.finish(sequence, *reasons)
+        return advanced
+
+    def _missing_pages(self, tokens: int, pages: int) -> int:
+        return -(-tokens // self.limits.page_size) - pages
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        """Preempt the youngest sequences until this one has its pages, or is preempted itself."""
+        missing = self._missing_pages(sequence.cached + count, len(sequence.pages))
+        while missing > 0 and missing > self.pages.available:
+            youngest = self._running[-1]
+            self._suspend(youngest)
+            self._waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        return True
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Take a sequence's adapters and cached prefix, if its whole prompt will then fit."""
+        if len(self._running) >= self.limits.step_sequences:
+            return False
+        prefix = self._cached_prefix(sequence)
+        missing = self._missing_pages(len(sequence.tokens), len(prefix))
+        if missing > self.pages.available - self.pages.count_idle(prefix):
+            return False
+        if not self.residency.acquire(sequence.mix):
+            return False
+        self.pages.hold(prefix)
+        sequence.pages.extend(prefix)
+        sequence.cached = len(prefix) * self.limits.page_size
+        if sequence.reused is None:
+            sequence.reused = sequence.cached
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        prefix: list[int] = []
+        if self._prefix_caching and not sequence.unscored:
+            # The last token must run, to give logits.
+            for index in range((sequence.known - 1) // self.limits.page_size):
+                page = self.pages.find(sequence.page_key(index, self.limits.page_size))
+                if page is None:
+                    break
+                prefix.append(page)
+        return prefix
+
+    def _reserve(self, sequence: Sequence, count: int) -> None:
+        """Give the next `count` tokens their pages, and publish the pages that are then full."""
+        size, end = self.limits.page_size, sequence.cached + count
+        while len(sequence.pages) * size < end:
+            sequence.pages.append(self.pages.allocate())
+        # Others may use a page in the step that fills it: each layer writes before it attends.
+        # A page that ends in a placeholder is published a step later, hence the - 1.
+        if self._prefix_caching:
+            for index in range(
+                max(sequence.cached - 1, 0) // size, min(end, sequence.known) // size
+            ):
+                self.pages.publish(sequence.pages[index], sequence.page_key(index, size))
+
+    def _suspend(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self.pages.release(sequence.pages)
+        self.residency.release(sequence.mix)
+        del sequence.pages[:]
+        sequence.cached = 0
+
+    def _plan(self, work: list[tuple[Sequence, int]]) -> Plan:
+        """Lay the work out in rows, ordered by adapter so that a block of rows uses few tiles."""
+        groups: dict[Mix, list[tuple[Sequence, int]]] = {}
+        for item in work:
+            groups.setdefault(item[0].mix, []).append(item)
+        spans: list[Span] = []
+        samples: list[Sample] = []
+        scores: list[Score] = []
+        adapters: list[Placement] = []
+        scales: list[float] = []
+        launched, row, tiles = _Launched([], []), 0, (0, 0)
+        for mix, members in groups.items():
+            tiles = (tiles[1], tiles[1] + tiles_of(mix))
+            adapters += (self.residency.placement(adapter) for adapter, _ in mix)
+            scales += (scale for _, scale in mix)
+            for sequence, count in members:
+                start, end = sequence.cached, sequence.cached + count
+                spans.append(Span(sequence.tokens[start:end], start, sequence.pages[:], tiles))
+                sequence.cached = end
+                if sequence.unscored and (score := sequence.start_score(row - start)):
+                    scores.append(score)
+                    launched.scored.append(sequence)
+                row += count
+                if end == len(sequence.tokens):
+                    samples.append(sequence.start_sample(row - 1, len(samples)))
+                    launched.sampled.append(sequence)
+        self._launched.append(launched)
+        return Plan(spans, samples, scores, adapters, scales, self.residency.take_uploads())

@@ -1,0 +1,110 @@
+"""One step, as plain data: the `Plan` that the scheduler makes and the `Result` that comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from .request import SamplingParams
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A loaded adapter. Two with the same contents are one object, so identity is equality."""
+
+    key: bytes
+    """Hash of the contents."""
+    size: int
+    """Elements that it takes in the device pool."""
+    tiles: int
+    """Rank tiles of its highest-ranked linear."""
+    packed: Any
+    """The weights, which only the device pool looks into."""
+
+
+Mix: TypeAlias = tuple[tuple[Adapter, float], ...]
+"""The adapters of one request with their scales; empty for the base model."""
+
+
+class Placement(NamedTuple):
+    adapter: Adapter
+    start: int
+    """Where it lies in the device pool, in elements."""
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one request. A step's rows are its spans' tokens, end to end."""
+
+    tokens: Sequence[int]
+    """A negative id -1 - i stands for the previous step's sample i, which only the device has."""
+    position: int
+    pages: Sequence[int]
+    tiles: tuple[int, int]
+    """The range of the step's rank tiles that these rows use."""
+
+
+class Sample(NamedTuple):
+    """A row from which a token is drawn."""
+
+    row: int
+    params: SamplingParams
+    uniform: float = 0.0
+    """The random number, in [0, 1), that decides the draw."""
+    banned: Sequence[int] = ()
+    prompt: Sequence[int] = ()
+    output: Sequence[int] = ()
+    """The tokens so far, coded as in `Span`. Like `prompt`, given only for penalties."""
+
+
+class Score(NamedTuple):
+    """Consecutive rows whose next tokens are known, and whose log-probabilities are wanted."""
+
+    row: int
+    targets: Sequence[int]
+    top: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    spans: Sequence[Span]
+    samples: Sequence[Sample] = ()
+    scores: Sequence[Score] = ()
+    adapters: Sequence[Placement] = ()
+    """The step's rank tiles are these adapters' tiles, end to end."""
+    scales: Sequence[float] = ()
+    """One for each of `adapters`."""
+    uploads: Sequence[Placement] = ()
+    """Adapters to copy into the pool first."""
+
+
+class TokenLogprobs(NamedTuple):
+    """One token's log-probability and rank, and the likeliest tokens at its position."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens: Sequence[int]
+    """One for each of the plan's samples."""
+    logprobs: Sequence[TokenLogprobs] = ()
+    """One for each sample, if any of them asked."""
+    scores: Sequence[Sequence[TokenLogprobs]] = ()
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What no plan may exceed."""
+
+    step_tokens: int
+    step_sequences: int
+    step_tiles: int
+    step_adapters: int | None
+    sequence_tokens: int
+    sequence_tiles: int
+    page_size: int
+    pages: int
+    """Pages that requests may hold. They are numbered from 1; page 0 takes padding's writes."""
+    pool_size: int

@@ -1,0 +1,8 @@
+"""Inductor passes over the ops. They only make a graph faster: what they miss is still correct."""
+
+if __name__ != "compiled_lora.passes":
+    raise ImportError("import compiled_lora.passes")
+
+from .pipeline import PASSES, Pipeline
+
+__all__ = ["PASSES", "Pipeline"]

@@ -1,0 +1,130 @@
+"""The whole engine on a GPU, at the widths of real models."""
+
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from compiled_lora import LLM, SamplingParams
+from tests.models import ADAPTERS, Oracle, make_model, make_requests, ours, random_prompt, scored
+
+pytestmark = pytest.mark.gpu
+
+COMMON = {"num_hidden_layers": 3, "head_dim": 128, "num_key_value_heads": 8}
+COMMON |= {"vocab_size": 8192, "max_position_embeddings": 4096, "initializer_range": 0.02}
+WIDTHS = {
+    "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
+    "qwen3": {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16},
+}
+SETTINGS = {
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+    "max_num_batched_tokens": 2500,
+    "max_num_seqs": 40,
+    "kv_cache_memory_bytes": 2**29,
+    "max_loras": 8,
+    "max_lora_rank": 32,
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    families = {}
+
+    def build(family):
+        if family not in families:
+            folder = tmp_path_factory.mktemp(family)
+            model = make_model(folder / "model", family, "cuda", **COMMON, **WIDTHS[family])
+            loras = make_requests(model, folder, ADAPTERS, strength=0.01, device="cuda")
+            families[family] = SimpleNamespace(model=model, loras=[*loras, None])
+        return families[family]
+
+    return build
+
+
+def generate(llm, loras, lengths, params):
+    prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
+    adapters = [loras[i % len(loras)] for i in range(len(lengths))]
+    return llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
+
+
+# One token; a piecewise graph; a step too large for a graph, with a prompt split across two.
+BATCHES = [[1], [5, 130, 1, 64, 33], [700, 900, 300, 1100, 2]]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "compile"),
+    [
+        ("llama", "bfloat16", True),
+        ("qwen3", "float16", True),
+        ("qwen3", "float32", True),
+        ("qwen3", "bfloat16", False),
+    ],
+)
+def test_matches_peft(built, family, dtype, compile):
+    triton = pytest.importorskip("triton")
+    setup, late_builds = built(family), []
+    with LLM(setup.model, dtype=dtype, compile=compile, **SETTINGS) as llm:
+        with triton.knobs.runtime.scope():
+            triton.knobs.runtime.jit_cache_hook = lambda **build: late_builds.append(build["repr"])
+            outputs = [o for batch in BATCHES for o in generate(llm, setup.loras, batch, scored(6))]
+        assert not late_builds
+        assert (llm.compile_stats.graphs_captured > 0) == compile
+    exact, rounded = (
+        Oracle(setup.model, device="cuda"),
+        Oracle(setup.model, getattr(torch, dtype), "cuda"),
+    )
+    if dtype == "float32":
+        for output in outputs:
+            exact.assert_matches(output)
+        return
+    for lora in setup.loras:
+        own = [output for output in outputs if output.lora_request == lora]
+        truth = torch.cat([exact.for_output(output, lora) for output in own])
+        pefts = torch.cat([rounded.for_output(output, lora) for output in own])
+        assert (torch.cat([ours(output) for output in own]) - truth).norm() <= 2 * (
+            pefts - truth
+        ).norm()
+
+
+def test_graphs_change_nothing_while_the_adapter_mix_changes(built):
+    setup, results = built("qwen3"), []
+    # Requests end at different times, and adapters are first loaded after capture.
+    params = [scored(max_tokens=2 + 3 * i % 20) for i in range(20)]
+    for cuda_graphs in (True, False):
+        with LLM(setup.model, dtype="float32", cuda_graphs=cuda_graphs, **SETTINGS) as llm:
+            before = llm.compile_stats.graphs_captured
+            mixes = [[None], setup.loras, setup.loras[1:2], setup.loras[::-1]]
+            results.append([o for mix in mixes for o in generate(llm, mix, range(1, 21), params)])
+            assert llm.compile_stats.graphs_captured == before
+            assert (before > 0) == cuda_graphs
+    for replayed, launched in zip(*results, strict=True):
+        assert replayed.outputs[0].token_ids == launched.outputs[0].token_ids
+        torch.testing.assert_close(
+            ours(replayed).sort()[0], ours(launched).sort()[0], atol=1e-4, rtol=0
+        )
+
+
+def test_runs_repeat_bit_for_bit_without_a_sync_and_close_frees_memory(built):
+    setup, runs, left = built("qwen3"), [], []
+    drawn = SamplingParams(
+        seed=1, top_p=0.9, top_k=50, frequency_penalty=1, min_tokens=3, logprobs=1
+    )
+    for _ in range(2):
+        with LLM(setup.model, dtype="bfloat16", **SETTINGS) as llm:
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                for _ in range(2):
+                    outputs = generate(
+                        llm, setup.loras, range(1, 300, 10), [scored(40), drawn] * 15
+                    )
+                    runs.append([(o.outputs[0].token_ids, ours(o).tolist()) for o in outputs])
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            held = torch.cuda.memory_allocated()
+        gc.collect()
+        left.append(torch.cuda.memory_allocated())
+        assert held - left[-1] > SETTINGS["kv_cache_memory_bytes"] + 2**28
+    assert all(run == runs[0] for run in runs)
+    assert left[1] - left[0] < 2**27
