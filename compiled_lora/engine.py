@@ -35,6 +35,8 @@ class Request(NamedTuple):
 class Engine:
     """`LLM.llm_engine`. Use it from one thread at a time."""
 
+    _launched: Launched | None
+
     def __init__(self, config: EngineConfig, stats: CompileStats) -> None:
         self._config = config
         self._device = load.choose_device(config.device)
@@ -157,7 +159,7 @@ class Engine:
         self._scheduler = Scheduler(self._runner.limits, prefix_caching=prefix_caching)
         self._generations: dict[str, Generation] = {}
         self._owners: dict[Sequence, Generation] = {}
-        self._launched: Launched | None = None
+        self._launched = None
 
     def _close(self) -> None:
         """Let go of the device's memory, even if a caller still holds this object."""

@@ -77,7 +77,7 @@ class Generation:
         return CompletionOutput(
             index=index,
             text=self._texts[sequence].text if self._texts else "",
-            token_ids=sequence.tokens[sequence.prompt_length : sequence.known].tolist(),  # type: ignore[arg-type]
+            token_ids=sequence.tokens[sequence.prompt_length : sequence.known].tolist(),
             cumulative_logprob=sum(t.logprob for t in sequence.logprobs) if wanted else None,
             logprobs=list(self._logprobs[sequence]) if wanted else None,
             finish_reason=sequence.finish_reason,

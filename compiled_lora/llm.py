@@ -5,7 +5,7 @@ import gc
 import itertools
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
@@ -49,14 +49,15 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer prompts in one batch. Parameters and adapters are one for all, or one each."""
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+        each: list[Any] = [prompts] if is_one else list(prompts)
         params = SamplingParams() if sampling_params is None else sampling_params
         requests = [
             Request(next(self._request_ids), *parts)
             for parts in zip(
-                prompts,
-                _one_each("sampling_params", params, len(prompts)),
-                _one_each("lora_request", lora_request, len(prompts)),
+                each,
+                _one_each("sampling_params", params, len(each)),
+                _one_each("lora_request", lora_request, len(each)),
                 strict=True,
             )
         ]

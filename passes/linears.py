@@ -13,7 +13,12 @@ aten = torch.ops.aten
 SHRINK = torch.ops.compiled_lora.lora_shrink.default
 EXPAND = torch.ops.compiled_lora.lora_expand.default
 FUSED = torch.ops.compiled_lora.fused_linear.default
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_RESHAPES = (
+    aten.view.default,
+    aten.reshape.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+)
 
 
 class Linear(NamedTuple):

@@ -27,11 +27,14 @@ def dynamo_session(*functions: Callable[..., Any], variants: int) -> Iterator[No
 
     limits = {"recompile_limit": variants + 1, "accumulated_recompile_limit": variants + 256}
     try:
-        with torch._dynamo.config.patch(specialize_float=True, **limits), size_one_is_not_special():
+        with (
+            torch._dynamo.config.patch({"specialize_float": True, **limits}),
+            size_one_is_not_special(),
+        ):
             yield
     finally:
         for function in functions:
-            torch._dynamo.reset_code(function.__code__)
+            torch._dynamo.reset_code(function.__code__)  # type: ignore[attr-defined]
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
@@ -85,7 +88,7 @@ def inductor_compile(piece: fx.GraphModule, inputs: Sequence[Any], settings: dic
     import torch._inductor
 
     # A hit in torch's graph caches would skip our passes, and with them their counts.
-    with torch._functorch.config.patch(enable_autograd_cache=False):  # type: ignore[attr-defined]
+    with torch._functorch.config.patch(enable_autograd_cache=False):
         return torch._inductor.standalone_compile(
             piece,
             list(inputs),

@@ -98,7 +98,7 @@ def _columns(plan: Plan) -> dict[str, np.ndarray]:
     of_row = np.repeat(table, table[:, 1], axis=0)
     positions = np.arange(len(of_row)) - of_row[:, 0] + of_row[:, 2]
     page_of_row = np.asarray(page_ids)[of_row[:, 3] + positions // PAGE_SIZE]
-    scales = np.repeat(np.float32(plan.scales), [p.adapter.tiles for p in plan.adapters])
+    scales = np.array(plan.scales, np.float32).repeat([p.adapter.tiles for p in plan.adapters])
     return {
         "token_ids": np.asarray(token_ids),
         "positions": positions,

@@ -1,0 +1,41 @@
+"""One flag for each engine setting, the same on every command."""
+
+import argparse
+import dataclasses
+import typing
+from typing import TYPE_CHECKING, Any
+
+from ..config import EngineConfig
+
+if TYPE_CHECKING:
+    from ..llm import LLM
+
+_FIELDS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A folder or a Hub id.")
+    group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
+    for field in _FIELDS:
+        kind, *_ = typing.get_args(field.type) or (field.type,)
+        how: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "NAME")}
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif field.default == ():
+            how["nargs"] = "+"
+        default = "" if field.default in (None, ()) else f" Default: {field.default}."
+        flag = "--" + field.name.replace("_", "-")
+        group.add_argument(flag, help=field.metadata["help"] + default, **how)
+    group.add_argument("--enforce-eager", action="store_true", help="The same as --no-compile.")
+
+
+def engine_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were given."""
+    names = ["enforce_eager", *(field.name for field in _FIELDS)]
+    return {name: getattr(options, name) for name in names if hasattr(options, name)}
+
+
+def start_llm(options: argparse.Namespace, **overrides: Any) -> "LLM":
+    from ..llm import LLM
+
+    return LLM(options.model, **engine_settings(options) | overrides)

@@ -1,0 +1,117 @@
+"""`compiled-lora generate`: answer prompts with the base model and each adapter, in one batch."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..request import LoRARequest, SamplingParams
+from .engine_flags import add_engine_flags, start_llm
+
+_BASE = "base"
+
+
+class _Job(NamedTuple):
+    prompt: str
+    adapter: str
+
+
+def register(commands: Any) -> None:
+    text = "Answer with the base model and each adapter, in one batch."
+    parser = commands.add_parser("generate", help=text, description=text)
+    parser.set_defaults(run=run)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", action="append", metavar="TEXT", help="May be repeated.")
+    source.add_argument(
+        "--input",
+        type=Path,
+        metavar="FILE.jsonl",
+        help='One {"prompt": TEXT} a line, with "adapter": NAME or null to ask only that one. '
+        "The answers are printed as JSON lines.",
+    )
+    parser.add_argument(
+        "--lora-modules",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=PATH",
+        help="Adapters, each a folder or a Hub id.",
+    )
+    parser.add_argument("--raw", action="store_true", help="Leave out the chat template.")
+    parser.add_argument("--json", action="store_true", help="Print the answers as JSON lines.")
+    parser.add_argument("--max-tokens", type=int, default=128, metavar="N", help="Default: 128.")
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="X", help="Default: 0.")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="X", help="Default: 1.")
+    add_engine_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    adapters = _parse_adapters(options.lora_modules)
+    params = SamplingParams(
+        temperature=options.temperature, top_p=options.top_p, max_tokens=options.max_tokens
+    )
+    if options.input:
+        jobs = _read_jobs(options.input, list(adapters))
+    else:
+        jobs = [_Job(prompt, name) for prompt in options.prompt for name in adapters]
+    common: dict[str, Any] = {
+        "lora_request": [adapters[job.adapter] for job in jobs],
+        "use_tqdm": sys.stderr.isatty(),
+    }
+    with start_llm(options) as llm:
+        if options.raw:
+            outputs = llm.generate([job.prompt for job in jobs], params, **common)
+        elif not llm.get_tokenizer().chat_template:
+            raise ValueError(f"{options.model} has no chat template: pass --raw")
+        else:
+            chats = [[{"role": "user", "content": job.prompt}] for job in jobs]
+            outputs = llm.chat(chats, params, **common)
+    for (prompt, name), output in zip(jobs, outputs, strict=True):
+        answer = output.outputs[0]
+        if options.input or options.json:
+            fields = {"prompt": prompt, "adapter": None if name == _BASE else name}
+            print(json.dumps(fields | {"text": answer.text, "finish_reason": answer.finish_reason}))
+        else:
+            heading = f"\n> {prompt}\n" if name == _BASE else ""
+            print(f"{heading}[{name}] {answer.text}")
+
+
+def _parse_adapters(entries: Sequence[str]) -> dict[str, LoRARequest | None]:
+    adapters: dict[str, LoRARequest | None] = {_BASE: None}
+    for lora_id, entry in enumerate(entries, 1):
+        name, _, path = entry.partition("=")
+        if not name or not path:
+            raise ValueError(f"--lora-modules takes NAME=PATH, not {entry!r}")
+        if name in adapters:
+            raise ValueError(f"the name {name!r} in --lora-modules is taken")
+        adapters[name] = LoRARequest(name, lora_id, path)
+    return adapters
+
+
+def _read_jobs(path: Path, names: Sequence[str]) -> list[_Job]:
+    jobs = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            if text := line.decode("utf-8-sig").strip():
+                jobs += _parse_line(text, names)
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from error
+    if not jobs:
+        raise ValueError(f"{path} holds no prompts")
+    return jobs
+
+
+def _parse_line(line: str, names: Sequence[str]) -> list[_Job]:
+    fields = json.loads(line)
+    if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
+        raise ValueError('expected an object with text under "prompt"')
+    if unknown := fields.keys() - {"prompt", "adapter"}:
+        raise ValueError(f"fields that are not supported: {', '.join(sorted(unknown))}")
+    if "adapter" not in fields:
+        return [_Job(fields["prompt"], name) for name in names]
+    name = _BASE if fields["adapter"] is None else fields["adapter"]
+    if name not in names:
+        raise ValueError(f"--lora-modules names no adapter {name!r}")
+    return [_Job(fields["prompt"], name)]

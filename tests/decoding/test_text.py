@@ -1,0 +1,42 @@
+import pytest
+import transformers
+
+from compiled_lora import SamplingParams
+from compiled_lora.decoding.text import Detokenizer
+from tests.models import REAL_MODEL
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+
+
+def stream(tokenizer, tokens, prompt="Say:", **params):
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode(prompt), SamplingParams(**params))
+    texts = []
+    for token in tokens:
+        stop = detokenizer.add(token, may_stop=True)
+        texts.append(detokenizer.text)
+        if stop:
+            break
+    detokenizer.finish()
+    return [*texts, detokenizer.text]
+
+
+@pytest.mark.parametrize("prompt", ["Say:", "🦜🦜🦜🦜🦜", "a 🦜🦜🦜b"])
+def test_characters_of_several_tokens_arrive_whole(tokenizer, prompt):
+    text = " naïve 🦜 語 end"
+    texts = stream(tokenizer, tokenizer.encode(text), prompt)
+    assert texts[-1] == text
+    assert all(text.startswith(part) for part in texts)
+
+
+def test_a_cut_character_is_not_lost(tokenizer):
+    tokens = tokenizer.encode("ok 🦜")[:-1]
+    assert stream(tokenizer, tokens)[-1] == tokenizer.decode(tokens)
+
+
+def test_no_part_of_a_stop_string_is_ever_shown(tokenizer):
+    texts = stream(tokenizer, tokenizer.encode("one two three four"), stop=["ree", "two thr"])
+    assert texts[-1] == "one "
+    assert all("one ".startswith(part) for part in texts)

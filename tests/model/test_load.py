@@ -1,0 +1,28 @@
+import pytest
+from safetensors.torch import load_file, save_file
+
+from compiled_lora import LLM
+from tests.conftest import CPU
+from tests.models import make_model
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
+        ("llama", {"sliding_window": 8}, "sliding window"),
+        ("gemma2", {}, "softcap"),
+        ("mixtral", {}, "mixture of experts"),
+        ("lfm2", {"full_attn_idxs": [1]}, "conv layers"),
+    ],
+)
+def test_what_we_would_get_wrong_is_refused(tmp_path, family, settings, message):
+    with pytest.raises(ValueError, match=message):
+        LLM(make_model(tmp_path, family, **settings), compile=False, **CPU)
+
+
+def test_missing_weights_are_not_made_up(tmp_path):
+    path = make_model(tmp_path) / "model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(path).items() if "1.mlp.up" not in k}, path)
+    with pytest.raises(ValueError, match=r"lacks 1 weights, such as model\.layers\.1\.mlp\.up"):
+        LLM(tmp_path, compile=False, **CPU)

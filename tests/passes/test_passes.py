@@ -1,0 +1,115 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from compiled_lora.ops.lora import lora_expand, lora_shrink
+from compiled_lora.passes import Pipeline
+from tests.ops.cases import linear_case
+
+
+def rewrite(function, disabled=()):
+    """Run the passes on an ATen graph. Returns the counts and the ops left; numbers must hold."""
+    case = linear_case(9, 48, (48, 48, 48, 48))
+    case.pool.nan_to_num_()
+    inputs = (case.x, case.weights, case.biases, case.tiles, (case.pool, case.spans, case.scales))
+    module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*inputs)
+    passes = Pipeline(disabled)
+    passes(module.graph)
+    module.recompile()
+    torch.testing.assert_close(module(*inputs), function(*inputs))
+    names = [getattr(node.target, "__name__", "").split(".")[0] for node in module.graph.nodes]
+    ops = [name for name in names if "mm" in name or "lora" in name or "linear" in name]
+    return tuple(passes.rewrites.values()), ops
+
+
+def adapted(x, weight, bias, tiles, shared, shrunk=None, shrink_tiles=None):
+    pool, *routing = shared
+    x = x[None].reshape(-1, 48)
+    h = lora_shrink(
+        x if shrunk is None else shrunk,
+        pool,
+        tiles if shrink_tiles is None else shrink_tiles,
+        *routing,
+    )
+    return lora_expand(F.linear(x, weight, bias), h, pool, tiles, *routing)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_expand_fuses_into_its_linear(bias):
+    def function(x, w, b, t, shared):
+        return adapted(x, w[0], b[0] if bias else None, t[0], shared)
+
+    assert rewrite(function) == ((1, 0), ["fused_linear"])
+    unfused = ["lora_shrink", "addmm" if bias else "mm", "lora_expand"]
+    assert rewrite(function, ["fuse_expand"]) == ((0, 0), unfused)
+
+
+def base_read_twice(x, w, b, t, shared):
+    pool, *routing = shared
+    y = F.linear(x, w[0])
+    return lora_expand(y, lora_shrink(x, pool, t[0], *routing), pool, t[0], *routing) + y
+
+
+def residual_as_bias(x, w, b, t, shared):
+    pool, *routing = shared
+    y = torch.addmm(x, x, w[0].T)
+    return lora_expand(y, lora_shrink(x, pool, t[0], *routing), pool, t[0], *routing)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        base_read_twice,
+        residual_as_bias,
+        lambda x, w, b, t, shared: adapted(x, w[0], None, t[0], shared, shrunk=x * 2),
+        lambda x, w, b, t, shared: adapted(x, w[0], None, t[0], shared, shrink_tiles=t[2]),
+    ],
+    ids=["base read twice", "residual as bias", "other input", "other tiles"],
+)
+def test_a_near_miss_is_not_fused(function):
+    counts, ops = rewrite(function)
+    assert counts == (0, 0)
+    assert "lora_expand" in ops
+
+
+def siblings(count):
+    return lambda x, w, b, t, shared: [adapted(x, w[i], b[i], t[i], shared) for i in range(count)]
+
+
+def test_siblings_merge():
+    assert rewrite(siblings(3)) == ((3, 1), ["fused_linear"])
+    assert rewrite(siblings(4)) == ((4, 1), ["fused_linear"] * 2)
+    assert rewrite(siblings(3), ["merge_linears"]) == ((3, 0), ["fused_linear"] * 3)
+
+
+def test_plain_siblings_merge_even_when_they_read_a_merged_output():
+    def function(x, w, b, t, shared):
+        first, second = F.linear(x, w[0]), F.linear(x, w[1])
+        return first, F.linear(second, w[2]), F.linear(second, w[3])
+
+    assert rewrite(function) == ((0, 2), ["fused_linear"] * 2)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda x, w, b, t, shared: adapted(x + 1, w[1], None, t[1], shared),
+        lambda x, w, b, t, shared: adapted(x, w[1], b[1], t[1], shared),
+        lambda x, w, b, t, shared: adapted(x, w[1] * 2, None, t[1], shared),
+        lambda x, w, b, t, shared: adapted(x, w[1], None, t[1], (*shared[:2], shared[2] * 2)),
+        lambda x, w, b, t, shared: F.linear(x, w[1]),
+    ],
+    ids=["other input", "one bias", "computed weight", "other scales", "no adapter"],
+)
+def test_a_near_miss_is_not_merged(second):
+    def function(x, w, b, t, shared):
+        return adapted(x, w[0], None, t[0], shared), second(x, w, b, t, shared)
+
+    (_, merges), ops = rewrite(function)
+    assert (merges, len(ops)) == (0, 2)
+
+
+def test_the_key_tells_pipelines_apart():
+    assert Pipeline().uuid() == Pipeline().uuid() != Pipeline(["fuse_expand"]).uuid()

@@ -1,0 +1,101 @@
+"""PEFT's numbers, through the public interface."""
+
+import itertools
+
+import pytest
+import torch
+
+from compiled_lora import LLM, LoRAMix
+from tests.conftest import CPU
+from tests.models import FAMILIES, Oracle, ours, random_prompt, scored
+
+everywhere = pytest.mark.parametrize(
+    ("family", "compile"), list(itertools.product(FAMILIES, (False, True)))
+)
+
+
+def generate(llm, loras, lengths, params=None):
+    prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
+    return llm.generate(prompts, params or scored(), lora_request=loras, use_tqdm=False)
+
+
+@everywhere
+def test_mixed_ranks_across_chunk_and_page_boundaries(tiny, family, compile):
+    setup = tiny(family)
+    loras = [*setup.loras, None] * 2
+    outputs = generate(setup.engine(compile), loras, [150, 2, 63, 64, 65, 1, 230, 99, 100, 101])
+    assert [output.lora_request for output in outputs] == loras
+    for output in outputs:
+        setup.oracle.assert_matches(output)
+
+
+@everywhere
+def test_one_token_alone(tiny, family, compile):
+    setup = tiny(family)
+    for lora in (None, setup.loras[1]):
+        setup.oracle.assert_matches(*generate(setup.engine(compile), lora, [1]))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("prefix_caching", [False, True])
+def test_after_preemption(llama, eager, compile, prefix_caching):
+    page_bytes = 2 * 64 * 3 * 32 * 4
+    settings = {"kv_cache_memory_bytes": 6 * page_bytes, "max_model_len": 200}
+    llm = eager(compile=compile, enable_prefix_caching=prefix_caching, **settings)
+    outputs = generate(llm, [*llama.loras, None], [60, 50, 62, 40, 30], scored(max_tokens=80))
+    assert llm.llm_engine._scheduler.preemptions > 0
+    for output in outputs:
+        assert len(output.outputs[0].token_ids) == 80
+        llama.oracle.assert_matches(output)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_errs_at_most_twice_as_much_as_peft(llama, eager, dtype):
+    rounded = Oracle(llama.model, dtype)
+    for output in generate(eager(dtype=dtype), [*llama.loras, None], [120] * 5):
+        truth = llama.oracle.for_output(output, output.lora_request)
+        pefts = rounded.for_output(output, output.lora_request)
+        assert 0 < (ours(output) - truth).norm() <= 2 * (pefts - truth).norm()
+
+
+def test_more_adapters_than_the_pool_holds(llama, eager):
+    llm = eager(max_loras=2, max_lora_rank=32)
+    for output in generate(llm, llama.loras * 3, range(5, 17)):
+        llama.oracle.assert_matches(output)
+
+
+def test_a_mix_sums_scaled_deltas(llama):
+    first, second = llama.loras[:2]
+    (output,) = generate(llama.engine(True), LoRAMix([(first, 0.5), (second, -1.5)]), [20])
+    with llama.oracle.adapted(first) as model:
+        model.load_adapter(second.lora_path, "second")
+        model.add_weighted_adapter(["default", "second"], [0.5, -1.5], "mix", "cat")
+        model.set_adapter("mix")
+        expected = llama.oracle.for_output(output, None)  # PEFT has changed the base in place
+    torch.testing.assert_close(ours(output), expected, atol=2e-3, rtol=0)
+
+
+def test_compiled_once_and_fused_whatever_adapters_come(llama):
+    llm = llama.engine(True)
+    generate(llm, [*llama.loras, None], [3] * 5)
+    stats = llm.compile_stats
+    # Before, between and after the layers' attention; and the head.
+    assert (stats.traces, stats.pieces_compiled) == (1, 4)
+    assert stats.fusions == {"fuse_expand": 3 + 7 + 4 + 1, "merge_linears": 4}
+
+
+@pytest.mark.parametrize(
+    ("settings", "fusions"),
+    [
+        ({"disabled_passes": ["fuse_expand"]}, {"fuse_expand": 0, "merge_linears": 4}),
+        ({"disabled_passes": ["merge_linears"]}, {"fuse_expand": 15, "merge_linears": 0}),
+        ({"enable_lora": False}, {"fuse_expand": 0, "merge_linears": 4}),
+    ],
+)
+def test_each_pass_can_be_left_out(tiny, settings, fusions):
+    setup = tiny("qwen2")
+    llm = LLM(setup.model, **CPU, **settings)
+    assert llm.compile_stats.fusions == fusions
+    loras = [None] * 5 if "enable_lora" in settings else [*setup.loras, None]
+    for output in generate(llm, loras, [30, 1, 8, 9, 10]):
+        setup.oracle.assert_matches(output)
