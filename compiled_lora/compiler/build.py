@@ -16,6 +16,7 @@ _INDUCTOR = {
     # Timing-based choices would change the order of sums, and so the output, between processes.
     "deterministic": True,
     "triton.autotune_pointwise": False,
+    "triton.autotune_at_compile_time": False,
     "shape_padding": False,
     # A split chosen for a few rows would be wrong for thousands.
     "split_reductions": False,
