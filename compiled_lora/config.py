@@ -1,11 +1,12 @@
 """The engine's settings. The command line makes its flags from these fields."""
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, Self
 
-from .errors import check_flag, check_integer, check_number
+from .errors import check_flag, check_integer, check_number, check_text
 
 DTYPES: Final = {
     "auto": "auto",
@@ -39,6 +40,10 @@ class EngineConfig:
     compile: bool = _setting(True, "Compile the model and, on a GPU, capture CUDA graphs.")
     cuda_graphs: bool = _setting(True, "Capture CUDA graphs when compiling for a GPU.")
     disabled_passes: Sequence[str] = _setting((), "Fusion passes to leave out.")
+    cache_dir: str | None = _setting(
+        None, "The compile cache: by default COMPILED_LORA_CACHE_DIR, or ~/.cache/compiled_lora."
+    )
+    debug_dump_dir: str | None = _setting(None, "Compile afresh and write every stage here.")
 
     max_model_len: int | None = _setting(None, "Most tokens in a prompt and its answer together.")
     max_num_seqs: int = _setting(256, "Most requests in a step.")
@@ -57,6 +62,26 @@ class EngineConfig:
         None, "With max_loras, sizes the adapter pool. It is not a limit on rank."
     )
 
+    @classmethod
+    def from_arguments(cls, model: str | os.PathLike[str], given: Mapping[str, Any]) -> Self:
+        """From `LLM`'s arguments, which may also be paths, torch objects and vLLM's aliases."""
+        settings = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in {"model": model, **given}.items()
+        }
+        for name in ("device", "dtype"):
+            if name in settings:
+                settings[name] = str(settings[name]).removeprefix("torch.")
+        if settings.pop("enforce_eager", False) and settings.setdefault("compile", False):
+            raise ValueError("enforce_eager=True contradicts compile=True")
+        # vLLM's names for what we lack are accepted at the values that ask for nothing.
+        for name, off in (("tensor_parallel_size", 1), ("speculative_config", None)):
+            if name in settings and settings[name] == off:
+                del settings[name]
+        if unknown := settings.keys() - {field.name for field in dataclasses.fields(cls)}:
+            raise ValueError(f"settings that are not supported: {', '.join(sorted(unknown))}")
+        return cls(**settings)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
@@ -66,6 +91,8 @@ class EngineConfig:
                 check_integer("seed", value, 0, 2**63 - 1)
             elif field.type is int or (field.type == int | None and value is not None):
                 check_integer(field.name, value, 1)
+            elif field.type is str or (field.type == str | None and value is not None):
+                check_text(field.name, value)
         if self.dtype not in DTYPES:
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
         if self.load_format not in ("auto", "dummy"):
@@ -81,7 +108,7 @@ class EngineConfig:
     def _check_combinations(self) -> None:
         for switch, is_on, dependents in (
             ("enable_lora=False", not self.enable_lora, ("max_loras", "max_lora_rank")),
-            ("compile=False", not self.compile, ("disabled_passes",)),
+            ("compile=False", not self.compile, ("disabled_passes", "debug_dump_dir")),
             ("skip_tokenizer_init=True", self.skip_tokenizer_init, ("tokenizer",)),
         ):
             for name in dependents:

@@ -41,11 +41,10 @@ class Engine:
         self._config = config
         self._device = load.choose_device(config.device)
         with self._on_device():
-            with stats.phase("load tokenizer"):
-                # A wrong model name should be reported as that, not as a missing tokenizer.
-                load.load_config(config)
+            with stats.phase("load config and tokenizer"):
+                model_config = load.load_config(config)
                 tokenizer = None if config.skip_tokenizer_init else load.load_tokenizer(config)
-            self._runner = start(config, self._device, stats)
+            self._runner = start(config, model_config, self._device, stats)
         decoder, limits = self._runner.decoder, self._runner.limits
         self._intake = Intake(tokenizer, decoder.vocab_size, limits.sequence_tokens)
         self._eos_tokens = load.eos_tokens(decoder.model, tokenizer)

@@ -30,3 +30,8 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+def check_text(name: str, value: object) -> None:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"{name} must be text that is not empty, not {value!r}")

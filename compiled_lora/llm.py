@@ -1,6 +1,5 @@
 """The offline interface."""
 
-import dataclasses
 import gc
 import itertools
 import os
@@ -27,7 +26,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self.compile_stats = CompileStats()
-        self._engine: Engine | None = Engine(_config(model, settings), self.compile_stats)
+        self._engine: Engine | None = Engine(
+            EngineConfig.from_arguments(model, settings), self.compile_stats
+        )
         self._request_ids = map(str, itertools.count())
         self._lock = threading.Lock()
 
@@ -121,25 +122,6 @@ class LLM:
         finally:
             engine.abort_request(request.request_id for request in requests)
         return [outputs[request.request_id] for request in requests]
-
-
-def _config(model: str | os.PathLike[str], given: Mapping[str, Any]) -> EngineConfig:
-    settings = {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in {"model": model, **given}.items()
-    }
-    for name in ("device", "dtype"):
-        if name in settings:
-            settings[name] = str(settings[name]).removeprefix("torch.")
-    if settings.pop("enforce_eager", False) and settings.setdefault("compile", False):
-        raise ValueError("enforce_eager=True contradicts compile=True")
-    # vLLM's names for what we lack are accepted at the values that ask for nothing.
-    for name, off in (("tensor_parallel_size", 1), ("speculative_config", None)):
-        if name in settings and settings[name] == off:
-            del settings[name]
-    if unknown := settings.keys() - {field.name for field in dataclasses.fields(EngineConfig)}:
-        raise ValueError(f"settings that are not supported: {', '.join(sorted(unknown))}")
-    return EngineConfig(**settings)
 
 
 def _one_each(name: str, value: _T | Sequence[_T], count: int) -> Sequence[Any]:

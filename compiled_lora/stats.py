@@ -18,15 +18,20 @@ class CompileStats:
     pieces_loaded: int = 0
     graphs_captured: int = 0
     fusions: dict[str, int] = field(default_factory=dict)
-    """For each pass, its rewrites in the distinct pieces."""
+    """For each pass, its rewrites in the distinct pieces that were compiled or loaded."""
+    cache_key: str | None = None
+    """The compile cache's entry for this engine; None if it could not be stored, or has none."""
     seconds: dict[str, float] = field(default_factory=dict)
-    """For each phase of start-up, its wall time. Phases do not overlap."""
+    """For each phase of start-up, its wall time, less that of the phases inside it."""
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        logger.info("%s ...", name)
-        start = time.perf_counter()
+        if name not in self.seconds:
+            logger.info("%s ...", name)
+        self.seconds.setdefault(name, 0.0)
+        start, counted = time.perf_counter(), sum(self.seconds.values())
         try:
             yield
         finally:
-            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
+            inner = sum(self.seconds.values()) - counted
+            self.seconds[name] += time.perf_counter() - start - inner

@@ -4,35 +4,46 @@ Siblings such as q, k and v then share one launch and fill the GPU together. The
 weights as a list, so none is copied.
 """
 
+from collections import Counter
 from collections.abc import Hashable
 
 from torch import fx
 
 from ..ops.layout import MAX_SLICES
 from .linears import Linear, match_fused, match_plain, replace_with_fused, rows_of, value
+from .outcome import Outcome
 
 
-def merge_linears(graph: fx.Graph) -> int:
-    families: dict[Hashable, list[tuple[fx.Node, Linear]]] = {}
-    for node in graph.nodes:
-        linear = match_fused(node) or match_plain(node)
-        if linear is not None and _can_run_earlier(linear):
-            tile_stride = linear.tiles and value(linear.tiles).stride()
-            key = (rows_of(linear.x), linear.bias is None, str(tile_stride), linear.lora)
-            families.setdefault(key, []).append((node, linear))
-    rewrites = 0
-    for family in families.values():
+def merge_linears(graph: fx.Graph) -> Outcome:
+    outcome = Outcome()
+    for family in _families(graph, outcome):
         for start in range(0, len(family) - 1, MAX_SLICES):
-            nodes, linears = zip(*family[start : start + MAX_SLICES], strict=True)
-            # An earlier rewrite may have replaced the node that gives x.
-            first = match_fused(nodes[0]) or match_plain(nodes[0])
-            assert first is not None
-            replace_with_fused(graph, [first, *linears[1:]], before=nodes[0])
-            rewrites += 1
-    return rewrites
+            nodes = family[start : start + MAX_SLICES]
+            # Matched afresh, since an earlier rewrite may have replaced the node that gives x.
+            replace_with_fused(graph, list(filter(None, map(_match, nodes))), before=nodes[0])
+            outcome.rewrites += 1
+    return outcome
 
 
-def _can_run_earlier(linear: Linear) -> bool:
-    """All siblings run where the first did, so what they do not share must exist from the start."""
-    own = (linear.weight, linear.bias, linear.tiles)
-    return all(node is None or node.op == "placeholder" for node in own)
+def _match(node: fx.Node) -> Linear | None:
+    return match_fused(node) or match_plain(node)
+
+
+def _families(graph: fx.Graph, outcome: Outcome) -> list[list[fx.Node]]:
+    linears = {node: linear for node in graph.nodes if (linear := _match(node))}
+    readers = Counter(rows_of(linear.x) for linear in linears.values())
+    families: dict[Hashable, list[fx.Node]] = {}
+    for node, (_, x, weight, bias, tiles, lora) in linears.items():
+        if readers[rows_of(x)] == 1:
+            outcome.miss(node, weight, "no other linear reads its input")
+        # All siblings run where the first did, so what they do not share must exist by then.
+        elif any(own and own.op != "placeholder" for own in (weight, bias, tiles)):
+            outcome.miss(node, weight, "its weight, bias or tiles are computed in the graph")
+        else:
+            key = (rows_of(x), bias is None, tiles and str(value(tiles).stride()), lora)
+            families.setdefault(key, []).append(node)
+    for family in families.values():
+        if len(family) % MAX_SLICES == 1:
+            reason = "its siblings differ in bias or LoRA" if len(family) == 1 else "the op is full"
+            outcome.miss(family[-1], linears[family[-1]].weight, reason)
+    return list(families.values())

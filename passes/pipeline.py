@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -10,12 +11,23 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from .. import ops
 from .fuse_expand import fuse_expand
 from .merge_linears import merge_linears
+from .outcome import Outcome
 
-PASSES: dict[str, Callable[[fx.Graph], int]] = {
+PASSES: dict[str, Callable[[fx.Graph], Outcome]] = {
     "fuse_expand": fuse_expand,
     "merge_linears": merge_linears,
 }
-"""Each rewrites a graph in place and returns how many rewrites it made."""
+"""Each rewrites a graph in place."""
+
+
+class Report(NamedTuple):
+    """One pass over one graph, with the graph's source before and after."""
+
+    name: str
+    outcome: Outcome | None
+    """None if the pass is switched off."""
+    before: str
+    after: str
 
 
 class Pipeline(CustomGraphPass):
@@ -23,11 +35,20 @@ class Pipeline(CustomGraphPass):
         if unknown := sorted(set(disabled) - PASSES.keys()):
             raise ValueError(f"no pass is named {unknown[0]!r}; there are {', '.join(PASSES)}")
         self.enabled = [name for name in PASSES if name not in disabled]
-        self.rewrites = dict.fromkeys(PASSES, 0)
+        self.reports: list[Report] = []
+
+    @property
+    def rewrites(self) -> dict[str, int]:
+        return {
+            name: sum(r.outcome.rewrites for r in self.reports if r.outcome and r.name == name)
+            for name in PASSES
+        }
 
     def __call__(self, graph: fx.Graph) -> None:
-        for name in self.enabled:
-            self.rewrites[name] += PASSES[name](graph)
+        for name, rewrite in PASSES.items():
+            before = _source(graph)
+            outcome = rewrite(graph) if name in self.enabled else None
+            self.reports.append(Report(name, outcome, before, _source(graph)))
         graph.lint()
 
     def uuid(self) -> str:
@@ -37,3 +58,7 @@ class Pipeline(CustomGraphPass):
             for path in sorted(folder.glob("*.py")):
                 digest.update(path.read_bytes())
         return digest.hexdigest()
+
+
+def _source(graph: fx.Graph) -> str:
+    return graph.python_code("self", verbose=True).src.lstrip()

@@ -80,7 +80,8 @@ def test_compiled_once_and_fused_whatever_adapters_come(llama):
     generate(llm, [*llama.loras, None], [3] * 5)
     stats = llm.compile_stats
     # Before, between and after the layers' attention; and the head.
-    assert (stats.traces, stats.pieces_compiled) == (1, 4)
+    assert stats.pieces_compiled + stats.pieces_loaded == 4
+    assert stats.traces <= 1
     assert stats.fusions == {"fuse_expand": 3 + 7 + 4 + 1, "merge_linears": 4}
 
 

@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import generate
+from . import cache, dump, generate, warmup
 
-_COMMANDS = (generate,)
+_COMMANDS = (generate, warmup, cache, dump)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

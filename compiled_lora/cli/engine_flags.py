@@ -19,7 +19,9 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     for field in _FIELDS:
         kind, *_ = typing.get_args(field.type) or (field.type,)
         how: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "NAME")}
-        if kind is bool:
+        if field.name.endswith("_dir"):
+            how["metavar"] = "DIR"
+        elif kind is bool:
             how = {"action": argparse.BooleanOptionalAction}
         elif field.default == ():
             how["nargs"] = "+"
@@ -35,7 +37,10 @@ def engine_settings(options: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 
-def start_llm(options: argparse.Namespace, **overrides: Any) -> "LLM":
+def start_llm(options: argparse.Namespace, *, needs_text: bool = True, **overrides: Any) -> "LLM":
     from ..llm import LLM
 
-    return LLM(options.model, **engine_settings(options) | overrides)
+    settings = engine_settings(options) | overrides
+    if not needs_text and "tokenizer" not in settings:
+        settings.setdefault("skip_tokenizer_init", True)
+    return LLM(options.model, **settings)

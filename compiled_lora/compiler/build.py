@@ -1,14 +1,17 @@
 """From functions of tensors to programs: trace, split, and compile each distinct piece."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..passes import Pipeline
 from ..stats import CompileStats
-from . import internals
-from .program import TOKEN_COUNT, Program
+from . import artifacts, internals
+from .cache import Files
+from .dump import Dump
+from .program import TOKEN_COUNT
 from .split import split
 from .trace import TOKENS, trace
 
@@ -16,8 +19,9 @@ _INDUCTOR = {
     # Timing-based choices would change the order of sums, and so the output, between processes.
     "deterministic": True,
     "triton.autotune_pointwise": False,
-    "triton.autotune_at_compile_time": False,
     "shape_padding": False,
+    # It would allocate every input at its typical size.
+    "triton.autotune_at_compile_time": False,
     # A split chosen for a few rows would be wrong for thousands.
     "split_reductions": False,
     "cpp.dynamic_threads": True,
@@ -39,28 +43,41 @@ def build(
     sources: Mapping[str, Source],
     state: Mapping[str, Tensor],
     is_resizable: Callable[[str], bool],
-    passes: Pipeline,
+    disabled_passes: Collection[str],
     stats: CompileStats,
-) -> dict[str, Program]:
+    dump: Dump | None = None,
+) -> Files:
     """A program takes any length of its inputs, and of the state that `is_resizable` names."""
-    with stats.phase("trace"):
+    passes = Pipeline(disabled_passes)
+    if all(tensor.is_cpu for tensor in state.values()) and not internals.has_cpp_compiler():
+        raise ValueError(
+            "compiling for the CPU needs a C++ compiler: install g++, or pass compile=False"
+        )
+    with stats.phase("trace"), dump.bytecode() if dump else nullcontext():
         graphs = {name: trace(s.function, s.inputs, state, s.layers) for name, s in sources.items()}
         stats.traces += 1
-    programs = {}
-    with stats.phase("compile"), internals.size_one_is_not_special():
+
+    settings = {**_INDUCTOR, "post_grad_custom_pre_pass": passes}
+    plans, compiled = {}, {}
+    with (
+        stats.phase("compile"),
+        internals.size_one_is_not_special(),
+        internals.recording_libraries() as libraries,
+    ):
         for name, graph in graphs.items():
             symbols = internals.Symbols()
             examples = _examples(sources[name].inputs, state, is_resizable, symbols)
-            calls, pieces = split(graph, examples, symbols, prefix=name)
-            settings = {**_INDUCTOR, "post_grad_custom_pre_pass": passes}
-            compiled = {
-                key: internals.inductor_compile(piece.module, piece.inputs, settings)
-                for key, piece in pieces.items()
-            }
-            programs[name] = Program(calls, compiled)
-            stats.pieces_compiled += len(compiled)
-    stats.fusions = dict(passes.rewrites)
-    return programs
+            plans[name], pieces = split(graph, examples, symbols, prefix=name)
+            if dump:
+                dump.graph(name, graph, plans[name])
+            for key, (module, inputs, _) in pieces.items():
+                call = next(call for call in plans[name] if call.target == key)
+                with dump.piece(key, module.graph, call, passes.reports) if dump else nullcontext():
+                    compiled[key] = internals.compile_piece(module, inputs, settings)
+                stats.pieces_compiled += 1
+            if symbols.is_fixed(examples[TOKEN_COUNT]):
+                raise ValueError("the model's code fixes the number of tokens: use compile=False")
+    return artifacts.save(plans, compiled, libraries, passes.rewrites)
 
 
 def _examples(

@@ -1,8 +1,14 @@
 """Every use of a private torch API, each with its reason."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -67,6 +73,11 @@ class Symbols:
         symbol = self._sizes.create_symbol(typical, source, DimDynamic.DYNAMIC)
         return self._sizes.create_symintnode(symbol, hint=typical, source=source)
 
+    @staticmethod
+    def is_fixed(size: Any) -> bool:
+        """Whether some op has narrowed a symbolic size to one number."""
+        return bool(size.node.expr.is_number)
+
     @contextlib.contextmanager
     def propagating(self) -> Iterator[None]:
         """Run ops on fakes. Their C++ shape functions would fix each symbolic size to a number."""
@@ -82,19 +93,104 @@ class Symbols:
             )
 
 
-def inductor_compile(piece: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> Any:
+def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> bytes:
     """Inductor without Dynamo in front: no guards are evaluated when the result is called."""
     import torch._functorch.config
-    import torch._inductor
+    import torch._inductor.config
 
-    # A hit in torch's graph caches would skip our passes, and with them their counts.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        return torch._inductor.standalone_compile(
+    # Serialising goes through torch's graph caches. A hit there would skip our passes, with their
+    # counts and dumps, so each compile gets a tag of its own.
+    with (
+        torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex, force_disable_caches=False),
+        torch._inductor.config.patch(fx_graph_cache=True, force_disable_caches=False),
+        torch._functorch.config.patch(enable_autograd_cache=True, bypass_autograd_cache_key=True),
+    ):
+        artifact: Any = torch._inductor.standalone_compile(
             piece,
             list(inputs),
             dynamic_shapes="from_graph",
-            options={"config_patches": {**settings, "fx_graph_cache": False}},
+            options={"config_patches": settings},
+            aot=True,
         )
+    data: bytes = artifact.serialize()
+    return data
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def load_piece(data: bytes) -> Callable[..., Any]:
+    """`CompiledArtifact.load` would do the same, but only from a path."""
+    import torch._inductor.config
+    from torch._inductor.standalone_compile import AOTCompiledArtifact
+
+    # With nothing to build, a pool of compile workers would only cost its start-up.
+    with torch._inductor.config.patch(compile_threads=1):
+        return AOTCompiledArtifact.deserialize(data)
+
+
+def _library_name(argument_types: list[str], source: str) -> str:
+    return hashlib.sha256(repr((argument_types, source)).encode()).hexdigest()[:32] + ".so"
+
+
+@contextlib.contextmanager
+def recording_libraries() -> Iterator[dict[str, bytes]]:
+    """Collect the CPU kernels that Inductor builds: a serialised piece has only their source."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache as Libraries
+
+    build, kernels = Libraries.load_pybinding_async, {}
+
+    def record(argument_types: list[str], source: str, *args: Any, **kwargs: Any) -> Any:
+        kernel = build(argument_types, source, *args, **kwargs)
+        kernels[_library_name(argument_types, source)] = kernel
+        return kernel
+
+    libraries: dict[str, bytes] = {}
+    with mock.patch.object(Libraries, "load_pybinding_async", record):
+        yield libraries
+    for name, kernel in kernels.items():
+        libraries[name] = Path(kernel().__self__.__file__).read_bytes()
+
+
+@contextlib.contextmanager
+def using_libraries(libraries: Mapping[str, bytes]) -> Iterator[None]:
+    """Hand Inductor these kernels. Finding them in its own cache would need the C++ compiler."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache as Libraries
+
+    def supply(argument_types: list[str], source: str, *_: Any, **__: Any) -> Any:
+        name = _library_name(argument_types, source)
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, name)).write_bytes(libraries[name])
+            module = Libraries._load_library_inner(str(path), f"compiled_lora_{path.stem}")
+        return lambda: module.kernel
+
+    with mock.patch.object(Libraries, "load_pybinding_async", supply):
+        yield
+
+
+@contextlib.contextmanager
+def watching_bytecode(see: Callable[[CodeType], None]) -> Iterator[None]:
+    """Dynamo shows the code that it generates only to a hook."""
+    from torch._dynamo.convert_frame import register_bytecode_hook
+
+    with register_bytecode_hook(lambda _, generated: see(generated)):
+        yield
+
+
+@contextlib.contextmanager
+def watching_output_code(see: Callable[[str], None]) -> Iterator[None]:
+    """Likewise Inductor."""
+    from torch._inductor.graph import GraphLowering
+
+    with mock.patch.object(GraphLowering, "save_output_code", staticmethod(see)):
+        yield
 
 
 def borrow(tensor: Tensor) -> Tensor:

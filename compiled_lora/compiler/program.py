@@ -1,6 +1,7 @@
 """A split graph as plain data, and the loop that runs it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -26,21 +27,21 @@ class Call(NamedTuple):
 Attend: TypeAlias = Callable[..., None]
 
 
+@dataclass(frozen=True)
 class Program:
     """Calls compiled pieces and attention in turn. The last call's one result is the program's."""
 
-    def __init__(self, calls: Sequence[Call], pieces: Mapping[str, Callable[..., Any]]) -> None:
-        self.calls = calls
-        self.pieces = pieces
-        self._state: dict[str, Tensor] = {}
+    calls: Sequence[Call]
+    pieces: Mapping[str, Callable[..., Any]]
+    state: Mapping[str, Tensor] = field(default_factory=dict)
 
-    def bind(self, state: Mapping[str, Tensor]) -> None:
-        """Give the weights and caches, which stay the same from step to step."""
-        self._state = dict(state)
+    def bound(self, state: Mapping[str, Tensor]) -> "Program":
+        """With the weights and caches, which stay the same from step to step."""
+        return Program(self.calls, self.pieces, state)
 
     def __call__(self, attend: Attend = paged_attention, **inputs: Tensor) -> Tensor:
         """The first input has a row for each token."""
-        values: dict[str, Any] = {**self._state, **inputs}
+        values: dict[str, Any] = {**self.state, **inputs}
         values[TOKEN_COUNT] = next(iter(inputs.values())).shape[0]
         for target, arguments, constants, results, last_uses in self.calls:
             function = attend if target == ATTENTION else self.pieces[target]

@@ -39,7 +39,9 @@ class Launched(NamedTuple):
 class Runner:
     """Owns the KV cache and the adapter pool, which `limits` sizes."""
 
-    def __init__(self, decoder: Decoder, limits: Limits) -> None:
+    def __init__(
+        self, decoder: Decoder, limits: Limits, programs: Mapping[str, Program] | None = None
+    ) -> None:
         self.decoder = decoder
         self.limits = limits
         self._staging = Staging(limits, decoder.device)
@@ -48,15 +50,11 @@ class Runner:
         decoder.allocate_cache(limits.pages + 1)
         self._body: Callable[..., Tensor] = decoder.body
         self._head: Callable[..., Tensor] = decoder.head
+        if programs:
+            state = decoder.state()
+            self._body, self._head = programs["body"].bound(state), programs["head"].bound(state)
         self._table = GraphTable(limits)
         self._graphs: dict[GraphKey, Captured] = {}
-
-    def use(self, programs: Mapping[str, Program]) -> None:
-        """Run the compiled body and head from now on."""
-        state = self.decoder.state()
-        for program in programs.values():
-            program.bind(state)
-        self._body, self._head = programs["body"], programs["head"]
 
     @torch.inference_mode()
     def capture_graphs(self, recorder: Recorder, plan: Plan) -> int:

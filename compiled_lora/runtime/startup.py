@@ -1,52 +1,55 @@
 """Start-up: load, compile, measure a step's memory, allocate the rest, and capture graphs."""
 
-import dataclasses
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
 from ..adapters.packing import blank_adapter
 from ..adapters.pool import STEP_TILES
-from ..compiler.build import Source, build
+from ..compiler import triton_files
+from ..compiler.cache import Cache
 from ..compiler.graphs import Recorder
-from ..compiler.program import Program
-from ..compiler.trace import TOKENS
 from ..config import EngineConfig
 from ..model import load
 from ..model.decoder import Decoder
 from ..ops.layout import MAX_RANK, PAGE_SIZE, TILE_RANK
-from ..passes import Pipeline
 from ..stats import CompileStats
 from ..step import Limits
 from . import memory, warmup
+from .compilation import programs_for
 from .runner import Runner
 
 
-def start(config: EngineConfig, device: torch.device, stats: CompileStats) -> Runner:
-    passes = Pipeline(config.disabled_passes)
+def start(
+    config: EngineConfig, model_config: Any, device: torch.device, stats: CompileStats
+) -> Runner:
+    cache = Cache(config.cache_dir) if config.compile else None
+    longest = _longest_sequence(config, getattr(model_config, "max_position_embeddings", None))
     with stats.phase("load weights"):
-        model_config = load.load_config(config)
-        longest = _longest_sequence(config, getattr(model_config, "max_position_embeddings", None))
         dtype = load.choose_dtype(config.dtype, model_config, device)
         model = load.load_model(config, model_config, device, dtype)
         decoder = Decoder(model, lora=config.enable_lora)
-        limits = _trial_limits(config, decoder, longest)
-    programs = _compile(decoder, limits, passes, stats) if config.compile else None
+    limits = _trial_limits(config, decoder, longest)
 
-    def runner_for(limits: Limits) -> Runner:
-        runner = Runner(decoder, limits)
-        if programs:
-            runner.use(programs)
-        return runner
+    def allocate(step_bytes: int) -> Runner:
+        with stats.phase("allocate"):
+            free = memory.free_bytes(config, decoder, step_bytes)
+            return Runner(decoder, memory.size_pools(config, decoder, limits, free), programs)
 
-    step_bytes = 0
-    if device.type == "cuda":
-        recorder = Recorder(device)
-        with recorder.stream():
-            step_bytes = _warm_up(runner_for(limits), stats)
-    with stats.phase("allocate"):
-        free = memory.free_bytes(config, decoder, step_bytes)
-        runner = runner_for(memory.size_pools(config, decoder, limits, free))
-    if device.type == "cuda" and config.compile and config.cuda_graphs:
+    if device.type == "cpu":
+        programs = programs_for(config, cache, decoder, limits, stats) if cache else None
+        return allocate(0)
+
+    recorder = Recorder(device)
+    with triton_files.private_cache() if cache else nullcontext(), recorder.stream():
+        programs = programs_for(config, cache, decoder, limits, stats) if cache else None
+        with stats.phase("load kernels"):
+            warmup.build_kernels(decoder, limits, programs)
+        with stats.phase("warm up"):
+            step_bytes = warmup.measure_step(Runner(decoder, limits, programs))
+    runner = allocate(step_bytes)
+    if config.compile and config.cuda_graphs:
         with stats.phase("capture graphs"), recorder.stream():
             plan = warmup.dummy_plan(runner, 1, 1, adapted=False)
             stats.graphs_captured += runner.capture_graphs(recorder, plan)
@@ -76,32 +79,3 @@ def _trial_limits(config: EngineConfig, decoder: Decoder, longest: int) -> Limit
         pages=0,
         pool_size=blank_adapter(decoder.linears).size if config.enable_lora else 0,
     )
-
-
-def _compile(
-    decoder: Decoder, limits: Limits, passes: Pipeline, stats: CompileStats
-) -> dict[str, Program]:
-    # Example inputs that do not depend on the engine's limits, so neither does the code.
-    fixed = {"step_tokens": TOKENS, "step_sequences": 2, "sequence_tokens": 2 * PAGE_SIZE}
-    runner = Runner(decoder, dataclasses.replace(limits, **fixed))
-    staged, _ = runner.stage(warmup.dummy_plan(runner, TOKENS, 2, adapted=True))
-    inputs = {name: tensor.clone() for name, tensor in staged.inputs.items()}
-    width = decoder.model.get_output_embeddings().in_features
-    hidden = torch.zeros(TOKENS, width, dtype=decoder.dtype, device=decoder.device)
-    head_inputs = {"hidden": hidden, "spans": inputs["spans"], "scales": inputs["scales"]}
-    sources = {
-        "body": Source(decoder.body, inputs, decoder.layers),
-        "head": Source(decoder.head, head_inputs),
-    }
-    return build(sources, decoder.state(), decoder.is_resizable, passes, stats)
-
-
-def _warm_up(runner: Runner, stats: CompileStats) -> int:
-    """Returns the most memory that a step needs."""
-    with stats.phase("build kernels"):
-        warmup.build_kernels(runner)
-    with stats.phase("warm up"):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        warmup.warm_up(runner)
-        return torch.cuda.max_memory_allocated() - before

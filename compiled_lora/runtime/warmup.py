@@ -1,12 +1,16 @@
 """Made-up steps that reach every kernel and the peak of memory before any request does."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+import torch
 
 from ..adapters.packing import blank_adapter
+from ..compiler.program import Program
+from ..model.decoder import Decoder
 from ..ops.layout import PAGE_SIZE
 from ..request import SamplingParams
-from ..step import Placement, Plan, Sample, Span
+from ..step import Limits, Placement, Plan, Sample, Span
 from .runner import Runner
 
 _GREEDY = SamplingParams(temperature=0)
@@ -35,31 +39,47 @@ def dummy_plan(runner: Runner, tokens: int, sequences: int, *, adapted: bool) ->
 
 
 def _kernel_plans(runner: Runner) -> Iterator[Plan]:
-    from ..ops.kernels import gpu, tuning
-
+    """Steps that between them launch each kernel that the runner's limits allow."""
     limits = runner.limits
-    tiers = tuning.token_tiers(gpu.describe(runner.decoder.device), runner.decoder.dtype)
-    for tokens in sorted({min(tier, limits.step_tokens) for tier in (1, 2, *tiers)}):
-        for adapted in (True, False) if runner.decoder.linears else (False,):
-            # As many requests as can be, which takes the head through its settings too.
-            sequences = min(tokens, limits.step_sequences)
-            yield dummy_plan(runner, tokens, 1 if tokens == 2 else sequences, adapted=adapted)
+    for tokens in _tier_starts(runner.decoder):
+        if tokens <= limits.step_tokens:
+            for adapted in (True, False) if runner.decoder.linears else (False,):
+                # As many requests as can be, which takes the head through its settings too.
+                yield dummy_plan(
+                    runner, tokens, min(tokens, limits.step_sequences), adapted=adapted
+                )
+    # Prefill attention, and decode with so many requests that no context is split.
+    yield dummy_plan(runner, min(2, limits.step_tokens), 1, adapted=False)
     yield dummy_plan(runner, limits.step_sequences, limits.step_sequences, adapted=False)
 
 
-def build_kernels(runner: Runner) -> None:
+def _tier_starts(decoder: Decoder) -> list[int]:
+    from ..ops.kernels import gpu, tuning
+
+    return tuning.tier_starts(gpu.describe(decoder.device), decoder.dtype)
+
+
+def build_kernels(decoder: Decoder, limits: Limits, programs: Mapping[str, Program] | None) -> None:
+    """Build and load each kernel that any limits could need, so that one entry serves all."""
     from ..ops.kernels import gpu
 
-    with gpu.building():
+    most = _tier_starts(decoder)[-1]
+    widest = dataclasses.replace(limits, step_tokens=most, step_sequences=most, sequence_tokens=2)
+    runner = Runner(decoder, widest, programs)
+    with gpu.building() as kernels:
         for plan in _kernel_plans(runner):
             runner.launch(plan)
+    gpu.load(kernels, decoder.device)
 
 
-def warm_up(runner: Runner) -> None:
-    """Run every kernel once, then the largest step with every kind of sampling."""
+def measure_step(runner: Runner) -> int:
+    """Run every kernel once, then the largest step with all of sampling. Returns its peak bytes."""
     for plan in _kernel_plans(runner):
         runner.launch(plan)
     limits = runner.limits
     plan = dummy_plan(runner, limits.step_tokens, limits.step_sequences, adapted=True)
     samples = [s._replace(params=_EVERYTHING, prompt=[0], output=[0]) for s in plan.samples]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     runner.launch(dataclasses.replace(plan, samples=samples)).result()
+    return torch.cuda.max_memory_allocated() - before

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -40,19 +40,39 @@ def describe(device: torch.device) -> Gpu:
     )
 
 
-_building = ContextVar("building", default=False)
+_built: ContextVar[list[Any] | None] = ContextVar("built", default=None)
+
+
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
 
 @contextmanager
-def building() -> Iterator[None]:
-    """Build, in parallel, each kernel that the block would launch, and launch none of them."""
-    token = _building.set(True)
+def building() -> Iterator[list[Any]]:
+    """Build, in parallel, each kernel that the block would launch, and launch none of them.
+
+    Once the block has ended, the list that this yields holds the kernels.
+    """
+    kernels: list[Any] = []
+    token = _built.set(kernels)
     try:
-        workers = len(os.sched_getaffinity(0))
-        with ThreadPoolExecutor(workers) as pool, triton.AsyncCompileMode(pool):
-            yield
+        with _workers() as pool, triton.AsyncCompileMode(pool):
+            yield kernels
     finally:
-        _building.reset(token)
+        _built.reset(token)
+    kernels[:] = {k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels}
+
+
+def load(kernels: Sequence[Any], device: torch.device) -> None:
+    """Build the kernels' launchers and put them on the card, as their first launches would."""
+
+    def load_one(kernel: Any) -> object:
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()  # gives this thread the device's context
+            return kernel.run
+
+    with _workers() as pool:
+        list(pool.map(load_one, kernels))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
@@ -65,7 +85,8 @@ def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: 
         options["launch_pdl"] = True
     if not all(grid):
         return
+    built, options["DEPENDENT"] = _built.get(), gpu.dependent_launch
     with torch.cuda.device(gpu.index):
-        kernel.run(
-            *args, grid=grid, warmup=_building.get(), DEPENDENT=gpu.dependent_launch, **options
-        )
+        compiled = kernel.run(*args, grid=grid, warmup=built is not None, **options)
+    if built is not None:
+        built.append(compiled)

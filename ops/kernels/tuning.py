@@ -79,6 +79,7 @@ def choose(rows: Sequence[Tuning], tokens: int, outputs: int = 0) -> Tuning:
     return next((row for row in widths if outputs <= row.outputs), widths[-1])
 
 
-def token_tiers(gpu: Gpu, dtype: torch.dtype) -> list[int]:
-    """Token counts that between them reach every setting."""
-    return sorted({row.tokens for row in table(gpu, dtype)})
+def tier_starts(gpu: Gpu, dtype: torch.dtype) -> list[int]:
+    """The fewest tokens that reach each tier, of this GPU's table and of the untuned one."""
+    ends = (sorted({row.tokens for row in rows})[:-1] for rows in (table(gpu, dtype), UNTUNED))
+    return sorted({1, *(end + 1 for tiers in ends for end in tiers)})

@@ -1,0 +1,101 @@
+"""`compiled-lora cache`: look into the compile cache, and tidy it."""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..compiler.cache import Cache, DamagedError, key_of
+from ..config import EngineConfig
+from ..errors import check_number
+from .engine_flags import add_engine_flags, engine_settings
+
+
+def register(commands: Any) -> None:
+    text = "Inspect and tidy the compile cache."
+    actions = commands.add_parser("cache", help=text, description=text).add_subparsers(
+        required=True, metavar="ACTION"
+    )
+
+    def action(name: str, run: Callable[[argparse.Namespace], None]) -> Any:
+        parser = actions.add_parser(name, help=run.__doc__, description=run.__doc__)
+        parser.set_defaults(run=run)
+        return parser
+
+    add_engine_flags(action("explain", _explain))
+    listing, verify, prune = (
+        action("list", _list),
+        action("verify", _verify),
+        action("prune", _prune),
+    )
+    for parser in (listing, verify, prune):
+        parser.add_argument("--cache-dir", metavar="DIR", help="The cache, if not the default one.")
+    extent = prune.add_mutually_exclusive_group()
+    extent.add_argument("--unused-days", type=float, metavar="N", help="Also those unused so long.")
+    extent.add_argument("--all", dest="unused_days", action="store_const", const=0, help="All.")
+
+
+def _list(options: argparse.Namespace) -> None:
+    """List the entries, most recently used first."""
+    cache = Cache(options.cache_dir)
+    entries = cache.entries()
+    for key, ingredients, size, last_used in entries:
+        names = ("config.model_type", "config.num_hidden_layers", "dtype", "device")
+        kind, layers, dtype, device = (ingredients.get(name, "?").strip('"') for name in names)
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(last_used))
+        print(f"{key}  {size / 2**20:6.1f} MiB  {used}  {kind}, {layers} layers, {dtype}, {device}")
+    print(f"{len(entries)} entries in {cache.root}")
+
+
+def _damage(cache: Cache, key: str) -> str | None:
+    try:
+        cache.read(key)
+    except (DamagedError, OSError) as error:
+        return str(error)
+    return None
+
+
+def _verify(options: argparse.Namespace) -> None:
+    """Check every file against its checksum. Exits with 1 if any entry is damaged."""
+    cache = Cache(options.cache_dir)
+    found = {entry.key: _damage(cache, entry.key) for entry in cache.entries()}
+    for key, damage in found.items():
+        print(f"{key}  {f'damaged: {damage}' if damage else 'ok'}")
+    damaged = sum(map(bool, found.values()))
+    print(f"{len(found)} entries in {cache.root}, {damaged} damaged")
+    if damaged:
+        sys.exit(1)
+
+
+def _prune(options: argparse.Namespace) -> None:
+    """Remove damaged entries and what killed processes left behind."""
+    cutoff = float("-inf")
+    if options.unused_days is not None:
+        check_number("--unused-days", options.unused_days, 0)
+        cutoff = time.time() - options.unused_days * 86_400
+    cache = Cache(options.cache_dir)
+    doomed = [e for e in cache.entries() if e.last_used <= cutoff or _damage(cache, e.key)]
+    removed = [entry for entry in doomed if cache.remove(entry.key)]
+    size, partial = sum(entry.size for entry in removed), cache.remove_partial()
+    print(f"removed {len(removed)} entries ({size / 2**20:.1f} MiB) and {partial} partial ones")
+
+
+def _explain(options: argparse.Namespace) -> None:
+    """Say whether a start with these settings would be warm. If not, say why and exit with 1."""
+    config = EngineConfig.from_arguments(options.model, engine_settings(options))
+    if not config.compile:
+        raise ValueError("a start that does not compile does not use the cache")
+    cache = Cache(config.cache_dir)
+    from ..runtime.cache_key import ingredients_without_weights
+
+    ingredients = ingredients_without_weights(config)
+    key = key_of(ingredients)
+    if not cache.holds(key):
+        print("miss:", cache.explain(ingredients))
+    elif damage := _damage(cache, key):
+        print(f"miss: entry {key} is damaged: {damage}")
+    else:
+        print(f"hit: entry {key}")
+        return
+    sys.exit(1)

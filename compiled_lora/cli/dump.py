@@ -1,0 +1,22 @@
+"""`compiled-lora dump`: compile a model and write out every stage."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .engine_flags import add_engine_flags, start_llm
+
+
+def register(commands: Any) -> None:
+    text = "Compile a model afresh and write out every stage, with an index."
+    parser = commands.add_parser("dump", help=text, description=text)
+    parser.set_defaults(run=run)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    add_engine_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if hasattr(options, "debug_dump_dir"):
+        raise ValueError("dump writes to --out: leave --debug-dump-dir out")
+    start_llm(options, needs_text=False, debug_dump_dir=options.out).close()
+    print(f"Start with {options.out / 'README.md'}")

@@ -1,0 +1,47 @@
+"""`compiled-lora warmup`: fill the compile cache, and show where start-up's time goes."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import time
+from typing import Any
+
+from ..compiler.cache import Cache
+from ..config import EngineConfig
+from .engine_flags import add_engine_flags, engine_settings, start_llm
+
+
+def register(commands: Any) -> None:
+    text = "Fill the compile cache, so that the next start is warm."
+    parser = commands.add_parser("warmup", help=text, description=text)
+    parser.set_defaults(run=run)
+    parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
+    add_engine_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    config = EngineConfig.from_arguments(options.model, engine_settings(options))
+    if not config.compile or config.debug_dump_dir:
+        raise ValueError("warmup fills the cache, which --no-compile and --debug-dump-dir pass by")
+    root = Cache(config.cache_dir).root
+    # So far the process has only started Python, so its CPU time is its age.
+    began = time.perf_counter() - time.process_time()
+    importlib.import_module("..llm", __package__)
+    imported = time.perf_counter() - began
+    with start_llm(options, needs_text=False) as llm:
+        stats, total = llm.compile_stats, time.perf_counter() - began
+    if stats.cache_key is None:
+        raise ValueError(f"the compiled code could not be stored in {root}")
+
+    seconds = {"import": 0.0, **stats.seconds}
+    seconds["import"] += imported
+    seconds["other"] = total - sum(seconds.values())
+    if options.json:
+        report = {"seconds": seconds, "total_seconds": total, "cache_dir": str(root)}
+        print(json.dumps(dataclasses.asdict(stats) | report))
+        return
+    for phase, value in (*seconds.items(), ("total", total)):
+        print(f"{phase:20} {value:8.2f} s")
+    print(f"{stats.pieces_compiled} pieces compiled and {stats.pieces_loaded} loaded")
+    print(f"entry {stats.cache_key} in {root}")

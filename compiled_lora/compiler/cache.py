@@ -1,0 +1,265 @@
+"""The compile cache: entries of files that appear whole or not at all.
+
+    ROOT/v1/KEY/manifest.json     the key's ingredients, and each file's SHA-256
+    ROOT/v1/KEY/...               the files
+    ROOT/v1/KEY.lock              held, with flock, by whoever builds or removes the entry
+    ROOT/v1/KEY.partial-*/        an entry being written or removed; never read
+
+Each format has its own folder, so one release never reads or removes another format's entries.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Final, NamedTuple, TypeAlias, TypeVar
+
+import filelock
+
+logger = logging.getLogger(__name__)
+
+FORMAT: Final = 1
+_MANIFEST = "manifest.json"
+_KEY = re.compile(r"[0-9a-f]{32}")
+
+Files: TypeAlias = dict[str, bytes]
+Ingredients: TypeAlias = Mapping[str, str]
+"""All that shapes an entry's code, by name."""
+_T = TypeVar("_T")
+
+
+class DamagedError(Exception):
+    """An entry is not as it was written."""
+
+
+class Summary(NamedTuple):
+    key: str
+    ingredients: Ingredients
+    """Empty if the manifest is damaged."""
+    size: int
+    last_used: float
+
+
+def default_root() -> Path:
+    if chosen := os.environ.get("COMPILED_LORA_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "compiled_lora"
+
+
+def key_of(ingredients: Ingredients) -> str:
+    return _checksum(json.dumps(dict(ingredients), sort_keys=True).encode())[:32]
+
+
+class Cache:
+    def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
+        self.root = Path(default_root() if root is None else root).expanduser().absolute()
+        self._folder = self.root / f"v{FORMAT}"
+        for folder in (self.root, self._folder):
+            if os.path.exists(folder):  # noqa: PTH110 (Path.exists raises if it may not look)
+                _refuse_if_open_to_others(folder)
+                if not folder.is_dir():
+                    raise ValueError(f"the compile cache {folder} is not a folder")
+
+    def fetch(
+        self, ingredients: Ingredients, build: Callable[[], Files], load: Callable[[Files], _T]
+    ) -> _T:
+        """Load the entry, building it first if need be. Processes that miss together build once."""
+        key = key_of(ingredients)
+        # Without the lock, an entry that is being replaced may look damaged: so say nothing yet.
+        with contextlib.suppress(DamagedError, OSError):
+            return self._load(key, load)
+        with self._locked(key) as writable:
+            try:
+                return self._load(key, load)
+            except FileNotFoundError:
+                logger.info("compile cache miss: %s", self.explain(ingredients))
+            except (DamagedError, OSError) as error:
+                logger.warning("compile cache entry %s is damaged; rebuilding it: %s", key, error)
+            files = build()
+            loaded = load(files)
+            if writable:
+                self._write(key, ingredients, files)
+            return loaded
+
+    def holds(self, key: str) -> bool:
+        return os.access(self._folder / key / _MANIFEST, os.R_OK)
+
+    def read(self, key: str) -> Files:
+        """An entry's files, checked. Raises FileNotFoundError if there is no such entry."""
+        entry = self._folder / key
+        _refuse_if_open_to_others(entry)
+        files = {}
+        for name, checksum in self._read_manifest(key)["files"].items():
+            files[name] = _read(entry, name)
+            if _checksum(files[name]) != checksum:
+                raise DamagedError(f"{name} does not match its checksum")
+        return files
+
+    def entries(self) -> list[Summary]:
+        """Most recently used first."""
+        found = []
+        for entry in self._folder.glob("*"):
+            if _KEY.fullmatch(entry.name):
+                ingredients = {}
+                with contextlib.suppress(DamagedError):
+                    ingredients = self._read_manifest(entry.name)["ingredients"]
+                with contextlib.suppress(FileNotFoundError):  # removed while we looked
+                    size = sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
+                    found.append(Summary(entry.name, ingredients, size, entry.stat().st_mtime))
+        return sorted(found, key=lambda summary: -summary.last_used)
+
+    def explain(self, ingredients: Ingredients) -> str:
+        """How these ingredients differ from the nearest entry's."""
+
+        def differences(other: Summary) -> list[str]:
+            pairs = {
+                name: (ingredients.get(name, "unset"), other.ingredients.get(name, "unset"))
+                for name in sorted({*ingredients, *other.ingredients})
+            }
+            return [f"{name} is {a} here and {b} there" for name, (a, b) in pairs.items() if a != b]
+
+        others = [other for other in self.entries() if other.ingredients]
+        if not others:
+            return f"{self.root} holds no entries"
+        nearest = min(others, key=lambda other: len(differences(other)))
+        return f"the nearest entry is {nearest.key}: " + "; ".join(differences(nearest))
+
+    def remove(self, key: str) -> bool:
+        """Remove an entry, unless it is being built. Processes that have loaded it are unharmed."""
+        return self._if_idle(key, lambda: self._discard(key))
+
+    def remove_partial(self) -> int:
+        """Remove what killed processes left behind. Returns for how many keys."""
+        keys = {path.name.partition(".")[0] for path in self._folder.glob("*.partial-*")}
+        return sum(self._if_idle(key, lambda: None) for key in keys)
+
+    def _read_manifest(self, key: str) -> dict[str, dict[str, str]]:
+        data = _read(self._folder / key, _MANIFEST)
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            manifest = json.loads(data)
+            if manifest == _manifest(manifest["ingredients"], manifest["files"]) and (
+                key_of(manifest["ingredients"]) == key
+            ):
+                return manifest  # type: ignore[no-any-return]
+        raise DamagedError(f"{_MANIFEST} is not this entry's")
+
+    def _load(self, key: str, load: Callable[[Files], _T]) -> _T:
+        files = self.read(key)
+        try:
+            loaded = load(files)
+        except Exception as error:
+            raise DamagedError(f"it does not load: {error!r}") from error
+        with contextlib.suppress(OSError):  # a read-only cache keeps no record of use
+            os.utime(self._folder / key)
+        return loaded
+
+    def _lock(self, key: str) -> filelock.BaseFileLock:
+        return filelock.FileLock(self._folder / f"{key}.lock", mode=0o600)
+
+    @contextlib.contextmanager
+    def _locked(self, key: str) -> Iterator[bool]:
+        """Yields whether the cache can be written. The system frees a dead process's lock."""
+        lock = self._lock(key)
+        try:
+            for folder in (self.root, self._folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                logger.info("waiting for another process that is compiling the same model")
+                lock.acquire()
+        except OSError as error:
+            logger.warning("the compile cache cannot be written, so nothing is kept: %s", error)
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+    def _if_idle(self, key: str, action: Callable[[], None]) -> bool:
+        try:
+            with self._lock(key).acquire(blocking=False):
+                action()
+                self._sweep(key)
+        except filelock.Timeout:
+            return False
+        return True
+
+    def _write(self, key: str, ingredients: Ingredients, files: Files) -> None:
+        manifest = _manifest(ingredients, {name: _checksum(data) for name, data in files.items()})
+        try:
+            self._sweep(key)
+            partial = self._new_partial(key)
+            _write_synced(partial, {**files, _MANIFEST: json.dumps(manifest, indent=1).encode()})
+            self._discard(key)
+            partial.rename(self._folder / key)
+            _sync(self._folder)
+        except OSError as error:
+            logger.warning("the compile cache cannot be written, so nothing is kept: %s", error)
+        finally:
+            self._sweep(key)
+
+    def _new_partial(self, key: str) -> Path:
+        return Path(tempfile.mkdtemp(prefix=f"{key}.partial-", dir=self._folder))
+
+    def _discard(self, key: str) -> None:
+        """Take an entry away in one step; `_sweep` then deletes it."""
+        if (self._folder / key).exists():
+            (self._folder / key).rename(self._new_partial(key) / key)
+
+    def _sweep(self, key: str) -> None:
+        for partial in self._folder.glob(f"{key}.partial-*"):
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _manifest(ingredients: Ingredients, checksums: Mapping[str, str]) -> dict[str, object]:
+    contents = {"ingredients": dict(ingredients), "files": checksums}
+    return {"format": FORMAT, **contents, "checksum": key_of(checksums)}
+
+
+def _refuse_if_open_to_others(path: Path) -> None:
+    status = path.stat()
+    if status.st_mode & stat.S_IWOTH:
+        fault = f"any user can write to {path}: run `chmod o-w` on it"
+    elif status.st_uid not in (0, os.geteuid()):
+        fault = f"{path} belongs to another user: make it yours or root's"
+    else:
+        return
+    raise ValueError(f"the compile cache is executable code, and {fault}, or set cache_dir")
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _read(entry: Path, name: str) -> bytes:
+    try:
+        _refuse_if_open_to_others(entry / name)
+        return (entry / name).read_bytes()
+    except OSError as error:
+        raise DamagedError(f"{name} cannot be read: {error.strerror}") from error
+
+
+def _write_synced(folder: Path, files: Files) -> None:
+    for name, data in files.items():
+        path = folder / name
+        for parent in reversed(Path(name).parents):
+            (folder / parent).mkdir(mode=0o700, exist_ok=True)
+        path.touch(mode=0o600)
+        path.write_bytes(data)
+    for path in (*folder.rglob("*"), folder):
+        _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
