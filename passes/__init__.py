@@ -3,6 +3,6 @@
 if __name__ != "compiled_lora.passes":
     raise ImportError("import compiled_lora.passes")
 
-from .pipeline import PASSES, Pipeline, Report
+from .pipeline import PASSES, Pipeline, Report, check_names
 
-__all__ = ["PASSES", "Pipeline", "Report"]
+__all__ = ["PASSES", "Pipeline", "Report", "check_names"]

@@ -20,6 +20,11 @@ PASSES: dict[str, Callable[[fx.Graph], Outcome]] = {
 """Each rewrites a graph in place."""
 
 
+def check_names(names: Collection[str]) -> None:
+    if unknown := sorted(set(names) - PASSES.keys()):
+        raise ValueError(f"no pass is named {unknown[0]!r}; there are {', '.join(PASSES)}")
+
+
 class Report(NamedTuple):
     """One pass over one graph, with the graph's source before and after."""
 
@@ -32,8 +37,7 @@ class Report(NamedTuple):
 
 class Pipeline(CustomGraphPass):
     def __init__(self, disabled: Collection[str] = ()) -> None:
-        if unknown := sorted(set(disabled) - PASSES.keys()):
-            raise ValueError(f"no pass is named {unknown[0]!r}; there are {', '.join(PASSES)}")
+        check_names(disabled)
         self.enabled = [name for name in PASSES if name not in disabled]
         self.reports: list[Report] = []
 

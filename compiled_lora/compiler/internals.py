@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -104,6 +105,7 @@ def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any], settings: dict[s
         torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex, force_disable_caches=False),
         torch._inductor.config.patch(fx_graph_cache=True, force_disable_caches=False),
         torch._functorch.config.patch(enable_autograd_cache=True, bypass_autograd_cache_key=True),
+        _with_light_imports(),
     ):
         artifact: Any = torch._inductor.standalone_compile(
             piece,
@@ -114,6 +116,28 @@ def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any], settings: dict[s
         )
     data: bytes = artifact.serialize()
     return data
+
+
+@contextlib.contextmanager
+def _with_light_imports() -> Iterator[None]:
+    """Two lines of generated code import all of Inductor, which costs a warm start seconds."""
+    from torch._inductor.graph import GraphLowering
+
+    to_module = GraphLowering._compile_to_module_lines
+
+    def lighten(graph: Any, code: Any) -> Any:
+        source = code.value
+        if set(re.findall(r"extern_kernels\.(\w+)", source)) <= {"mm", "bmm", "addmm"}:
+            source = re.sub(
+                r"(?m)^from \S+ import (extern_kernels)$", r"import torch as \1", source
+            )
+        if not re.search(r"\balign\(", source):
+            source = re.sub(r"(?m)^from \S+ import _align as align$", "", source)
+        code.value = source
+        return to_module(graph, code)
+
+    with mock.patch.object(GraphLowering, "_compile_to_module_lines", lighten):
+        yield
 
 
 def has_cpp_compiler() -> bool:

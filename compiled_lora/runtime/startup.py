@@ -14,6 +14,7 @@ from ..config import EngineConfig
 from ..model import load
 from ..model.decoder import Decoder
 from ..ops.layout import MAX_RANK, PAGE_SIZE, TILE_RANK
+from ..passes import check_names
 from ..stats import CompileStats
 from ..step import Limits
 from . import memory, warmup
@@ -25,6 +26,11 @@ def start(
     config: EngineConfig, model_config: Any, device: torch.device, stats: CompileStats
 ) -> Runner:
     cache = Cache(config.cache_dir) if config.compile else None
+    check_names(config.disabled_passes)
+    if device.type == "cuda":
+        from ..ops.kernels import gpu
+
+        gpu.prepare_in_background()
     longest = _longest_sequence(config, getattr(model_config, "max_position_embeddings", None))
     with stats.phase("load weights"):
         dtype = load.choose_dtype(config.dtype, model_config, device)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 import triton
-from triton.runtime import driver
+from triton.runtime import cache, driver
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ def describe(device: torch.device) -> Gpu:
         shared_memory=limits["max_shared_mem"],
         dependent_launch=nvidia and target.arch >= 90,
     )
+
+
+def prepare_in_background() -> None:
+    """Before its first kernel, Triton hashes its own compiler, which takes a second."""
+    threading.Thread(target=cache.triton_key, daemon=True).start()
 
 
 _built: ContextVar[list[Any] | None] = ContextVar("built", default=None)

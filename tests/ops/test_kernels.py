@@ -1,25 +1,10 @@
 """The Triton kernels, checked without a GPU."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
+from tests.processes import run_python
+
 pytest.importorskip("triton")
-
-
-def run_python(*arguments, **environment):
-    result = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
-    return result.stdout
 
 
 def test_kernels_are_right_in_the_interpreter():

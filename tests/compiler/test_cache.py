@@ -1,0 +1,147 @@
+"""The cache under real faults. The entries are made up, so nothing here compiles."""
+
+import itertools
+import json
+import shutil
+import signal
+import stat
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from compiled_lora.compiler.cache import Cache, default_root, key_of
+from tests.compiler.fetching import FILES, INGREDIENTS
+from tests.processes import finish, run_python, spawn
+
+KEY = key_of(INGREDIENTS)
+FETCH = ("-m", "tests.compiler.fetching")
+
+
+def builds(root, ingredients=INGREDIENTS, load=dict):
+    """Fetch the entry. Returns how many times it had to be built."""
+    calls = []
+    assert Cache(root).fetch(ingredients, lambda: calls.append(1) or FILES, load) == FILES
+    return len(calls)
+
+
+def contents(root):
+    return {path.name for path in (root / "v1").iterdir()} - {f"{KEY}.lock"}
+
+
+@pytest.fixture
+def root(tmp_path):
+    assert builds(tmp_path / "cache") == 1
+    return tmp_path / "cache"
+
+
+def test_a_moved_cache_hits(root):
+    assert builds(root) == 0
+    assert builds(root.rename(root.with_name("elsewhere"))) == 0
+
+
+def test_eight_processes_build_once_between_them(tmp_path):
+    processes = [spawn(*FETCH, tmp_path / "cache", "slow") for _ in range(8)]
+    assert "".join(map(finish, processes)) == "built\n"
+    assert contents(tmp_path / "cache") == {KEY}
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_kill_at_any_file_operation_leaves_nothing_to_trip_on(tmp_path, caplog, replacing):
+    for operation in itertools.count(1):
+        root = tmp_path / str(operation)
+        if replacing:
+            builds(root)
+            (root / "v1" / KEY / "plan.json").write_text("damaged")
+        process = spawn(*FETCH, root, operation)
+        process.communicate()
+        if process.returncode == 0:
+            break
+        assert process.returncode == -signal.SIGKILL
+        caplog.clear()
+        assert builds(root) <= 1
+        assert replacing or "damaged" not in caplog.text
+        assert builds(root) == 0
+        Cache(root).remove_partial()
+        assert contents(root) == {KEY}
+    assert operation > 15
+
+
+def test_a_full_disk_is_reported_and_leaves_nothing(tmp_path):
+    assert "cannot be written" in run_python(*FETCH, tmp_path, "full")
+    assert contents(tmp_path) == set()
+    assert builds(tmp_path) == 1
+
+
+def test_a_read_only_cache_hits_and_a_miss_carries_on():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are closed to others
+        full, empty = Path(folder, "full"), Path(folder, "empty")
+        builds(full)
+        empty.mkdir()
+        for path in (Path(folder), *Path(folder).rglob("*")):
+            path.chmod(0o555)
+        assert run_python(*FETCH, full, "unprivileged") == ""
+        output = run_python(*FETCH, empty, "unprivileged")
+        assert "built" in output
+        assert "cannot be written" in output
+        assert not any(empty.iterdir())
+
+
+def drop_a_file_from_the_manifest(entry):
+    manifest = json.loads((entry / "manifest.json").read_text())
+    del manifest["files"]["plan.json"]
+    (entry / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: (entry / "pieces/body0").write_bytes(FILES["pieces/body0"][::-1]),
+        lambda entry: (entry / "pieces/body0").write_bytes(b""),
+        lambda entry: shutil.rmtree(entry / "pieces"),
+        lambda entry: (entry / "manifest.json").unlink(),
+        lambda entry: (entry / "manifest.json").write_text('{"format"'),
+        lambda entry: (entry / "manifest.json").write_text("[]"),
+        drop_a_file_from_the_manifest,
+    ],
+)
+def test_a_damaged_entry_is_reported_rebuilt_and_replaced(root, caplog, damage):
+    damage(root / "v1" / KEY)
+    assert builds(root) == 1
+    assert f"entry {KEY} is damaged" in caplog.text
+    assert builds(root) == 0
+    assert contents(root) == {KEY}
+
+
+def test_a_miss_names_what_differs_from_the_nearest_entry(root, caplog):
+    builds(root, {"dtype": "float16", "torch": "2"})
+    with caplog.at_level("INFO"):
+        assert builds(root, INGREDIENTS | {"torch": "3"}) == 1
+    assert f"{KEY}: torch is 3 here and 1 there\n" in caplog.text
+
+
+def test_another_formats_entries_are_left_alone(root):
+    other = shutil.copytree(root / "v1", root / "v2")
+    assert Cache(root).remove(KEY)
+    assert Cache(root).entries() == []
+    assert (other / KEY / "plan.json").read_bytes() == FILES["plan.json"]
+
+
+def test_it_is_private_to_the_user(root):
+    for path in (root, *root.rglob("*")):
+        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
+
+
+@pytest.mark.parametrize("part", ["", "v1", f"v1/{KEY}", f"v1/{KEY}/pieces/body0"])
+def test_one_that_anyone_can_write_is_refused(root, part):
+    (root / part).chmod(0o777)
+    with pytest.raises(ValueError, match="executable code, and any user can write"):
+        builds(root)
+
+
+def test_its_default_place(monkeypatch):
+    monkeypatch.setenv("COMPILED_LORA_CACHE_DIR", "/chosen")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/caches")
+    assert default_root() == Path("/chosen")
+    monkeypatch.delenv("COMPILED_LORA_CACHE_DIR")
+    assert default_root() == Path("/caches/compiled_lora")
