@@ -20,6 +20,14 @@ DTYPES: Final = {
 MAX_STEP_TOKENS: Final = 32_768
 """Compiled kernels index activations with 32 bits."""
 
+_LORA_SIZES = (
+    "max_loras",
+    "max_lora_rank",
+    "max_cpu_loras",
+    "lora_host_memory_bytes",
+    "lora_disk_bytes",
+)
+
 
 def _setting(default: Any, text: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": text})
@@ -61,6 +69,13 @@ class EngineConfig:
     max_lora_rank: int | None = _setting(
         None, "With max_loras, sizes the adapter pool. It is not a limit on rank."
     )
+    max_cpu_loras: int | None = _setting(None, "Most adapters kept in host memory.")
+    lora_host_memory_bytes: int | None = _setting(
+        None, "Host memory for adapters: by default a quarter of what is free."
+    )
+    lora_disk_bytes: int | None = _setting(
+        None, "Temporary disk space for adapters beyond that: by default a quarter of what is free."
+    )
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], given: Mapping[str, Any]) -> Self:
@@ -87,8 +102,8 @@ class EngineConfig:
             value = getattr(self, field.name)
             if field.type is bool:
                 check_flag(field.name, value)
-            elif field.name == "seed":
-                check_integer("seed", value, 0, 2**63 - 1)
+            elif field.name == "seed" or (field.name == "lora_disk_bytes" and value is not None):
+                check_integer(field.name, value, 0, 2**63 - 1)
             elif field.type is int or (field.type == int | None and value is not None):
                 check_integer(field.name, value, 1)
             elif field.type is str or (field.type == str | None and value is not None):
@@ -107,7 +122,7 @@ class EngineConfig:
 
     def _check_combinations(self) -> None:
         for switch, is_on, dependents in (
-            ("enable_lora=False", not self.enable_lora, ("max_loras", "max_lora_rank")),
+            ("enable_lora=False", not self.enable_lora, _LORA_SIZES),
             ("compile=False", not self.compile, ("disabled_passes", "debug_dump_dir")),
             ("skip_tokenizer_init=True", self.skip_tokenizer_init, ("tokenizer",)),
         ):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import random
 from collections.abc import Iterable
 from collections.abc import Sequence as Items
@@ -9,33 +10,38 @@ from typing import NamedTuple
 
 import torch
 
-from .adapters.store import AdapterStore
+from .catalog import Catalog, Choice
 from .config import EngineConfig
-from .errors import AdapterError
 from .generation import Generation, Submission
-from .intake import Intake
+from .intake import Chat, Intake
 from .model import load
 from .outputs import RequestOutput
-from .request import Adapters, Prompt, SamplingParams, scaled_requests
+from .request import Adapters, LoRARequest, Prompt, SamplingParams
 from .runtime.runner import Launched
 from .runtime.startup import start
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
 from .stats import CompileStats
-from .step import Mix
+from .step import Adapter
+
+logger = logging.getLogger(__name__)
+
+_FETCH_WAIT = 0.02
+"""Seconds that an idle step waits for an adapter, before new requests get a turn."""
 
 
 class Request(NamedTuple):
     request_id: str
-    prompt: Prompt
+    prompt: Prompt | Chat
     params: SamplingParams
     adapters: Adapters
 
 
 class Engine:
-    """`LLM.llm_engine`. Use it from one thread at a time."""
+    """`LLM.llm_engine`. Use it from one thread at a time, but for `add_lora` and `list_loras`."""
 
     _launched: Launched | None
+    _pinned: frozenset[Adapter]
 
     def __init__(self, config: EngineConfig, stats: CompileStats) -> None:
         self._config = config
@@ -46,9 +52,9 @@ class Engine:
                 tokenizer = None if config.skip_tokenizer_init else load.load_tokenizer(config)
             self._runner = start(config, model_config, self._device, stats)
         decoder, limits = self._runner.decoder, self._runner.limits
-        self._intake = Intake(tokenizer, decoder.vocab_size, limits.sequence_tokens)
-        self._eos_tokens = load.eos_tokens(decoder.model, tokenizer)
-        self._adapters = AdapterStore(decoder.linears)
+        eos_tokens = load.eos_tokens(decoder.model)
+        self._intake = Intake(tokenizer, decoder.vocab_size, limits.sequence_tokens, eos_tokens)
+        self._catalog = Catalog(config, decoder.targets, limits, tokenizer)
         self._seeds = random.Random(config.seed)
         self._reset()
 
@@ -69,6 +75,33 @@ class Engine:
                 for sequence in generation.sequences:
                     self._scheduler.finish(sequence, "abort")
                 self._forget(generation)
+        self._tidy()
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter now. Another thread may keep calling `step` meanwhile.
+
+        Returns False if its id is known and `load_inplace` is not set, so nothing was read.
+        """
+        if not isinstance(lora_request, LoRARequest):
+            raise ValueError(f"add_lora takes a LoRARequest, not {lora_request!r}")
+        is_read = lora_request.load_inplace or lora_request.lora_int_id not in self.list_loras()
+        self._catalog.choose([lora_request])
+        return is_read
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Forget an id, if it is known. Its memory is freed when its last request has ended."""
+        is_known = self._catalog.remove(lora_id)
+        self._tidy()
+        return is_known
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """Keep an adapter on the device and in host memory until it is removed."""
+        self._catalog.pin(lora_id, (sequence.mix for sequence in self._owners))
+        self._tidy()
+        return True
+
+    def list_loras(self) -> set[int]:
+        return self._catalog.registry.ids()
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._generations)
@@ -82,63 +115,58 @@ class Engine:
         for request in requests:
             if request.request_id in self._generations:
                 raise ValueError(f"request {request.request_id!r} is already running")
-        submissions = [Submission(*self._intake.prompt(r.prompt), r.adapters) for r in requests]
-        all_params = [self._intake.params(request.params) for request in requests]
-        mixes = self._load_mixes([request.adapters for request in requests])
-        for request, submission, params, mix in zip(
-            requests, submissions, all_params, mixes, strict=True
-        ):
-            sequences = self._sequences(submission.token_ids, params, mix)
-            generation = Generation(
-                request.request_id, submission, sequences, self._intake.tokenizer
-            )
-            self._generations[request.request_id] = generation
-            for sequence in sequences:
+        try:
+            choices = self._catalog.choose([request.adapters for request in requests])
+            generations = [self._prepare(*pair) for pair in zip(requests, choices, strict=True)]
+        finally:
+            self._tidy()
+        for generation in generations:
+            self._generations[generation.request_id] = generation
+            for sequence in generation.sequences:
                 self._owners[sequence] = generation
                 self._scheduler.add(sequence)
 
-    def _load_mixes(self, choices: Items[Adapters]) -> list[Mix]:
-        parts = {choice: scaled for scaled, choice in ((scaled_requests(c), c) for c in choices)}
-        wanted = [request for scaled in parts.values() for request, _ in scaled]
-        if wanted and not self._config.enable_lora:
-            raise AdapterError.refusing(repr(wanted[0].lora_name), ["enable_lora is False"])
-        loaded = self._adapters.load(wanted)
-        mixes = {}
-        for choice, scaled in parts.items():
-            mixes[choice] = tuple((loaded[lora.lora_int_id], scale) for lora, scale in scaled)
-            name = " + ".join(repr(lora.lora_name) for lora, _ in scaled)
-            self._scheduler.residency.check(mixes[choice], name)
-        return [mixes[choice] for choice in choices]
-
-    def _sequences(self, prompt: list[int], params: SamplingParams, mix: Mix) -> list[Sequence]:
+    def _prepare(self, request: Request, choice: Choice) -> Generation:
+        mix, leases, tokenizer = choice
+        intake = self._intake.for_adapters(tokenizer, mix[0][0].vocab_size if mix else None)
+        submission = Submission(*intake.prompt(request.prompt), request.adapters, leases)
+        prompt, params = submission.token_ids, intake.params(request.params)
         seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
-        return [
+        sequences = [
             Sequence(
                 prompt,
                 # The first answer scores the prompt for all.
                 dataclasses.replace(params, prompt_logprobs=None) if index else params,
                 mix,
-                max_length=self._intake.max_length,
-                eos_tokens=self._eos_tokens,
+                max_length=intake.max_length,
+                eos_tokens=intake.eos_tokens,
                 seed=seed + index,
             )
             for index in range(params.n)
         ]
+        return Generation(request.request_id, submission, sequences, intake.tokenizer)
 
     def _advance(self) -> list[Generation]:
         try:
             previous, plan = self._launched, self._scheduler.schedule()
             with self._on_device():
                 self._launched = self._runner.launch(plan) if plan else None
-            return self._commit(previous) if previous else []
+            if not (plan or previous):
+                self._scheduler.residency.wait_for_a_fetch(_FETCH_WAIT)
+            advanced = self._commit(previous)
+            self._tidy()
+            return advanced
         except BaseException:
             # An interrupted step leaves pages promised but unwritten, so none can be trusted.
             self._reset()
             raise
 
-    def _commit(self, launched: Launched) -> list[Generation]:
+    def _commit(self, launched: Launched | None) -> list[Generation]:
         advanced: dict[Generation, None] = {}
-        for sequence in self._scheduler.commit(launched.result()):
+        for sequence in self._scheduler.end_failed():
+            logger.error("%s", sequence.stop_reason)
+            advanced[self._owners[sequence]] = None
+        for sequence in self._scheduler.commit(launched.result()) if launched else ():
             generation = self._owners[sequence]
             if stop := generation.read_token(sequence):
                 self._scheduler.finish(sequence, "stop", stop)
@@ -150,12 +178,30 @@ class Engine:
 
     def _forget(self, generation: Generation) -> None:
         del self._generations[generation.request_id]
+        generation.release_adapters()
         for sequence in generation.sequences:
             del self._owners[sequence]
 
+    def _tidy(self) -> None:
+        """Bring the tiers and the pool in line with ids, which other threads may have changed."""
+        catalog, residency = self._catalog, self._scheduler.residency
+        retired = [catalog.registry.retired.popleft() for _ in range(len(catalog.registry.retired))]
+        if (pinned := catalog.pinned()) != self._pinned:
+            self._pinned = pinned
+            catalog.tiers.pin(pinned)
+            residency.pin(pinned)
+        for adapter in retired:
+            residency.drop(adapter)
+            catalog.tiers.drop(adapter)
+        if not self._generations:
+            self._runner.pool.finish_uploads()
+
     def _reset(self) -> None:
-        prefix_caching = self._config.enable_prefix_caching
-        self._scheduler = Scheduler(self._runner.limits, prefix_caching=prefix_caching)
+        limits, prefix_caching = self._runner.limits, self._config.enable_prefix_caching
+        self._scheduler = Scheduler(
+            limits, self._catalog.tiers.fetch, prefix_caching=prefix_caching
+        )
+        self._pinned = frozenset()
         self._generations: dict[str, Generation] = {}
         self._owners: dict[Sequence, Generation] = {}
         self._launched = None
@@ -165,7 +211,8 @@ class Engine:
         self._reset()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        del self._runner, self._adapters
+        self._catalog.tiers.close()
+        del self._runner, self._catalog
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.device(self._device.index if self._device.type == "cuda" else -1)

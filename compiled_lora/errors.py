@@ -1,6 +1,7 @@
 """Errors, and the checks that raise them for a bad value."""
 
 import math
+import sys
 from collections.abc import Iterable
 from numbers import Integral, Real
 
@@ -13,6 +14,13 @@ class AdapterError(ValueError):
         return cls(f"cannot serve adapter {adapter}:" + "".join(f"\n  - {r}" for r in reasons))
 
 
+def too_large(size: int, room: int) -> str:
+    return (
+        f"it takes {size:,} elements and the device pool has room for {room:,}: "
+        "raise max_loras or max_lora_rank, whose product sizes the pool"
+    )
+
+
 def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise ValueError(f"{name} must be an integer, not {value!r}")
@@ -20,9 +28,11 @@ def check_integer(name: str, value: object, low: float = -math.inf, high: float 
 
 
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
-    if not isinstance(value, Real) or isinstance(value, bool) or not math.isfinite(value):
+    # Compared, not converted: an integer may be too large for a float.
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not -sys.float_info.max <= value <= sys.float_info.max:  # type: ignore[operator]
         raise ValueError(f"{name} must be a finite number, not {value!r}")
-    if not low <= float(value) <= high:
+    if not low <= value <= high:  # type: ignore[operator]
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise ValueError(f"{name} must be {bounds}, not {value!r}")
 

@@ -18,6 +18,8 @@ class Submission:
     text: str | None
     token_ids: list[int]
     adapters: Adapters
+    leases: Items[object]
+    """They keep the adapters' weights, whatever becomes of their ids."""
 
 
 class Generation:
@@ -40,6 +42,9 @@ class Generation:
     @property
     def finished(self) -> bool:
         return all(sequence.finish_reason for sequence in self.sequences)
+
+    def release_adapters(self) -> None:
+        self._submission.leases = ()
 
     def read_token(self, sequence: Sequence) -> str | None:
         """Take in a sequence's newest token. Returns the stop string that it completes, if any."""

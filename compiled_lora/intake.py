@@ -1,11 +1,22 @@
 """Checks a request against the model, so that nothing invalid reaches a step."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
 
 from .request import Prompt, SamplingParams
+
+
+class Chat(NamedTuple):
+    """A prompt that is still a conversation, since its adapter may bring a template of its own."""
+
+    messages: Any
+    template: str | None
+    options: Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,9 +24,24 @@ class Intake:
     tokenizer: Any
     vocab_size: int
     max_length: int
+    stop_tokens: frozenset[int]
+    """The model's end-of-sequence tokens."""
 
-    def prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+    def for_adapters(self, tokenizer: Any, vocab_size: int | None) -> "Intake":
+        return dataclasses.replace(
+            self,
+            tokenizer=self.tokenizer if tokenizer is None else tokenizer,
+            vocab_size=vocab_size or self.vocab_size,
+        )
+
+    @functools.cached_property
+    def eos_tokens(self) -> frozenset[int]:
+        tokens = {*self.stop_tokens, getattr(self.tokenizer, "eos_token_id", None)}
+        return frozenset(t for t in tokens if t is not None and 0 <= t < self.vocab_size)
+
+    def prompt(self, prompt: Prompt | Chat) -> tuple[str | None, list[int]]:
         """The prompt's text, if it has one, and its tokens."""
+        prompt = self._render(prompt) if isinstance(prompt, Chat) else prompt
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping):
             raise ValueError(f"a prompt is text or {{'prompt_token_ids': [...]}}, not {prompt!r}")
@@ -58,6 +84,20 @@ class Intake:
         if self.tokenizer is None:
             raise ValueError(f"{what} needs the tokenizer, which skip_tokenizer_init left out")
         return self.tokenizer
+
+    def _render(self, chat: Chat) -> Prompt:
+        tokenizer = self.require_tokenizer("chat")
+        try:
+            text = tokenizer.apply_chat_template(
+                chat.messages, chat_template=chat.template, tokenize=False, **chat.options
+            )
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refused the messages: {error}") from error
+        # The template has written the special tokens.
+        return {
+            "prompt": text,
+            "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False),
+        }
 
     def _token_ids(self, where: str, ids: Any) -> list[int]:
         if isinstance(ids, str) or not isinstance(ids, Iterable):

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
-from jinja2 import TemplateError
 from tqdm import tqdm
 
 from .config import EngineConfig
 from .engine import Engine, Request
+from .intake import Chat
 from .outputs import RequestOutput
 from .request import Adapters, Prompt, SamplingParams
 from .stats import CompileStats
@@ -52,18 +52,7 @@ class LLM:
         """Answer prompts in one batch. Parameters and adapters are one for all, or one each."""
         is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
         each: list[Any] = [prompts] if is_one else list(prompts)
-        params = SamplingParams() if sampling_params is None else sampling_params
-        requests = [
-            Request(next(self._request_ids), *parts)
-            for parts in zip(
-                each,
-                _one_each("sampling_params", params, len(each)),
-                _one_each("lora_request", lora_request, len(each)),
-                strict=True,
-            )
-        ]
-        with self._lock:
-            return self._run(requests, use_tqdm)
+        return self._answer(each, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -76,20 +65,9 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the chat template."""
-        tokenizer = self.llm_engine._intake.require_tokenizer("chat")
         options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
-        prompts: list[Prompt] = []
-        for conversation in _conversations(messages):
-            try:
-                text = tokenizer.apply_chat_template(
-                    conversation, chat_template=chat_template, tokenize=False, **options
-                )
-            except (TemplateError, TypeError) as error:
-                raise ValueError(f"the chat template refused the messages: {error}") from error
-            # The template has written the special tokens.
-            ids = tokenizer.encode(text, add_special_tokens=False)
-            prompts.append({"prompt": text, "prompt_token_ids": ids})
-        return self.generate(prompts, sampling_params, lora_request=lora_request, use_tqdm=use_tqdm)
+        chats = [Chat(each, chat_template, options) for each in _conversations(messages)]
+        return self._answer(chats, sampling_params, lora_request, use_tqdm)
 
     def close(self) -> None:
         """Free the model's memory. Closing twice is harmless."""
@@ -105,6 +83,22 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _answer(
+        self, prompts: Sequence[Prompt | Chat], params: Any, adapters: Any, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        params = SamplingParams() if params is None else params
+        requests = [
+            Request(next(self._request_ids), *parts)
+            for parts in zip(
+                prompts,
+                _one_each("sampling_params", params, len(prompts)),
+                _one_each("lora_request", adapters, len(prompts)),
+                strict=True,
+            )
+        ]
+        with self._lock:
+            return self._run(requests, use_tqdm)
 
     def _run(self, requests: Sequence[Request], use_tqdm: bool) -> list[RequestOutput]:
         engine = self.llm_engine

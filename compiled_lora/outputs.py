@@ -22,9 +22,9 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     """For each token: itself and the likeliest ones, before penalties and temperature."""
     finish_reason: str | None
-    """'stop' or 'length'; None while it runs."""
+    """'stop' or 'length'; 'error' if its evicted adapter cannot be read again; None till then."""
     stop_reason: int | str | None
-    """The stop string or stop token that ended it; None for the end-of-sequence token."""
+    """The stop string, stop token or error that ended it; None for the end-of-sequence token."""
 
 
 @dataclass

@@ -17,8 +17,18 @@ class Adapter:
     """Elements that it takes in the device pool."""
     tiles: int
     """Rank tiles of its highest-ranked linear."""
-    packed: Any
-    """The weights, which only the device pool looks into."""
+    layout: Any
+    """Where its parts lie, which only the device pool looks into."""
+    vocab_size: int | None = None
+    """Set if it changes the embedding, or has head rows or a vocabulary size of its own."""
+    invocation: tuple[int, ...] = ()
+    """If any, it applies only from the last place where a prompt has these tokens."""
+    solitary: str | None = None
+    """Its kind, if that kind cannot be mixed with others."""
+    replaced: frozenset[str] = frozenset()
+    """The model's parameters for which it has whole values of its own."""
+    adapted: frozenset[str] = frozenset()
+    """Those to which it adds LoRA."""
 
 
 Mix: TypeAlias = tuple[tuple[Adapter, float], ...]
@@ -31,6 +41,20 @@ class Placement(NamedTuple):
     """Where it lies in the device pool, in elements."""
 
 
+class Upload(NamedTuple):
+    adapter: Adapter
+    start: int
+    values: Any
+
+
+class Edit(NamedTuple):
+    """Rows, and their samples, whose adapters change the vocabulary."""
+
+    adapters: Sequence[tuple[Placement, float]]
+    rows: slice
+    samples: slice
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one request. A step's rows are its spans' tokens, end to end."""
 
@@ -40,6 +64,8 @@ class Span(NamedTuple):
     pages: Sequence[int]
     tiles: tuple[int, int]
     """The range of the step's rank tiles that these rows use."""
+    adapted_from: int = 0
+    """Rows at earlier positions use none."""
 
 
 class Sample(NamedTuple):
@@ -72,8 +98,9 @@ class Plan:
     """The step's rank tiles are these adapters' tiles, end to end."""
     scales: Sequence[float] = ()
     """One for each of `adapters`."""
-    uploads: Sequence[Placement] = ()
-    """Adapters to copy into the pool first."""
+    uploads: Sequence[Upload] = ()
+    """Adapters to copy into the pool, for this step or a later one."""
+    edits: Sequence[Edit] = ()
 
 
 class TokenLogprobs(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import PAGE_SIZE
+from .layout import PAGE_SIZE, Softmax
 
 _GATHER_TOKENS = 1 << 14
 """The PyTorch path gathers about this many cached tokens at a time, which bounds its memory."""
@@ -21,6 +21,8 @@ def paged_attention(
     prefills: Tensor,
     scale: float,
     window: int,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> None:
     """out[m] = softmax(scale * q[m] K^T) V over the tokens of row m's request, up to its own.
 
@@ -36,11 +38,14 @@ def paged_attention(
             first_page). A span of no tokens is padding.
         prefills: the same, for spans of at most SPAN_TOKENS tokens.
         window: how many tokens a row sees, its own included; 0 for all.
+        softcap: if not 0, each scaled score s becomes softcap * tanh(s / softcap).
+        sinks: [heads], one more score in each softmax, whose value is zero.
     """
+    softmax = Softmax(scale, window, softcap, sinks)
     if q.is_cuda:
         from .kernels import attention as kernels
 
-        kernels.attend(out, q, keys, values, pages, decodes, prefills, scale, window)
+        kernels.attend(out, q, keys, values, pages, decodes, prefills, softmax)
         return
     spans = torch.cat([decodes, prefills]).long()
     for tokens in spans[:, 1].unique().tolist():
@@ -48,7 +53,7 @@ def paged_attention(
             alike = spans[spans[:, 1] == tokens]
             longest = int(alike[:, 2].max()) + tokens
             for batch in alike[alike[:, 2].argsort()].split(max(1, _GATHER_TOKENS // longest)):
-                _attend(out, q, keys, values, pages, batch, tokens, scale, window)
+                _attend(out, q, keys, values, pages, batch, tokens, softmax)
 
 
 @paged_attention.register_fake
@@ -64,11 +69,10 @@ def _attend(
     pages: Tensor,
     spans: Tensor,
     tokens: int,
-    scale: float,
-    window: int,
+    softmax: Softmax,
 ) -> None:
     """Attend for spans of equal length at once, with contexts padded to the longest."""
-    offsets = torch.arange(tokens)
+    offsets, (scale, window, softcap, sinks) = torch.arange(tokens), softmax
     rows, positions = spans[:, 0:1] + offsets, spans[:, 2:3] + offsets
     context = torch.arange(int(positions.max()) + 1)
     # Padding repeats the span's last token, since an unwritten slot may hold NaN.
@@ -80,7 +84,16 @@ def _attend(
         cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
         for cache in (keys, values)
     )
-    result = F.scaled_dot_product_attention(
-        q[rows].transpose(1, 2), k, v, visible, scale=scale, enable_gqa=True
-    )
+    queries = q[rows].transpose(1, 2)
+    if softcap or sinks is not None:
+        k, v = (t.float().repeat_interleave(q.shape[1] // keys.shape[1], 1) for t in (k, v))
+        scores = queries.float() @ k.mT * scale
+        scores = (scores / softcap).tanh() * softcap if softcap else scores
+        mass = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1, keepdim=True)
+        mass = mass if sinks is None else mass.logaddexp(sinks.float()[:, None, None])
+        result = ((scores - mass).exp_() @ v).to(q.dtype)
+    else:
+        result = F.scaled_dot_product_attention(
+            queries, k, v, visible, scale=scale, enable_gqa=True
+        )
     out[rows] = result.transpose(1, 2)

@@ -1,6 +1,10 @@
-"""Sizes that the ops and their callers must agree on."""
+"""Sizes and groups of arguments that the ops and their callers must agree on."""
 
-from typing import Final
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+import torch
+from torch import Tensor
 
 TILE_RANK: Final = 16
 """Width of a rank tile: the smallest inner dimension of a tensor-core product."""
@@ -20,3 +24,52 @@ SPAN_TOKENS: Final = 128
 
 def tile_count(rank: int) -> int:
     return -(-rank // TILE_RANK)
+
+
+def shrunk_width(scales: Tensor) -> int:
+    width: int = torch.sym_min(scales.shape[0] * TILE_RANK, MAX_RANK)
+    return width
+
+
+class LoRA(NamedTuple):
+    """The arguments that `ops.lora` describes, with one table of tiles for each slice."""
+
+    tiles: Sequence[Tensor]
+    a: Tensor
+    b: Tensor
+    spans: Tensor
+    scales: Tensor
+
+    @classmethod
+    def if_active(cls, tiles: Sequence[Tensor], *shared: Tensor | None) -> "LoRA | None":
+        given = [tensor for tensor in shared if tensor is not None]
+        return cls(tiles, *given) if tiles and len(given[-1]) else None
+
+    @property
+    def width(self) -> int:
+        return shrunk_width(self.scales)
+
+
+class Routes(NamedTuple):
+    """The results of `expert_routes`."""
+
+    order: Tensor
+    offsets: Tensor
+
+    @property
+    def experts(self) -> int:
+        return len(self.offsets) - 1
+
+    def most_blocks(self, rows: int) -> int:
+        """However the pairs are routed, if each expert's start a new block of so many rows."""
+        pairs = len(self.order)
+        return min(pairs, (pairs + self.experts * (rows - 1)) // rows)
+
+
+class Softmax(NamedTuple):
+    """The arguments of `paged_attention` that shape its softmax."""
+
+    scale: float
+    window: int
+    softcap: float
+    sinks: Tensor | None

@@ -6,6 +6,8 @@ An adapter is a list of tiles, each `TILE_RANK` ranks wide. The ops share these 
     tiles   int64 [>= C, 2]: where tile t of this linear starts in `a` and in `b`, in elements,
             each a multiple of 16. -1 if this linear has no such tile.
             A_t[r, k] = a.flat[start + r * K + k];  B_t[n, r] = b.flat[start + n * b.shape[1] + r]
+            Two more columns, if given, say where in `b` the tile's gain g and bias c start, each
+            of N elements or -1. After the expand, out += scales[t] * (g * out + c).
     spans   int32 [T, 2]: row m uses tiles spans[m, 0] <= t < spans[m, 1]. An empty span means no
             adapter. The ops are quickest when rows that share a span are adjacent.
     scales  float32 [C]: the factor of each tile. With C = 0, no LoRA work is launched at all.
@@ -16,15 +18,11 @@ A row never reads another row's numbers, so padding rows may hold anything. Tile
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import lora_reference as reference
-from .layout import MAX_RANK, TILE_RANK
-
-
-def _shrunk_width(scales: Tensor) -> int:
-    width: int = torch.sym_min(scales.shape[0] * TILE_RANK, MAX_RANK)
-    return width
+from .layout import LoRA, shrunk_width
 
 
 @torch.library.custom_op("compiled_lora::lora_shrink", mutates_args=())
@@ -33,11 +31,13 @@ def lora_shrink(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tens
 
     x is [T, K] and h is [T, min(16 C, MAX_RANK)]. Mutates nothing.
     """
-    h = x.new_zeros(x.shape[0], _shrunk_width(scales))
+    h = x.new_zeros(x.shape[0], shrunk_width(scales))
+    if not (lora := LoRA.if_active([tiles], a, a, spans, scales)):
+        return h
     if x.is_cuda:
         from .kernels import lora as kernels
 
-        kernels.shrink_into(h[None], x.contiguous(), a, [tiles], spans, scales)
+        kernels.shrink_into(h, x.contiguous(), lora)
     else:
         reference.shrink_into(h, x, a, tiles, reference.tile_uses(spans, scales))
     return h
@@ -52,10 +52,12 @@ def lora_expand(
     y and out are [T, N], and h comes from `lora_shrink`. Mutates nothing.
     """
     out = y.clone(memory_format=torch.contiguous_format)
+    if not (lora := LoRA.if_active([tiles], b, b, spans, scales)):
+        return out
     if y.is_cuda:
         from .kernels import lora as kernels
 
-        kernels.expand_into([out], h.contiguous()[None], b, [tiles], spans, scales)
+        kernels.expand_into(out, h.contiguous(), lora)
     else:
         reference.expand_into(out, h, b, tiles, reference.tile_uses(spans, scales))
     return out
@@ -77,28 +79,38 @@ def fused_linear(
     x is [T, K], weights[s] is [N_s, K] and out[s] is [T, N_s]. `biases` and `tiles` each hold one
     tensor a weight, or none. Mutates nothing.
     """
+    lora = LoRA.if_active(tiles, a, b, spans, scales)
     if x.is_cuda:
         from .kernels import lora as kernels
-    if not tiles or a is None or b is None or spans is None or scales is None or not len(scales):
-        if x.is_cuda:
-            return kernels.linear(x.contiguous(), weights, biases)
-        return reference.base_outputs(x, weights, biases)
+
+        return kernels.linear(x.contiguous(), weights, biases, lora)
+    return reference.linear(x, weights, biases, lora)
+
+
+@torch.library.custom_op("compiled_lora::fused_swiglu", mutates_args=())
+def fused_swiglu(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    tiles: Sequence[Tensor],
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    spans: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> Tensor:
+    """silu(gate) * up, where gate, up = fused_linear(...) of two like weights. Mutates nothing."""
+    lora = LoRA.if_active(tiles, a, b, spans, scales)
     if x.is_cuda:
-        return kernels.adapted_linear(
-            x.contiguous(), weights, biases, tiles, a, b, spans, scales, _shrunk_width(scales)
-        )
-    outputs = reference.base_outputs(x, weights, biases)
-    uses = reference.tile_uses(spans, scales)
-    h = x.new_empty(x.shape[0], _shrunk_width(scales))
-    for out, table in zip(outputs, tiles, strict=True):
-        reference.shrink_into(h, x, a, table, uses)
-        reference.expand_into(out, h, b, table, uses)
-    return outputs
+        from .kernels import lora as kernels
+
+        return kernels.swiglu(x.contiguous(), weights, biases, lora)
+    gate, up = reference.linear(x, weights, biases, lora)
+    return F.silu(gate, inplace=True).mul_(up)
 
 
 @lora_shrink.register_fake
 def _(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], _shrunk_width(scales))
+    return x.new_empty(x.shape[0], shrunk_width(scales))
 
 
 @lora_expand.register_fake
@@ -109,3 +121,8 @@ def _(y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, spans: Tensor, scales: Ten
 @fused_linear.register_fake
 def _(x: Tensor, weights: Sequence[Tensor], *_: object, **__: object) -> list[Tensor]:
     return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
+
+
+@fused_swiglu.register_fake
+def _(x: Tensor, weights: Sequence[Tensor], *_: object, **__: object) -> Tensor:
+    return x.new_empty(x.shape[0], weights[0].shape[0])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import TILE_RANK
+from .layout import TILE_RANK, LoRA
 
 
 class TileUse(NamedTuple):
@@ -20,8 +20,29 @@ class TileUse(NamedTuple):
     columns: slice
 
 
-def base_outputs(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:
-    return [F.linear(x, w, biases[s] if biases else None) for s, w in enumerate(weights)]
+def base_outputs(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    out_dtype: torch.dtype | None = None,
+) -> list[Tensor]:
+    """Only a GPU's library has an `out_dtype` other than x's."""
+    if out_dtype is None or out_dtype == x.dtype:
+        return [F.linear(x, w, biases[s] if biases else None) for s, w in enumerate(weights)]
+    products = [torch.mm(x, weight.T, out_dtype=out_dtype) for weight in weights]
+    return [y.add_(biases[s]) if biases else y for s, y in enumerate(products)]
+
+
+def linear(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], lora: LoRA | None
+) -> list[Tensor]:
+    outputs = base_outputs(x, weights, biases)
+    if lora:
+        uses, h = tile_uses(lora.spans, lora.scales), x.new_empty(len(x), lora.width)
+        for out, table in zip(outputs, lora.tiles, strict=True):
+            shrink_into(h, x, lora.a, table, uses)
+            expand_into(out, h, lora.b, table, uses)
+    return outputs
 
 
 def tile_uses(spans: Tensor, scales: Tensor) -> list[TileUse]:
@@ -58,3 +79,8 @@ def expand_into(y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, uses: Sequence[T
                 y[rows].addmm_(h[rows, columns], transposed)
             else:
                 y.index_add_(0, rows, h[rows, columns] @ transposed)
+    for tile, scale, rows, _ in uses:
+        for start, is_gain in zip(starts[tile, 2:].tolist(), (True, False), strict=False):
+            if start >= 0:
+                vector = b.view(-1)[start : start + y.shape[1]] * scale
+                y[rows] += y[rows] * vector if is_gain else vector

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ..ops import lora  # noqa: F401 (registers the ops)
+from ..ops import gate, lora  # noqa: F401 (registers the ops)
 
 aten = torch.ops.aten
 SHRINK = torch.ops.compiled_lora.lora_shrink.default
 EXPAND = torch.ops.compiled_lora.lora_expand.default
 FUSED = torch.ops.compiled_lora.fused_linear.default
-_RESHAPES = (
+GATE = torch.ops.compiled_lora.gate_gemm.default
+CONVERT = torch.ops.prims.convert_element_type.default
+RESHAPES = (
     aten.view.default,
     aten.reshape.default,
     aten._unsafe_view.default,
@@ -58,6 +60,14 @@ def match_fused(node: fx.Node) -> Linear | None:
     return Linear(result, x, weight, next(iter(biases), None), next(iter(tiles), None), (*shared,))
 
 
+def match(node: fx.Node) -> Linear | None:
+    return match_fused(node) or match_plain(node)
+
+
+def is_upcast(node: fx.Node) -> bool:
+    return node.target is CONVERT and node.args[1] is torch.float32
+
+
 def value(node: fx.Node) -> Any:
     return node.meta["val"]
 
@@ -65,7 +75,7 @@ def value(node: fx.Node) -> Any:
 def rows_of(x: fx.Node) -> tuple[fx.Node, int]:
     """Equal for two matrices that are the same tensor, reshaped separately to the same width."""
     source: Any = x
-    while source.target in _RESHAPES:
+    while source.target in RESHAPES:
         source = source.args[0]
     return source, int(value(x).shape[1])
 
@@ -83,12 +93,12 @@ def replace_with_fused(graph: fx.Graph, linears: Sequence[Linear], before: fx.No
             output.meta["val"] = value(linear.result)
             linear.result.replace_all_uses_with(output)
     for linear in linears:
-        _erase_unused(graph, linear.result)
+        erase_unused(graph, linear.result)
 
 
-def _erase_unused(graph: fx.Graph, node: fx.Node) -> None:
+def erase_unused(graph: fx.Graph, node: fx.Node) -> None:
     if node.op == "call_function" and not node.users and not node._erased:
         inputs = node.all_input_nodes
         graph.erase_node(node)
         for source in inputs:
-            _erase_unused(graph, source)
+            erase_unused(graph, source)

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from torch import fx
 
 from ..ops.layout import MAX_SLICES
-from .linears import Linear, match_fused, match_plain, replace_with_fused, rows_of, value
+from .linears import match, replace_with_fused, rows_of, value
 from .outcome import Outcome
 
 
@@ -20,17 +20,13 @@ def merge_linears(graph: fx.Graph) -> Outcome:
         for start in range(0, len(family) - 1, MAX_SLICES):
             nodes = family[start : start + MAX_SLICES]
             # Matched afresh, since an earlier rewrite may have replaced the node that gives x.
-            replace_with_fused(graph, list(filter(None, map(_match, nodes))), before=nodes[0])
+            replace_with_fused(graph, list(filter(None, map(match, nodes))), before=nodes[0])
             outcome.rewrites += 1
     return outcome
 
 
-def _match(node: fx.Node) -> Linear | None:
-    return match_fused(node) or match_plain(node)
-
-
 def _families(graph: fx.Graph, outcome: Outcome) -> list[list[fx.Node]]:
-    linears = {node: linear for node in graph.nodes if (linear := _match(node))}
+    linears = {node: linear for node in graph.nodes if (linear := match(node))}
     readers = Counter(rows_of(linear.x) for linear in linears.values())
     families: dict[Hashable, list[fx.Node]] = {}
     for node, (_, x, weight, bias, tiles, lora) in linears.items():

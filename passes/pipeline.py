@@ -10,14 +10,20 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from .. import ops
 from .fuse_expand import fuse_expand
+from .fuse_swiglu import fuse_swiglu
+from .gate_gemm import gate_gemm
 from .merge_linears import merge_linears
 from .outcome import Outcome
+from .router_top_k import router_top_k
 
 PASSES: dict[str, Callable[[fx.Graph], Outcome]] = {
     "fuse_expand": fuse_expand,
+    "gate_gemm": gate_gemm,
+    "router_top_k": router_top_k,
     "merge_linears": merge_linears,
+    "fuse_swiglu": fuse_swiglu,
 }
-"""Each rewrites a graph in place."""
+"""Each rewrites a graph in place, and may rely on those before it."""
 
 
 def check_names(names: Collection[str]) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from compiled_lora import LLM
-from tests.models import Oracle, make_model, make_requests
+from tests.models import Oracle, adapters_for, make_model, make_requests
 
 # Small enough that ordinary prompts are split into chunks.
 CPU = {"device": "cpu", "skip_tokenizer_init": True, "max_num_batched_tokens": 100}
@@ -40,7 +40,7 @@ def tiny(tmp_path_factory):
                     engines[compile] = LLM(model, compile=compile, **CPU)
                 return engines[compile]
 
-            loras = make_requests(model, folder)
+            loras = make_requests(model, folder, adapters_for(family))
             families[family] = SimpleNamespace(
                 model=model, loras=loras, oracle=Oracle(model), engine=engine
             )

@@ -1,15 +1,22 @@
 """Tiny random models, adapters made by PEFT, and PEFT as the oracle."""
 
 import contextlib
+import copy
+import itertools
 import json
+import re
+from pathlib import Path
 
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from compiled_lora import LoRARequest, SamplingParams
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHTS = "adapter_model.safetensors"
+TABLE = re.compile(r"(embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight")
 VOCAB = 320
 TINY = {
     "vocab_size": VOCAB,
@@ -29,6 +36,27 @@ FAMILIES = {
     "llama": {},
     "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2},
     "qwen3": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 20},
+    "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": {"sliding_window": 20, "sliding_window_pattern": 3, "head_dim": 24},
+    "phi3": {"sliding_window": 20},
+    "olmo2": {},
+    "granite": {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.3},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "mixtral": {"num_local_experts": 5, "sliding_window": 20},
+    "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "granitemoe": {"num_local_experts": 5, "intermediate_size": 32},
+    "olmoe": {"num_experts": 5, "num_experts_per_tok": 2},
+    "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 20},
+    "phimoe": {"num_local_experts": 5, "sliding_window": 20, "lm_head_bias": True},
+    "qwen2_moe": {
+        "num_experts": 5,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 40,
+        "mlp_only_layers": [1],
+    },
 }
 ADAPTERS = {
     "r8": {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"},
@@ -43,6 +71,27 @@ ADAPTERS = {
 }
 
 
+def adapters_for(family):
+    if family in ("llama", "qwen2", "qwen3"):
+        return ADAPTERS
+    # Phi-MoE's router is a Linear that returns a tuple, which PEFT can adapt only as a parameter.
+    linears = ["q_proj", "o_proj"] if family == "phimoe" else "all-linear"
+    head = ["lm_head"] if family != "gpt_neox" else ["lm_head", "embed_in"]
+    chosen = {
+        "all": {"r": 3, "target_modules": linears},
+        "head": {"r": 17, "target_modules": head, "modules_to_save": ["norm", "ln_1", "ln_f"]},
+    }
+    if {"num_experts", "num_local_experts"} & FAMILIES[family].keys():
+        names = ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight", "router.weight"]
+        chosen["experts"] = {"r": 19, "use_rslora": True, "target_modules": []}
+        chosen["experts"] |= {"target_parameters": names, "rank_pattern": {"down_proj": 3}}
+    else:
+        chosen["dora"] = {"r": 5, "use_dora": True, "target_modules": "all-linear"}
+    if family in ("gpt2", "gpt_neox", "gpt_oss", "phimoe"):
+        chosen["bias"] = {"r": 2, "target_modules": linears, "bias": "all"}
+    return chosen
+
+
 def make_model(folder, family="llama", device="cpu", **overrides):
     torch.manual_seed(0)
     settings = TINY | FAMILIES.get(family, {}) | overrides
@@ -50,24 +99,35 @@ def make_model(folder, family="llama", device="cpu", **overrides):
         config = transformers.AutoConfig.for_model(family, **settings)
         model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        if "norm" in name or "bias" in name:  # these start as constants, which would hide faults
+        if parameter.dim() == 1 or "bias" in name:  # these start as constants, which hide faults
             parameter.data += torch.randn_like(parameter) * 0.1
     model.save_pretrained(folder)
     return folder
 
 
 def load_base(model, dtype=torch.float32, device="cpu"):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    """With eager attention, the only kind that applies soft-capping."""
+    if isinstance(model, torch.nn.Module):
+        return copy.deepcopy(model)
+    options = {"dtype": dtype, "attn_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **options).to(device)
 
 
-def make_adapter(model, folder, seed=0, strength=0.05, device="cpu", **settings):
+def resize(base, vocab_size):
+    if vocab_size:
+        torch.manual_seed(vocab_size)
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return base
+
+
+def make_adapter(model, folder, seed=0, strength=0.05, device="cpu", vocab=None, **settings):
     torch.manual_seed(seed)
     config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
-    adapted = peft.get_peft_model(load_base(model, device=device), config)
+    adapted = peft.get_peft_model(resize(load_base(model, device=device), vocab), config)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data += torch.randn_like(parameter) * strength
-    adapted.save_pretrained(folder)
+    adapted.save_pretrained(folder, save_embedding_layers=True if vocab else "auto")
     return folder
 
 
@@ -81,6 +141,16 @@ def make_requests(model, folder, adapters=ADAPTERS, **options):
 def edit_config(folder, **changes):
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / WEIGHTS).items()}
+    save_file({k: v.contiguous() for k, v in change(tensors).items()}, folder / WEIGHTS)
+
+
+def saved_vocab_size(folder):
+    tables = (t for key, t in load_file(Path(folder, WEIGHTS)).items() if TABLE.search(key))
+    return max(map(len, tables), default=None)
 
 
 def random_prompt(length, seed=0, vocab=VOCAB):
@@ -101,15 +171,13 @@ class Oracle:
 
     @contextlib.contextmanager
     def adapted(self, request):
-        if request is None:
-            yield self.base
+        """`request` may also be None, or a model that PEFT has adapted already."""
+        if not isinstance(request, LoRARequest):
+            yield request or self.base
             return
-        model = peft.PeftModel.from_pretrained(self.base, request.lora_path)
-        try:
-            yield model
-        finally:
-            self.base = model.unload()
-            vars(self.base).pop("peft_config", None)
+        # PEFT changes its base model in place.
+        base = resize(copy.deepcopy(self.base), saved_vocab_size(request.lora_path))
+        yield peft.PeftModel.from_pretrained(base, request.lora_path)
 
     @torch.no_grad()
     def logprobs(self, tokens, request=None):
@@ -129,7 +197,17 @@ class Oracle:
         actual, expected = ours(output), self.for_output(output, output.lora_request)
         torch.testing.assert_close(actual, expected, atol=2e-3, rtol=0)
         if output.lora_request is not None and len(output.prompt_token_ids) > 1:
-            assert (expected - self.for_output(output, None)).abs().max() > 2e-2
+            if max(token for _, token, _ in reported(output)) < len(
+                self.base.get_input_embeddings().weight
+            ):
+                assert (expected - self.for_output(output, None)).abs().max() > 2e-2
+
+
+def generate(llm, loras, lengths, params=None):
+    """A random prompt of each length, with the adapters in turn."""
+    prompts = [random_prompt(length, seed, 300) for seed, length in enumerate(lengths)]
+    adapters = list(itertools.islice(itertools.cycle(loras), len(prompts)))
+    return llm.generate(prompts, params or scored(), lora_request=adapters, use_tqdm=False)
 
 
 def reported(output):

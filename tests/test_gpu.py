@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compiled_lora import LLM, SamplingParams
-from tests.models import ADAPTERS, Oracle, make_model, make_requests, ours, random_prompt, scored
+from tests.models import Oracle, adapters_for, generate, make_model, make_requests, ours, scored
 
 pytestmark = pytest.mark.gpu
 
@@ -16,6 +16,10 @@ COMMON |= {"vocab_size": 8192, "max_position_embeddings": 4096, "initializer_ran
 WIDTHS = {
     "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
     "qwen3": {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16},
+    "qwen3_moe": {"hidden_size": 2048, "moe_intermediate_size": 768, "num_attention_heads": 32}
+    | {"num_experts": 32, "num_experts_per_tok": 8, "num_hidden_layers": 2},
+    "gpt_oss": {"hidden_size": 720, "intermediate_size": 720, "num_attention_heads": 16}
+    | {"head_dim": 64, "num_local_experts": 8, "sliding_window": 128, "num_hidden_layers": 2},
 }
 SETTINGS = {
     "skip_tokenizer_init": True,
@@ -25,6 +29,7 @@ SETTINGS = {
     "kv_cache_memory_bytes": 2**29,
     "max_loras": 8,
     "max_lora_rank": 32,
+    "gpu_memory_utilization": 0.2,
 }
 
 
@@ -35,18 +40,12 @@ def built(tmp_path_factory):
     def build(family):
         if family not in families:
             folder = tmp_path_factory.mktemp(family)
-            model = make_model(folder / "model", family, "cuda", **COMMON, **WIDTHS[family])
-            loras = make_requests(model, folder, ADAPTERS, strength=0.01, device="cuda")
+            model = make_model(folder / "model", family, "cuda", **COMMON | WIDTHS[family])
+            loras = make_requests(model, folder, adapters_for(family), strength=0.01, device="cuda")
             families[family] = SimpleNamespace(model=model, loras=[*loras, None])
         return families[family]
 
     return build
-
-
-def generate(llm, loras, lengths, params):
-    prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
-    adapters = [loras[i % len(loras)] for i in range(len(lengths))]
-    return llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
 
 
 # One token; a piecewise graph; a step too large for a graph, with a prompt split across two.
@@ -60,6 +59,8 @@ BATCHES = [[1], [5, 130, 1, 64, 33], [700, 900, 300, 1100, 2]]
         ("qwen3", "float16", True),
         ("qwen3", "float32", True),
         ("qwen3", "bfloat16", False),
+        ("qwen3_moe", "bfloat16", True),
+        ("gpt_oss", "float32", True),
     ],
 )
 def test_matches_peft(built, family, dtype, compile):
@@ -113,6 +114,8 @@ def test_runs_repeat_bit_for_bit_without_a_sync_and_close_frees_memory(built):
     )
     for _ in range(2):
         with LLM(setup.model, dtype="bfloat16", **SETTINGS) as llm:
+            for lora in filter(None, setup.loras):
+                llm.llm_engine.add_lora(lora)
             torch.cuda.set_sync_debug_mode("error")
             try:
                 for _ in range(2):

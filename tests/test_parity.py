@@ -7,16 +7,11 @@ import torch
 
 from compiled_lora import LLM, LoRAMix
 from tests.conftest import CPU
-from tests.models import FAMILIES, Oracle, ours, random_prompt, scored
+from tests.models import Oracle, generate, ours, scored
 
 everywhere = pytest.mark.parametrize(
-    ("family", "compile"), list(itertools.product(FAMILIES, (False, True)))
+    ("family", "compile"), list(itertools.product(("llama", "qwen2", "qwen3"), (False, True)))
 )
-
-
-def generate(llm, loras, lengths, params=None):
-    prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
-    return llm.generate(prompts, params or scored(), lora_request=loras, use_tqdm=False)
 
 
 @everywhere
@@ -33,7 +28,7 @@ def test_mixed_ranks_across_chunk_and_page_boundaries(tiny, family, compile):
 def test_one_token_alone(tiny, family, compile):
     setup = tiny(family)
     for lora in (None, setup.loras[1]):
-        setup.oracle.assert_matches(*generate(setup.engine(compile), lora, [1]))
+        setup.oracle.assert_matches(*generate(setup.engine(compile), [lora], [1]))
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -66,13 +61,17 @@ def test_more_adapters_than_the_pool_holds(llama, eager):
 
 def test_a_mix_sums_scaled_deltas(llama):
     first, second = llama.loras[:2]
-    (output,) = generate(llama.engine(True), LoRAMix([(first, 0.5), (second, -1.5)]), [20])
+    (output,) = generate(llama.engine(True), [LoRAMix([(first, 0.5), (second, -1.5)])], [20])
     with llama.oracle.adapted(first) as model:
         model.load_adapter(second.lora_path, "second")
         model.add_weighted_adapter(["default", "second"], [0.5, -1.5], "mix", "cat")
         model.set_adapter("mix")
-        expected = llama.oracle.for_output(output, None)  # PEFT has changed the base in place
+        expected = llama.oracle.for_output(output, model)
     torch.testing.assert_close(ours(output), expected, atol=2e-3, rtol=0)
+
+
+def fusions(llm):
+    return {name: count for name, count in llm.compile_stats.fusions.items() if count}
 
 
 def test_compiled_once_and_fused_whatever_adapters_come(llama):
@@ -82,21 +81,21 @@ def test_compiled_once_and_fused_whatever_adapters_come(llama):
     # Before, between and after the layers' attention; and the head.
     assert stats.pieces_compiled + stats.pieces_loaded == 4
     assert stats.traces <= 1
-    assert stats.fusions == {"fuse_expand": 3 + 7 + 4 + 1, "merge_linears": 4}
+    assert fusions(llm) == {"fuse_expand": 3 + 7 + 4 + 1, "merge_linears": 4, "fuse_swiglu": 2}
 
 
 @pytest.mark.parametrize(
-    ("settings", "fusions"),
+    ("settings", "expected"),
     [
-        ({"disabled_passes": ["fuse_expand"]}, {"fuse_expand": 0, "merge_linears": 4}),
-        ({"disabled_passes": ["merge_linears"]}, {"fuse_expand": 15, "merge_linears": 0}),
-        ({"enable_lora": False}, {"fuse_expand": 0, "merge_linears": 4}),
+        ({"disabled_passes": ["fuse_expand"]}, {"merge_linears": 4}),
+        ({"disabled_passes": ["merge_linears"]}, {"fuse_expand": 15}),
+        ({"enable_lora": False}, {"merge_linears": 4, "fuse_swiglu": 2}),
     ],
 )
-def test_each_pass_can_be_left_out(tiny, settings, fusions):
+def test_each_pass_can_be_left_out(tiny, settings, expected):
     setup = tiny("qwen2")
     llm = LLM(setup.model, **CPU, **settings)
-    assert llm.compile_stats.fusions == fusions
+    assert fusions(llm) == expected
     loras = [None] * 5 if "enable_lora" in settings else [*setup.loras, None]
     for output in generate(llm, loras, [30, 1, 8, 9, 10]):
         setup.oracle.assert_matches(output)

@@ -1,174 +1,125 @@
-"""Time decode, prefill and mixed workloads through `LLM.generate`.
+"""Time decode, prefill, mixed traffic and start-up on a GPU.
 
     python -m tools.benchmark llama-8b [--rows "decode b1 a1" ...] [--json FILE]
 
-docs/performance.md describes the workloads.
+docs/performance.md describes the rows.
 """
 
 import argparse
-import functools
+import itertools
 import json
-import random
-import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 
+from compiled_lora import LLM
+from tools.shapes import SHAPES
+from tools.workloads import (
+    MIXED_RANKS,
+    SETTINGS,
+    Workspace,
+    decode,
+    experts_touched,
+    mixed,
+    prefill,
+)
+
+STARTS = ("cold start s", "warm start s")
+_FIRST_ANSWER = """
+import json, sys
 from compiled_lora import LLM, LoRARequest, SamplingParams
-from tools.shapes import SHAPES, linears
-
-SETTINGS: dict[str, Any] = {
-    "load_format": "dummy",
-    "skip_tokenizer_init": True,
-    "dtype": "bfloat16",
-    "enable_prefix_caching": False,
-    "max_model_len": 2048,
-    "max_num_seqs": 256,
-    "max_num_batched_tokens": 8192,
-    "max_loras": 32,
-}
-MIXED_RANKS = (8, 8, 16, 16, 16, 32, 32, 64)
+llm, lora = LLM(sys.argv[1], **json.loads(sys.argv[2])), LoRARequest("a", 1, sys.argv[3])
+prompt, params = {"prompt_token_ids": list(range(100, 356))}, SamplingParams(max_tokens=1)
+llm.generate(prompt, params, lora_request=lora, use_tqdm=False)
+print({phase: round(time, 1) for phase, time in llm.compile_stats.seconds.items()}, flush=True)
+"""
 
 
-class Job(NamedTuple):
-    prompt: list[int]
-    max_tokens: int
-    adapter: LoRARequest | None
+class Row(NamedTuple):
+    measure: Callable[[LLM, Workspace], float]
+    settings: dict[str, Any] = {}  # noqa: RUF012
 
 
-class Workspace:
-    """A model's config and random adapters for it, written to a folder as they are needed."""
-
-    def __init__(self, shape: str, folder: Path) -> None:
-        self.config, self.folder = SHAPES[shape], folder
-        self.model = folder / "model"
-        self.model.mkdir(parents=True, exist_ok=True)
-        (self.model / "config.json").write_text(json.dumps(self.config))
-
-    def adapter(self, index: int, rank: int = 16) -> LoRARequest:
-        """Adapters of a rank share weights but not alpha, so each has its own place in the pool."""
-        folder = self.folder / f"rank{rank}-{index}"
-        if not folder.exists():
-            folder.mkdir()
-            (folder / "adapter_model.safetensors").symlink_to(self._weights(rank))
-            config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank * (1 + index / 256)}
-            config["target_modules"] = "all-linear"
-            (folder / "adapter_config.json").write_text(json.dumps(config))
-        return LoRARequest(folder.name, rank * 10_000 + index, folder)
-
-    def _weights(self, rank: int) -> Path:
-        path = self.folder / f"rank{rank}.safetensors"
-        if not path.exists():
-            generator = torch.Generator().manual_seed(rank)
-            tensors = {
-                f"base_model.model.model.layers.{layer}.{name}.lora_{part}.weight": (
-                    torch.randn(shape, generator=generator) * 0.01
-                ).bfloat16()
-                for layer in range(self.config["num_hidden_layers"])
-                for name, (inputs, outputs) in linears(self.config).items()
-                for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank)))
-            }
-            save_file(tensors, path)
-        return path
+def _decodes(*cases: tuple[int, int]) -> dict[str, Row]:
+    return {f"decode b{b} a{a}": Row(partial(decode, size=b, adapters=a)) for b, a in cases}
 
 
-def seconds(llm: LLM, jobs: Sequence[Job], repeats: int = 1) -> float:
-    prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
-    params = [
-        SamplingParams(temperature=0, max_tokens=job.max_tokens, ignore_eos=True, detokenize=False)
-        for job in jobs
-    ]
-    adapters, times = [job.adapter for job in jobs], []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        outputs = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
-        times.append(time.perf_counter() - start)
-        assert [len(o.outputs[0].token_ids) for o in outputs] == [job.max_tokens for job in jobs]
-    return statistics.median(times)
-
-
-def random_prompt(rng: random.Random, length: int) -> list[int]:
-    return [rng.randrange(100, 30_000) for _ in range(length)]
-
-
-def batch(size: int, prompt: int, max_tokens: int, adapters: Sequence[LoRARequest]) -> list[Job]:
-    rng = random.Random(size)
-    return [
-        Job(
-            random_prompt(rng, prompt),
-            max_tokens,
-            adapters[i % len(adapters)] if adapters else None,
-        )
-        for i in range(size)
-    ]
-
-
-def decode(
-    llm: LLM, space: Workspace, size: int, adapters: int, ranks: Sequence[int] = (16,)
-) -> float:
-    """Milliseconds a step: the slope between answers of 32 and of 160 tokens."""
-    loras = [space.adapter(i, ranks[i % len(ranks)]) for i in range(adapters)]
-    short, long = batch(size, 256, 32, loras), batch(size, 256, 160, loras)
-    seconds(llm, short)
-    return 1e3 * (seconds(llm, long, 3) - seconds(llm, short, 3)) / (160 - 32)
-
-
-def prefill(llm: LLM, space: Workspace) -> float:
-    """Milliseconds to the first token of 8 prompts of 1,024 tokens, each with its own adapter."""
-    jobs = batch(8, 1024, 1, [space.adapter(i) for i in range(8)])
-    seconds(llm, jobs)
-    return 1e3 * seconds(llm, jobs, 5)
-
-
-def mixed(llm: LLM, space: Workspace, adapters: int) -> float:
-    """Output tokens a second over 512 uneven requests, with adapters drawn by Zipf's law."""
-    rng, picker = random.Random(0), random.Random(1)
-    weights = [1 / (i + 1) for i in range(adapters)]
-    jobs = [
-        Job(
-            random_prompt(rng, rng.randint(64, 512)),
-            rng.randint(64, 256),
-            space.adapter(picker.choices(range(adapters), weights)[0]),
-        )
-        for _ in range(512)
-    ]
-    seconds(llm, [Job(job.prompt[:64], 4, job.adapter) for job in jobs])
-    return sum(job.max_tokens for job in jobs) / seconds(llm, jobs)
-
-
-ROWS: dict[str, Callable[[LLM, Workspace], float]] = {
-    **{
-        f"decode b{size} a{adapters}": functools.partial(decode, size=size, adapters=adapters)
-        for size, adapters in [(1, 0), (1, 1), (8, 8), (32, 8), (32, 32), (128, 32)]
-    },
-    "decode b32 a32 mixed ranks": functools.partial(
-        decode, size=32, adapters=32, ranks=MIXED_RANKS
+DENSE = {
+    **_decodes((1, 0), (1, 1), (8, 8), (32, 8), (32, 32), (128, 32)),
+    "decode b32 a32 mixed ranks": Row(partial(decode, size=32, adapters=32, ranks=MIXED_RANKS)),
+    "prefill ms": Row(partial(prefill, adapters=8)),
+    "mixed tok/s": Row(partial(mixed, adapters=32)),
+    "churn tok/s": Row(partial(mixed, adapters=256), {"max_lora_rank": 16}),
+    "decode b1 a1 at 8,000": Row(
+        partial(decode, size=1, adapters=1, prompt=7904), {"max_model_len": 8192}
     ),
-    "prefill ms": prefill,
-    "mixed tok/s": functools.partial(mixed, adapters=32),
 }
+SPARSE = {
+    name: row._replace(settings={"max_loras": 4, "max_lora_rank": 16})
+    for name, row in {
+        **_decodes((1, 1), (8, 4), (32, 4)),
+        "prefill ms": Row(partial(prefill, adapters=4)),
+        **{f"experts touched b{b}": Row(partial(experts_touched, size=b)) for b in (8, 32)},
+    }.items()
+}
+
+
+def rows_of(space: Workspace) -> dict[str, Row]:
+    return SPARSE if "num_experts" in space.config else DENSE
+
+
+def start_seconds(space: Workspace, cache: Path) -> float:
+    """From a new process to its first answer. torch's and Triton's own caches are empty."""
+    settings = SETTINGS | next(iter(rows_of(space).values())).settings | {"cache_dir": str(cache)}
+    arguments = (space.model, json.dumps(settings), space.adapter(0).lora_path)
+    with tempfile.TemporaryDirectory() as empty:
+        caches = [f"{name}_CACHE_DIR={empty}/{name}" for name in ("TORCHINDUCTOR", "TRITON")]
+        command = ["env", *caches, sys.executable, "-c", _FIRST_ANSWER, *arguments]
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            phases, seconds = process.stdout.readline(), time.perf_counter() - start
+    if process.returncode:
+        sys.exit("the engine did not start")
+    print(phases, end="")
+    return seconds
+
+
+def measure(space: Workspace, names: Sequence[str], **extra: Any) -> Iterator[tuple[str, float]]:
+    """Rows with the same settings share an engine."""
+    rows = rows_of(space)
+    for settings, group in itertools.groupby(names, lambda name: rows[name].settings):
+        with LLM(space.model, **SETTINGS | settings | extra) as llm:
+            yield from ((name, rows[name].measure(llm, space)) for name in group)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW")
+    parser.add_argument("--rows", nargs="+", metavar="ROW")
     parser.add_argument("--disabled-passes", nargs="+", default=())
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     results: dict[str, Any] = {"device": torch.cuda.get_device_name()}
     with tempfile.TemporaryDirectory() as folder:
-        space = Workspace(options.shape, Path(folder))
-        with LLM(space.model, disabled_passes=options.disabled_passes, **SETTINGS) as llm:
-            print(results["device"], llm.compile_stats, flush=True)
-            for row in options.rows:
-                results[row] = ROWS[row](llm, space)
-                print(f"{row:30} {results[row]:10.2f}", flush=True)
+        space, cache = Workspace(options.shape, Path(folder)), Path(folder, "cache")
+        known = [*STARTS, *rows_of(space)]
+        if unknown := set(options.rows or ()) - set(known):
+            parser.error(f"no row is named {unknown.pop()!r}; there are {known}")
+        names = [name for name in rows_of(space) if name in (options.rows or known)]
+        starts = STARTS if set(STARTS) & set(options.rows or known) else ()
+        for name, value in itertools.chain(
+            ((name, start_seconds(space, cache)) for name in starts),
+            measure(space, names, cache_dir=cache, disabled_passes=options.disabled_passes),
+        ):
+            results[name] = value
+            print(f"{name:30} {value:10.2f}", flush=True)
     if options.json:
         options.json.write_text(json.dumps(results, indent=2))
 

@@ -38,12 +38,31 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1000000.0,
         "tie_word_embeddings": True,
     },
+    "qwen3-30b-a3b": {
+        **_COMMON,
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "vocab_size": 151936,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000.0,
+        "tie_word_embeddings": False,
+    },
 }
 
 
 def linears(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    """(inputs, outputs) of each linear in a layer."""
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    """(inputs, outputs) of each linear in a layer, every expert's included."""
+    hidden = config["hidden_size"]
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    mlps = [f"mlp.experts.{index}" for index in range(config.get("num_experts", 0))] or ["mlp"]
     query = config["num_attention_heads"] * config["head_dim"]
     key = config["num_key_value_heads"] * config["head_dim"]
     return {
@@ -51,7 +70,6 @@ def linears(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
         "self_attn.k_proj": (hidden, key),
         "self_attn.v_proj": (hidden, key),
         "self_attn.o_proj": (query, hidden),
-        "mlp.gate_proj": (hidden, inner),
-        "mlp.up_proj": (hidden, inner),
-        "mlp.down_proj": (inner, hidden),
+        **{f"{mlp}.{name}_proj": (hidden, inner) for mlp in mlps for name in ("gate", "up")},
+        **{f"{mlp}.down_proj": (inner, hidden) for mlp in mlps},
     }

@@ -1,181 +1,196 @@
-"""Time kernel settings on this GPU and write its table for `ops/kernels/tuning.py`.
+"""Time kernel settings on this GPU and write its tables for `ops/kernels/tuning.py`.
 
-    python -m tools.tune [--tokens 16 32 ...] [--out FILE]
+    python -m tools.tune [--ops linear swiglu ...] [--tokens 16 32 ...]
 
-Each candidate runs in a CUDA graph over rotating weights, so that nothing stays in the L2 cache,
-and must first agree with the library's GEMM. Tiers that are not measured keep their rows.
+It prints each candidate's microseconds. Tiers that are not measured keep their rows.
 """
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import json
-import statistics
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from unittest import mock
+from collections.abc import Iterator, Sequence
 
 import torch
-from triton.runtime.errors import OutOfResources
 
-from compiled_lora.ops.kernels import gpu, tuning
-from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
-from compiled_lora.ops.layout import TILE_RANK
-from compiled_lora.ops.lora import fused_linear
+from compiled_lora.ops.kernels import gpu, lora, tuning
+from compiled_lora.ops.kernels.tuning import LinearConfig, Op, ShrinkConfig, Tuning
+from tools.problems import CHOSEN, EXPERTS, Problem
 
-TIERS = (16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
-# For each width of output, linears (inputs, slices) of the kind that decoders have.
-WIDTHS = {
-    2048: [(2048, (2048,)), (6144, (2048,))],
-    4096: [(4096, (4096,)), (14336, (4096,))],
-    8192: [(4096, (4096, 1024, 1024))],
-    16384: [(2048, (6144, 6144))],
-    32768: [(4096, (14336, 14336))],
+DENSE_TIERS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 8192)
+TIERS: dict[Op, Sequence[int]] = {
+    "linear": DENSE_TIERS,
+    "swiglu": DENSE_TIERS,
+    "gate": (16, 64, 256, 1024, 8192),
+    "experts": (1, 4, 16, 64, 512),
 }
-CALLS = 8
+# For each width of output, linears (inputs, slices) of the kind that decoders have.
+_MLPS = {16384: [(2048, (6144, 6144))], 32768: [(4096, (14336, 14336))]}
+WIDTHS: dict[Op, dict[int, list[tuple[int, tuple[int, ...]]]]] = {
+    "linear": {
+        2048: [(2048, (2048,)), (6144, (2048,))],
+        4096: [(4096, (4096,)), (14336, (4096,))],
+        8192: [(4096, (4096, 1024, 1024))],
+        **_MLPS,
+    },
+    "swiglu": _MLPS,
+    "gate": {32: [(4096, (8,)), (2880, (32,))], 256: [(2048, (128,)), (7168, (256,))]},
+    "experts": {0: [(2048, (768, 768)), (768, (2048,))]},
+}
+
+
+def fused(m: int, n: int, k: int, stages: int, r: int = 64, **options: int) -> LinearConfig:
+    """With descriptors, and transposed for few rows, unless the options say otherwise."""
+    defaults = {"warps": 8 if m * n > 128 * 128 else 4, "descriptors": True, "transposed": m < 64}
+    return LinearConfig(True, m, n, k, r, stages, **defaults | options)  # type: ignore[arg-type]
+
+
+def library(tokens: int) -> Iterator[LinearConfig]:
+    yield LinearConfig(block_m=min(tokens, 32), block_r=64)
+    if tokens >= 128:
+        yield LinearConfig(block_m=64, block_n=128, block_r=64 if tokens <= 512 else 16)
 
 
 def linear_candidates(tokens: int) -> Iterator[LinearConfig]:
-    def fused(m: int, n: int, k: int, stages: int, r: int = 64, **options: int) -> LinearConfig:
-        warps = 8 if m * n > 128 * 128 else 4
-        return LinearConfig(True, m, n, k, r, stages, warps, **options)  # type: ignore[arg-type]
-
-    yield LinearConfig(block_m=min(tokens, 32), block_r=64)
-    if tokens >= 64:
-        yield LinearConfig(block_m=64, block_n=128, block_r=32 if tokens <= 512 else 16)
-    if tokens <= 64:
-        for descriptors in (False, True):
-            shapes = [(32, 256, 5), (64, 128, 4), (64, 128, 7), (64, 256, 4), (128, 128, 4)]
-            for n, k, stages in shapes:
-                yield fused(tokens, n, k, stages, 128, transposed=True, descriptors=descriptors)
-        yield fused(tokens, 16, 512, 4, 128)
-        yield fused(tokens, 32, 256, 5, 128)
-        yield fused(tokens, 64, 128, 4, 64, transposed=True, descriptors=True)
-    if 64 <= tokens <= 512:
-        yield fused(32, 64, 128, 6, transposed=True, descriptors=True)
-        for m, n, k, stages in [(64, 32, 128, 6), (64, 64, 128, 5), (128, 64, 128, 3)]:
-            yield fused(m, n, k, stages, descriptors=True)
+    yield from library(tokens)
+    if tokens <= 32:
+        for n, k, stages in [(64, 128, 4), (64, 128, 7), (64, 256, 4), (128, 128, 4)]:
+            yield fused(tokens, n, k, stages, 128)
+        yield fused(tokens, 64, 128, 4)
+        yield fused(tokens, 16, 512, 4, 128, transposed=False, descriptors=False)
+        yield fused(tokens, 32, 256, 5, 128, transposed=False, descriptors=False)
+    if 64 <= tokens <= 256:
+        yield from (fused(32, 64, 128, 6), fused(64, 64, 128, 5), fused(64, 32, 128, 6))
+        yield fused(64, 128, 128, 4, 128, transposed=True)
     if 128 <= tokens <= 2048:
-        for m, n, k, stages in [(64, 128, 64, 6), (128, 64, 64, 4), (128, 128, 64, 3)]:
-            yield fused(m, n, k, stages, descriptors=True)
-        yield fused(128, 128, 64, 5, descriptors=True)
-        yield fused(128, 256, 64, 3, descriptors=True)
-    if tokens >= 512:
-        yield fused(128, 128, 64, 3, 16, descriptors=True)
-        yield fused(128, 256, 64, 4, 32, descriptors=True)
-        for r in (16, 32):
-            yield fused(128, 256, 64, 3, r, descriptors=True, persistent=True)
+        for m, n, stages in [(64, 128, 6), (128, 64, 6), (128, 128, 3), (128, 128, 5)]:
+            yield fused(m, n, 64, stages)
+        yield from (fused(128, 128, 64, 5, warps=8), fused(128, 256, 64, 3))
+    if tokens >= 384:
+        yield fused(128, 256, 64, 4, 32)
+        yield from (fused(128, 256, 64, 3, r, persistent=True) for r in (16, 32))
 
 
-def shrink_candidates(tokens: int) -> list[ShrinkConfig]:
-    if tokens <= 512:
-        lanes = 16 if tokens <= 64 else 8
-        return [ShrinkConfig(16, k, s, lanes) for k, s in [(256, 4), (512, 3), (512, 5), (256, 3)]]
-    shapes = [(32, 256, 4), (16, 256, 4), (64, 128, 4), (64, 128, 6)]
-    return [ShrinkConfig(m, k, stages, 4) for m, k, stages in shapes]
+def swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
+    yield LinearConfig()
+    if tokens <= 64:
+        yield from (fused(tokens, 64, k, stages) for k, stages in [(64, 5), (128, 3), (128, 5)])
+        yield fused(tokens, 128, 64, 5, warps=8, transposed=True)
+    else:
+        yield from (fused(128, 64, 64, stages) for stages in (3, 5))
+        yield from (fused(128, 128, 64, 4, r, warps=8) for r in (32, 64))
+    if tokens >= 384:
+        for stages, r in [(3, 32), (3, 16), (4, 16)]:
+            yield fused(128, 128, 64, stages, r, warps=8, persistent=True)
 
 
-class Problem:
-    """One linear with rank-16 adapters, ordered by adapter as the engine orders them."""
-
-    def __init__(self, tokens: int, inputs: int, outputs: tuple[int, ...]) -> None:
-        def random(*shape: int) -> torch.Tensor:
-            return torch.randn(*shape, device="cuda", dtype=torch.bfloat16) * 0.02
-
-        # Few tokens are requests being decoded; many are a few long prompts.
-        adapters = min(tokens // 2, 32) if tokens <= 1024 else 7
-        sizes = [TILE_RANK * n for size in outputs for n in (inputs, size)] * adapters
-        starts = torch.tensor([0, *itertools.accumulate(sizes)][:-1], device="cuda")
-        owner = torch.arange(tokens, device="cuda") * adapters // tokens
-        self.x = random(tokens, inputs) * 50
-        self.weights = [[random(size, inputs) for size in outputs] for _ in range(CALLS)]
-        self.pools = [random(sum(sizes) // TILE_RANK, TILE_RANK) for _ in range(CALLS)]
-        self.tiles = list(starts.view(adapters, -1, 2).unbind(1))
-        self.spans = torch.stack([owner, owner + 1], 1).int()
-        self.scales = torch.ones(adapters, device="cuda")
-
-    def run(self, settings: Tuning, adapted: bool, call: int = 0) -> list[torch.Tensor]:
-        # In a model, a plain kernel stands between two linears and keeps them from overlapping.
-        self.x[0, :8].mul_(1)
-        pool, scales = self.pools[call], self.scales if adapted else self.scales[:0]
-        with mock.patch.object(tuning, "table", return_value=[settings]):
-            return fused_linear(
-                self.x, self.weights[call], [], self.tiles, pool, pool, self.spans, scales
-            )
-
-    def microseconds(self, settings: Tuning, adapted: bool) -> float:
-        expected = torch.cat(self.run(tuning.UNTUNED[0], adapted), 1).float()
-        try:
-            actual = torch.cat(self.run(settings, adapted), 1).float()
-        except OutOfResources:
-            return float("inf")
-        if not (actual - expected).norm() < 1e-2 * expected.norm():
-            raise AssertionError(f"wrong result from {settings}")
-        return replay_time(lambda call: self.run(settings, adapted, call))
+def gate_candidates(tokens: int) -> Iterator[LinearConfig]:
+    yield from library(tokens)
+    pointers = {"transposed": False, "descriptors": False}
+    yield from (fused(16, 16, k, stages, **pointers) for k, stages in [(512, 4), (1024, 3)])
+    if tokens >= 256:
+        yield from (fused(32, 32, 256, 4, **pointers), fused(64, 64, 128, 4, **pointers))
 
 
-def replay_time(work: Callable[[int], object]) -> float:
-    graph, times = torch.cuda.CUDAGraph(), []
-    graph.capture_begin()
-    for call in range(CALLS):
-        work(call)
-    graph.capture_end()
-    graph.replay()
-    for _ in range(5):
-        start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times) * 1e3 / CALLS
+def experts_candidates(rows: int) -> Iterator[LinearConfig]:
+    if rows <= 16:
+        for descriptors in (False, True):
+            shapes = [(64, 128, 3), (64, 128, 5), (64, 256, 3), (128, 128, 3), (128, 64, 4)]
+            for n, k, stages in shapes:
+                yield fused(16 if rows < 16 else 32, n, k, stages, descriptors=descriptors)
+    else:
+        for m, n, stages in [(64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 256, 4)]:
+            yield fused(m, n, 64, stages, 32)
 
 
-def tune(tokens: int, width: int) -> Tuning:
-    problems = [Problem(tokens, *shape) for shape in WIDTHS[width]]
-
-    def fastest(adapted: bool, candidates: list[Tuning]) -> Tuning:
-        times = [sum(p.microseconds(row, adapted) for p in problems) for row in candidates]
-        for time, row in sorted(zip(times, candidates, strict=True), key=lambda pair: pair[0]):
-            parts = (row.adapted, row.shrink) if adapted else (row.plain,)
-            values = (",".join(str(int(v)) for v in dataclasses.astuple(part)) for part in parts)
-            print(tokens, width, "adapted" if adapted else "plain", f"{time:.1f}", *values)
-        return candidates[times.index(min(times))]
-
-    shrinks = shrink_candidates(tokens)
-    linears = [Tuning(tokens, width, c, c, shrinks[0]) for c in linear_candidates(tokens)]
-    best = fastest(True, linears)
-    best = fastest(True, [dataclasses.replace(best, shrink=shrink) for shrink in shrinks])
-    return dataclasses.replace(best, plain=fastest(False, linears).plain)
+CANDIDATES = {
+    "linear": linear_candidates,
+    "swiglu": swiglu_candidates,
+    "gate": gate_candidates,
+    "experts": experts_candidates,
+}
 
 
-def build_kernels(tiers: list[int]) -> None:
-    problem = Problem(16, 256, (256,))
+def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
+    """Every GEMM is tried with the first two, and the best GEMMs with all."""
+    if op == "experts":
+        shapes = [(16, 256, 4), (16, 512, 3)] if tokens <= 16 else [(64, 128, 4), (32, 256, 3)]
+        return [ShrinkConfig(*shape, lanes) for lanes in (4, 2) for shape in shapes]
+    if tokens > 1024:
+        return [ShrinkConfig(*shape, 4) for shape in [(64, 128, 6), (64, 128, 4), (16, 256, 4)]]
+    lanes = 32 if tokens <= 32 else 16 if tokens <= 64 else 8 if tokens <= 256 else 4
+    shapes = [(512, 3, 0), (256, 4, 2048), (256, 4, 0), (512, 5, 0), (512, 3, 2048)]
+    shapes += [(256, 3, 1024), (512, 3, 4096)]
+    return [ShrinkConfig(16, k, stages, lanes, split) for k, stages, split in shapes]
+
+
+def problems(op: Op, tier: int, width: int) -> list[Problem]:
+    """Few tokens are requests being decoded, over few adapters or many; many are long prompts."""
+    if op == "experts":
+        tokens = tier * EXPERTS // CHOSEN // (2 if tier <= 4 else 1)
+        loads = [(tokens, [1] * 4)] + [(1, [1])] * 2 * (tier == 1)
+    elif tier <= 32:
+        loads = [(tier, [1] * (tier // 4)), (tier, [1, 1, 1, 1, 1, 2, 2, 4] * (tier // 8))]
+    else:
+        loads = [(tier, [1] * (32 if tier <= 1024 else 7))]
+    return [Problem(op, n, *shape, tiles) for shape in WIDTHS[op][width] for n, tiles in loads]
+
+
+def tune(op: Op, tier: int, width: int) -> Tuning:
+    cases, shrinks = problems(op, tier, width), shrink_candidates(op, tier)
+
+    @functools.cache
+    def time(adapted: bool, gemm: LinearConfig, shrink: ShrinkConfig) -> float:
+        settings = Tuning(tier, width, gemm, gemm, shrink)
+        total = sum(case.microseconds(settings, adapted) for case in cases)
+        values = (",".join(str(int(v)) for v in dataclasses.astuple(c)) for c in (gemm, shrink))
+        print(op, tier, width, "adapted" if adapted else "plain", f"{total:.1f}", *values)
+        return total
+
+    gemms = list(CANDIDATES[op](tier))
+    best = sorted(gemms, key=lambda gemm: min(time(True, gemm, s) for s in shrinks[:2]))[:2]
+    adapted = min(itertools.product(best, shrinks), key=lambda pair: time(True, *pair))
+    return Tuning(tier, width, min(gemms, key=lambda g: time(False, g, shrinks[0])), *adapted)
+
+
+def build_kernels(op: Op, tiers: Sequence[int]) -> None:
+    """In parallel, before anything is timed."""
+    shapes = WIDTHS[op][0] if op == "experts" else [(8192, (256, 256)[: 1 + (op == "swiglu")])]
+    cases = [Problem(op, 16, *shape, [1]) for shape in shapes]
     with gpu.building():
-        for tokens in tiers:
-            for config, shrink in itertools.product(
-                linear_candidates(tokens), shrink_candidates(tokens)
+        for case, tier, adapted in itertools.product(cases, tiers, (False, True)):
+            for gemm, shrink in itertools.product(
+                CANDIDATES[op](tier), shrink_candidates(op, tier)
             ):
-                for adapted in (False, True):
-                    problem.run(Tuning(0, 0, config, config, shrink), adapted)
+                case.run(Tuning(0, 0, gemm, gemm, shrink), adapted)
+
+
+def write_table(op: Op, tiers: Sequence[int]) -> None:
+    card = gpu.describe(torch.device("cuda", torch.cuda.current_device()))
+    path = tuning.TABLES / card.architecture / f"{op}.json"
+    rows = json.loads(path.read_text()) if path.exists() else []
+    rows = {(row["tokens"], row["outputs"]): row for row in rows}
+    path.parent.mkdir(exist_ok=True)
+    tuning.table.cache_clear()
+    lora._rows.cache_clear()
+    for tier in tiers:
+        for width in WIDTHS[op]:
+            rows[tier, width] = dataclasses.asdict(tune(op, tier, width))
+            torch.cuda.empty_cache()
+        path.write_text("[\n" + ",\n".join(json.dumps(rows[key]) for key in sorted(rows)) + "\n]\n")
 
 
 def main() -> None:
-    card = gpu.describe(torch.device("cuda", torch.cuda.current_device()))
-    table = tuning.TABLES / f"{card.architecture}.json"
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tokens", type=int, nargs="+", default=TIERS)
-    parser.add_argument("--out", type=Path, default=table)
+    parser.add_argument("--ops", nargs="+", choices=TIERS, default=list(TIERS))
+    parser.add_argument("--tokens", type=int, nargs="+", help="Only these tiers.")
     options = parser.parse_args()
-    rows = json.loads(table.read_text()) if table.exists() else []
-    rows = [row for row in rows if row["tokens"] not in options.tokens]
     with torch.cuda.stream(torch.cuda.Stream()):
-        build_kernels(options.tokens)
-        for tokens, width in itertools.product(options.tokens, WIDTHS):
-            rows.append(dataclasses.asdict(tune(tokens, width)))
-            rows.sort(key=lambda row: (row["tokens"], row["outputs"]))
-            options.out.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-            torch.cuda.empty_cache()
+        for op in options.ops:
+            tiers = [tier for tier in TIERS[op] if tier in (options.tokens or TIERS[op])]
+            build_kernels(op, tiers)
+            write_table(op, tiers)
 
 
 if __name__ == "__main__":

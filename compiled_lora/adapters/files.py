@@ -3,16 +3,27 @@
 import json
 import os
 import pickle
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import huggingface_hub
+import psutil
 import safetensors.torch
 import torch
 from huggingface_hub.errors import HFValidationError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+MAX_CONFIG_BYTES: Final = 2**24
+MAX_TENSORS: Final = 500_000
 
 
 class UnreadableError(Exception):
@@ -21,15 +32,15 @@ class UnreadableError(Exception):
 
 def locate(location: str | os.PathLike[str]) -> Path:
     """The adapter's folder, given the folder, a file in it or a Hub id."""
-    path = Path(location).expanduser()
-    if path.is_file():
+    path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path's raises on an unknown user)
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         if path.name not in (CONFIG, *WEIGHTS):
             raise UnreadableError(f"{path} is not an adapter's folder, {CONFIG} or {WEIGHTS[0]}")
         return path.parent
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112
         return path
     try:
-        patterns = [CONFIG, *WEIGHTS]
+        patterns = [CONFIG, *WEIGHTS, *TOKENIZER_FILES]
         return Path(huggingface_hub.snapshot_download(str(location), allow_patterns=patterns))
     except HFValidationError:
         raise UnreadableError(f"there is no folder {path}") from None
@@ -40,6 +51,12 @@ def locate(location: str | os.PathLike[str]) -> Path:
         ) from error
 
 
+def read_limited(path: Path, limit: int) -> bytes:
+    if (size := path.stat().st_size) > limit:
+        raise UnreadableError(f"{path} has {size:,} bytes, and the limit is {limit:,}")
+    return path.read_bytes()
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG
     if not path.is_file():
@@ -47,7 +64,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         hint = f"; choose one of {', '.join(nested)}" if nested else ""
         raise UnreadableError(f"{folder} has no {CONFIG}{hint}")
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(read_limited(path, MAX_CONFIG_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         raise UnreadableError(f"{path} cannot be read as JSON: {error}") from error
     if not isinstance(config, dict):
@@ -64,14 +81,36 @@ def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
             if file.read(24) == b"version https://git-lfs.":
                 raise UnreadableError(f"{path} is a Git LFS pointer: run `git lfs pull`")
         if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt") as archive:
+                _check_count(path, len(archive.keys()))
             return safetensors.torch.load_file(path)
+        _check_archive(path)
         tensors = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UnreadableError(f"{path} is damaged, or holds more than tensors") from error
-    except (OSError, EOFError, RuntimeError, safetensors.SafetensorError) as error:
+    except UnreadableError:
+        raise
+    except Exception as error:  # a damaged pickle may raise anything
         raise UnreadableError(f"{path} is empty, truncated or damaged: {error}") from error
     if not isinstance(tensors, dict) or not all(
         isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in tensors.items()
     ):
         raise UnreadableError(f"{path} must map names to tensors")
+    _check_count(path, len(tensors))
     return tensors
+
+
+def _check_count(path: Path, tensors: int) -> None:
+    if tensors > MAX_TENSORS:
+        raise UnreadableError(f"{path} has {tensors:,} tensors, and the limit is {MAX_TENSORS:,}")
+
+
+def _check_archive(path: Path) -> None:
+    """Unlike safetensors, torch's format is read into memory whole, and may be compressed."""
+    size = path.stat().st_size
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            _check_count(path, len(archive.infolist()))
+            size = sum(member.file_size for member in archive.infolist())
+    if size > psutil.virtual_memory().available // 2:
+        raise UnreadableError(f"{path} holds {size:,} bytes, over half of the free memory")

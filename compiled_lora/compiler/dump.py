@@ -52,9 +52,8 @@ class Dump:
         names = [f"# {n.name}: {n.meta['name']}\n" for n in graph.nodes if n.op == "placeholder"]
         self._write(f"graphs/{name}.traced.py", "".join(names) + _source(graph))
         lines = (
-            f"{', '.join(c.results) or '_'} = {c.target}({', '.join(map(str, arguments))})\n"
+            f"{', '.join(c.results) or '_'} = {c.target}({', '.join(map(str, c.arguments))})\n"
             for c in calls
-            for arguments in [(*c.arguments, *c.constants)]
         )
         self._write(f"graphs/{name}.split.txt", "".join(lines))
 
@@ -75,7 +74,7 @@ class Dump:
         self._write("README.md", "".join(self._index))
 
 
-def _describe(report: Report, arguments: Mapping[int, str]) -> str:
+def _describe(report: Report, arguments: Mapping[int, object]) -> str:
     if report.outcome is None:
         return f"- `{report.name}` is switched off.\n"
     lines = [f"- `{report.name}` made {report.outcome.rewrites} rewrites.\n"]

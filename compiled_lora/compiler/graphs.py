@@ -19,15 +19,15 @@ class Captured:
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.attention: list[list[Any]] = []
         """Each call's arguments. A string names an input that is given at replay."""
-        self.output = torch.empty(0)
+        self.outputs: list[Tensor] = []
 
-    def replay(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """The output is valid until any graph of the same recorder is replayed."""
+    def replay(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """The outputs are valid until any graph of the same recorder is replayed."""
         self.graphs[0].replay()
         for arguments, graph in zip(self.attention, self.graphs[1:], strict=True):
             paged_attention(*[inputs[a] if isinstance(a, str) else a for a in arguments])
             graph.replay()
-        return self.output
+        return self.outputs
 
 
 class Recorder:
@@ -46,7 +46,7 @@ class Recorder:
         torch.cuda.synchronize(self._stream.device)
 
     def capture(
-        self, function: Callable[[Attend], Tensor], inputs: Mapping[str, Tensor]
+        self, function: Callable[[Attend], list[Tensor]], inputs: Mapping[str, Tensor]
     ) -> Captured:
         """Capture `function`, with a break wherever it calls the attention that it is handed."""
         captured = Captured()
@@ -66,8 +66,8 @@ class Recorder:
 
         begin()
         try:
-            output = function(attend)
+            outputs = function(attend)
         finally:
             captured.graphs[-1].capture_end()
-        captured.output = borrow(output)
+        captured.outputs = [borrow(output) for output in outputs]
         return captured

@@ -99,10 +99,11 @@ def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any], settings: dict[s
     import torch._functorch.config
     import torch._inductor.config
 
+    shared: Any = torch.compiler.config
     # Serialising goes through torch's graph caches. A hit there would skip our passes, with their
     # counts and dumps, so each compile gets a tag of its own.
     with (
-        torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex, force_disable_caches=False),
+        shared.patch(cache_key_tag=uuid.uuid4().hex, force_disable_caches=False),
         torch._inductor.config.patch(fx_graph_cache=True, force_disable_caches=False),
         torch._functorch.config.patch(enable_autograd_cache=True, bypass_autograd_cache_key=True),
         _with_light_imports(),

@@ -16,9 +16,8 @@ TOKEN_COUNT: Final = "tokens"
 class Call(NamedTuple):
     target: str
     """ATTENTION, or the name of a piece."""
-    arguments: Sequence[str]
-    constants: Sequence[float]
-    """Passed after the arguments."""
+    arguments: Sequence[str | float | None]
+    """Names of values, and constants."""
     results: Sequence[str]
     last_uses: Sequence[str] = ()
     """Values that no later call reads."""
@@ -43,9 +42,9 @@ class Program:
         """The first input has a row for each token."""
         values: dict[str, Any] = {**self.state, **inputs}
         values[TOKEN_COUNT] = next(iter(inputs.values())).shape[0]
-        for target, arguments, constants, results, last_uses in self.calls:
+        for target, arguments, results, last_uses in self.calls:
             function = attend if target == ATTENTION else self.pieces[target]
-            outputs = function(*[values[name] for name in arguments], *constants)
+            outputs = function(*[values[a] if isinstance(a, str) else a for a in arguments])
             values.update(zip(results, outputs or (), strict=True))
             del outputs
             for name in last_uses:

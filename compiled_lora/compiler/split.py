@@ -48,14 +48,13 @@ def split(
             pieces[names[key]] = _infer_shapes(part, fakes, symbols)
         results = [_name(node) for node in outputs]
         values.update(zip(results, pieces[names[key]].outputs, strict=True))
-        calls.append(Call(names[key], [_name(node) for node in inputs], (), results))
+        calls.append(Call(names[key], [_name(node) for node in inputs], results))
     return _with_last_uses(calls), pieces
 
 
 def _attention_call(node: fx.Node) -> Call:
-    constants: Any = [arg for arg in node.args if not isinstance(arg, fx.Node)]
-    tensors = [_name(arg) for arg in node.args if isinstance(arg, fx.Node)]
-    return Call(ATTENTION, tensors, constants, ())
+    arguments: Any = fx.map_arg(node.args, _name)
+    return Call(ATTENTION, list(arguments), ())
 
 
 def _extract(nodes: Sequence[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx.Node]]:
@@ -95,6 +94,6 @@ def _with_last_uses(calls: Sequence[Call]) -> list[Call]:
     produced = {name for call in calls for name in call.results}
     last = {name: index for index, call in enumerate(calls) for name in call.arguments}
     return [
-        call._replace(last_uses=[n for n in call.arguments if n in produced and last[n] == index])
+        call._replace(last_uses=sorted(n for n in produced & {*call.arguments} if last[n] == index))
         for index, call in enumerate(calls)
     ]

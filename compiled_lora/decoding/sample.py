@@ -84,4 +84,4 @@ def _draw(logits: Tensor, samples: Sequence[Sample]) -> Tensor:
     mass = weights.masked_fill_(weights < floor, 0).cumsum(dim=-1, dtype=torch.float64)
     tokens = torch.searchsorted(mass, uniform * mass[:, -1:], right=True)
     # Only a row of NaN gets past the end, and its token must still be a valid input.
-    return tokens.clamp_(max=vocabulary - 1).squeeze(1)
+    return tokens.remainder_(vocabulary).squeeze(1)

@@ -9,17 +9,24 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ..ops.layout import PAGE_SIZE
-from .attention import PagedAttention, find_attention_layers
-from .lora import ApplyLoRA
+from .attention import PagedAttention
+from .lora import ApplyLoRA, SwapHead
+from .probe import observe
+from .sites import find_targets
+from .support import attention_layers
 
 _CACHES = ("paged_keys", "paged_values")
+
+
+class _BodyOutput(BaseModelOutputWithPastAndCrossAttentions):
+    router_logits = None
 
 
 class _FinishedBody(nn.Module):
     """Stands in for the body, so that the model's own code computes and transforms the logits."""
 
     def forward(self, *_: object, inputs_embeds: Any, **__: object) -> object:
-        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=inputs_embeds)
+        return _BodyOutput(last_hidden_state=inputs_embeds)
 
 
 class Decoder:
@@ -31,18 +38,22 @@ class Decoder:
         self.dtype: torch.dtype = model.dtype
         self.vocab_size: int = model.config.vocab_size
         try:
-            self._attention = find_attention_layers(model)
-        except ValueError as error:
+            short, other, long = (observe(model, ids) for ids in ([3, 5], [4, 5], [3, 4, 5]))
+            self._attention = attention_layers(model, short, other)
+        except (ValueError, TypeError, AttributeError, IndexError) as error:
             raise ValueError(f"{type(model).__name__} cannot be served: {error}") from error
-        modules = dict(model.named_modules())
-        self.layers = [m for m in modules.values() if isinstance(m, GradientCheckpointingLayer)]
-        self.linears: dict[str, Tensor] = {
-            name: m.weight for name, m in modules.items() if lora and isinstance(m, nn.Linear)
-        }
-        """The weights that adapters may change, in the order of the tile table's columns."""
+        for layer in self._attention:
+            layer.module.paged_window = layer.window  # type: ignore[assignment]
+        self.targets = find_targets(model, short, long, lora=lora)
+        self.routing = long.routing
+        self.layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
         self._pool = torch.empty(0)
+        self._adapted: dict[str, Any] = {}
         self._headless = copy.copy(model)
-        self._headless._modules = {**model._modules, model.base_model_prefix: _FinishedBody()}
+        self._headless._modules = {
+            name: _FinishedBody() if module is model.base_model else module
+            for name, module in model._modules.items()
+        }
 
     @property
     def page_bytes(self) -> int:
@@ -50,24 +61,30 @@ class Decoder:
         return 2 * PAGE_SIZE * width * self.dtype.itemsize
 
     def allocate_cache(self, pages: int) -> None:
-        for module, kv_heads, head_dim in self._attention:
+        for module, kv_heads, head_dim, _ in self._attention:
             for name in _CACHES:
                 shape = (pages * PAGE_SIZE, kv_heads, head_dim)
                 cache = torch.empty(shape, dtype=self.dtype, device=self.device)
                 module.register_buffer(name, cache, persistent=False)
 
     def attach_pool(self, pool: Tensor, table: Tensor) -> None:
-        self._pool = pool
-        for weight, tiles in zip(self.linears.values(), table.unbind(1), strict=True):
-            weight.lora_tiles = tiles  # type: ignore[attr-defined]
+        """Column i of the table is for site i."""
+        self._pool, self._adapted = pool, {}
+        for site, tiles in zip(self.targets.sites, table.unbind(1), strict=True):
+            weight = self.model.get_parameter(site.name)
+            weight = self._adapted[site.name] = getattr(weight, "as_rows", weight)
+            weight.lora_tiles = (*weight.lora_tiles, tiles) if site.first_row else (tiles,)
+        if self.targets.sites:
+            self.targets.embedding.weight.embeds_tokens = True  # type: ignore[attr-defined]
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that `body` and `head` read besides their arguments, by a stable name."""
         state = {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+        state |= {f"{k}.as_rows": v.as_rows for k, v in state.items() if hasattr(v, "as_rows")}
         for prefix, module in self.model.named_modules():
             state |= {f"{prefix}.{k}": v for k, v in vars(module).items() if isinstance(v, Tensor)}
-        for name, weight in self.linears.items():
-            state[f"{name}.lora_tiles"] = weight.lora_tiles  # type: ignore[attr-defined]
+        for name, weight in self._adapted.items():
+            state |= {f"{name}.lora_tiles{i}": tiles for i, tiles in enumerate(weight.lora_tiles)}
         return {**state, "lora_pool": self._pool}
 
     @staticmethod
@@ -86,9 +103,11 @@ class Decoder:
         prefills: Tensor,
         spans: Tensor,
         scales: Tensor,
+        is_embedded: Tensor,
+        embeddings: Tensor,
     ) -> Tensor:
         """Each row's final hidden state. Writes each row's key and value to the cache."""
-        with ApplyLoRA(self._pool, spans, scales):
+        with ApplyLoRA(self._pool, spans, scales, (is_embedded, embeddings)):
             hidden: Tensor = self.model.base_model(
                 input_ids=resolve_tokens(token_ids, sampled)[None],
                 position_ids=positions.long()[None],
@@ -100,7 +119,15 @@ class Decoder:
     def head(self, hidden: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
         """Logits. `spans` is for these rows, which need not be all of the step's."""
         with ApplyLoRA(self._pool, spans, scales):
-            logits: Tensor = self._headless.forward(inputs_embeds=hidden[None]).logits
+            return self._logits(hidden)
+
+    def head_with(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The logits that these rows of a head would give."""
+        with SwapHead(self.targets.head.weight, weight, bias):
+            return self._logits(hidden)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._headless.forward(inputs_embeds=hidden[None]).logits
         return logits[0]
 
 

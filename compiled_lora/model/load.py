@@ -1,6 +1,7 @@
 """Reads a model's config, weights and tokenizer, and refuses models that we would get wrong."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,15 @@ import transformers
 
 from ..config import DTYPES, EngineConfig
 from .attention import IMPLEMENTATION
+from .experts import is_experts
+from .support import unsupported_features
+
+# Where multimodal checkpoints keep their text model, before transformers 5 and since.
+_TEXT_MODEL_KEYS = {
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^language_model\.model\.": "model.",
+    r"^model\.language_model\.": "model.",
+}
 
 
 @contextlib.contextmanager
@@ -46,45 +56,40 @@ def choose_dtype(name: str, model_config: Any, device: torch.device) -> torch.dt
 
 
 def load_config(config: EngineConfig) -> Any:
+    """The checkpoint's config, which for a multimodal one holds the text model's."""
     with _reading(f"the model {config.model!r}"):
         model_config = transformers.AutoConfig.from_pretrained(config.model, **_source(config))
-    if features := _unsupported_features(model_config):
+    configs = (model_config, model_config.get_text_config())
+    if features := {feature: None for part in configs for feature in unsupported_features(part)}:
         raise ValueError(f"{config.model!r} uses what is not supported: {', '.join(features)}")
     return model_config
-
-
-def _unsupported_features(config: Any) -> list[str]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    # Some models give each kind of layer its own parameters.
-    ropes = [rope, *(value for value in rope.values() if isinstance(value, dict))]
-    layers = set(getattr(config, "layer_types", None) or ())
-    present = {
-        "an encoder": config.is_encoder_decoder,
-        "quantized weights": getattr(config, "quantization_config", None),
-        "a multimodal checkpoint": config.get_text_config() is not config,
-        "a mixture of experts": any(
-            getattr(config, name, None)
-            for name in ("num_experts", "num_local_experts", "n_routed_experts")
-        ),
-        "latent attention": getattr(config, "kv_lora_rank", None),
-        "ALiBi": getattr(config, "alibi", None),
-    }
-    return [
-        *(feature for feature, value in present.items() if value),
-        *(f"{kind} layers" for kind in sorted(layers - {"full_attention", "sliding_attention"})),
-        *(
-            f"{rope['rope_type']} RoPE, which depends on the longest request in the batch"
-            for rope in ropes
-            if rope.get("rope_type") in ("dynamic", "longrope")
-        ),
-    ]
 
 
 def load_model(
     config: EngineConfig, model_config: Any, device: torch.device, dtype: torch.dtype
 ) -> Any:
+    model = _load(config, model_config, device, dtype, IMPLEMENTATION)
+    if any(map(is_experts, model.modules())):
+        model.config._experts_implementation = IMPLEMENTATION
+    return model
+
+
+def _load(
+    config: EngineConfig,
+    model_config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    attention: str,
+) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
-    options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
+    options = {"dtype": dtype, "attn_implementation": attention}
+    whole, model_config = model_config, copy.deepcopy(model_config.get_text_config())
+    is_multimodal = whole is not whole.get_text_config()
+    if is_multimodal and hasattr(whole, "tie_word_embeddings"):
+        model_config.tie_word_embeddings = whole.tie_word_embeddings
+    # A setting for training, which would make the model return and score its routers' logits.
+    if getattr(model_config, "output_router_logits", False):
+        model_config.output_router_logits = False
     with _reading(f"the model {config.model!r}"):
         if config.load_format == "dummy":
             with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
@@ -96,12 +101,18 @@ def load_model(
                 config.model,
                 config=model_config,
                 output_loading_info=True,
+                key_mapping=_TEXT_MODEL_KEYS if is_multimodal else None,
                 **options,
                 **_source(config),
             )
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")
     return model.to(device).eval().requires_grad_(False)
+
+
+def load_reference(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    """The text model as transformers itself runs it. Only its eager attention has every feature."""
+    return _load(config, load_config(config), device, dtype, "eager")
 
 
 def load_tokenizer(config: EngineConfig) -> Any:
@@ -117,9 +128,6 @@ def load_tokenizer(config: EngineConfig) -> Any:
     return tokenizer
 
 
-def eos_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    tokens: set[int] = set()
-    for source in (model.generation_config, tokenizer):
-        value = getattr(source, "eos_token_id", None)
-        tokens.update([value] if isinstance(value, int) else value or ())
-    return frozenset(token for token in tokens if 0 <= token < model.config.vocab_size)
+def eos_tokens(model: Any) -> frozenset[int]:
+    value = getattr(model.generation_config, "eos_token_id", None)
+    return frozenset([value] if isinstance(value, int) else value or ())

@@ -32,7 +32,7 @@ _INCIDENTAL_ENDINGS = ("_version", "_path", "_name")
 
 def ingredients(config: EngineConfig, model: Any, device: torch.device) -> Ingredients:
     """`model` may be on the meta device."""
-    shapes = [(name, tuple(p.shape), p.stride(), p.dtype) for name, p in model.named_parameters()]
+    shapes = [(name, tuple(p.shape), p.dtype) for name, p in model.named_parameters()]
     return {
         **_flatten("config", model.config.to_dict()),
         "model source": _digest(path.read_bytes() for path in _model_files(model)),

@@ -62,7 +62,7 @@ def _compile(config: EngineConfig, decoder: Decoder, limits: Limits, stats: Comp
     runner = Runner(decoder, fixed)
     staged, _ = runner.stage(warmup.dummy_plan(runner, TOKENS, 2, adapted=True))
     inputs = {name: tensor.clone() for name, tensor in staged.inputs.items()}
-    width = decoder.model.get_output_embeddings().in_features
+    width = decoder.targets.head.weight.shape[1]
     hidden = torch.zeros(TOKENS, width, dtype=decoder.dtype, device=decoder.device)
     head_inputs = {"hidden": hidden, "spans": inputs["spans"], "scales": inputs["scales"]}
     sources = {

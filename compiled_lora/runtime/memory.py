@@ -39,9 +39,9 @@ def size_pools(config: EngineConfig, decoder: Decoder, limits: Limits, free: int
     if not config.enable_lora:
         pool_size = 0
     elif config.max_loras and config.max_lora_rank:
-        pool_size = config.max_loras * packed_size(decoder.linears, config.max_lora_rank)
+        pool_size = config.max_loras * packed_size(decoder.targets.sites, config.max_lora_rank)
     else:
-        least = packed_size(decoder.linears, config.max_lora_rank or 1)
+        least = packed_size(decoder.targets.sites, config.max_lora_rank or 1)
         pool_size = max(int(free * _POOL_SHARE) // itemsize // 16 * 16, least)
         if kv_bytes is not None:
             pool_size = max(min(pool_size, (free - kv_bytes) // itemsize // 16 * 16), least)

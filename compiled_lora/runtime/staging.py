@@ -28,13 +28,15 @@ class Staged(NamedTuple):
 class Staging:
     """One buffer on the device, so that a CUDA graph finds its inputs at the same addresses."""
 
-    def __init__(self, limits: Limits, device: torch.device) -> None:
+    def __init__(self, limits: Limits, embedding: Tensor) -> None:
+        device = embedding.device
         self._sequences = limits.step_sequences
         self._most_pages = limits.step_sequences * -(-limits.sequence_tokens // PAGE_SIZE)
         largest = self._layout(Shape(limits.step_tokens, limits.step_tiles))
         self._buffer = torch.zeros(largest["pages"].stop, dtype=torch.int32, device=device)
         self.sampled = torch.zeros(limits.step_sequences, dtype=torch.int64, device=device)
         """The previous step's tokens."""
+        self._embeddings = embedding.new_empty(limits.step_tokens, embedding.shape[1])
 
     def _layout(self, shape: Shape) -> dict[str, slice]:
         tokens, sequences = shape.tokens, min(shape.tokens, self._sequences)
@@ -42,6 +44,7 @@ class Staging:
             "token_ids": tokens,
             "positions": tokens,
             "slots": tokens,
+            "is_embedded": tokens,
             "spans": 2 * tokens,
             "scales": shape.tiles,
             "sample_rows": sequences,
@@ -71,7 +74,8 @@ class Staging:
         views["spans"] = views["spans"].view(-1, 2)
         views["scales"] = views["scales"].view(torch.float32)
         sample_rows = views.pop("sample_rows")[: len(plan.samples)]
-        return Staged({**views, "sampled": self.sampled}, sample_rows)
+        views |= {"sampled": self.sampled, "embeddings": self._embeddings[: shape.tokens]}
+        return Staged(views, sample_rows)
 
 
 def _columns(plan: Plan) -> dict[str, np.ndarray]:
@@ -79,9 +83,9 @@ def _columns(plan: Plan) -> dict[str, np.ndarray]:
     decodes: list[int] = []
     prefills: list[int] = []
     spans: list[int] = []
-    for tokens, position, pages, tiles in plan.spans:
+    for tokens, position, pages, tiles, adapted_from in plan.spans:
         row, count, first_page = len(token_ids), len(tokens), len(page_ids)
-        spans += (row, count, position, first_page, *tiles)
+        spans += (row, count, position, first_page, *tiles, adapted_from)
         if count == 1:
             decodes += (row, 1, position, first_page)
         else:
@@ -94,7 +98,7 @@ def _columns(plan: Plan) -> dict[str, np.ndarray]:
                 )
         token_ids.extend(tokens)
         page_ids.extend(pages)
-    table = np.array(spans).reshape(-1, 6)
+    table = np.array(spans).reshape(-1, 7)
     of_row = np.repeat(table, table[:, 1], axis=0)
     positions = np.arange(len(of_row)) - of_row[:, 0] + of_row[:, 2]
     page_of_row = np.asarray(page_ids)[of_row[:, 3] + positions // PAGE_SIZE]
@@ -103,7 +107,7 @@ def _columns(plan: Plan) -> dict[str, np.ndarray]:
         "token_ids": np.asarray(token_ids),
         "positions": positions,
         "slots": page_of_row * PAGE_SIZE + positions % PAGE_SIZE,
-        "spans": of_row[:, 4:],
+        "spans": of_row[:, 4:6] * (positions >= of_row[:, 6])[:, None],
         "scales": scales.view(np.int32),
         "sample_rows": np.array([sample.row for sample in plan.samples]),
         "decodes": np.array(decodes).reshape(-1, 4),

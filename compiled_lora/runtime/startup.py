@@ -31,7 +31,8 @@ def start(
         from ..ops.kernels import gpu
 
         gpu.prepare_in_background()
-    longest = _longest_sequence(config, getattr(model_config, "max_position_embeddings", None))
+    text = model_config.get_text_config()
+    longest = _longest_sequence(config, getattr(text, "max_position_embeddings", None))
     with stats.phase("load weights"):
         dtype = load.choose_dtype(config.dtype, model_config, device)
         model = load.load_model(config, model_config, device, dtype)
@@ -50,8 +51,9 @@ def start(
     recorder = Recorder(device)
     with triton_files.private_cache() if cache else nullcontext(), recorder.stream():
         programs = programs_for(config, cache, decoder, limits, stats) if cache else None
-        with stats.phase("load kernels"):
-            warmup.build_kernels(decoder, limits, programs)
+        if not programs:
+            with stats.phase("build kernels"):
+                warmup.build_kernels(decoder, limits, None)
         with stats.phase("warm up"):
             step_bytes = warmup.measure_step(Runner(decoder, limits, programs))
     runner = allocate(step_bytes)
@@ -74,6 +76,7 @@ def _longest_sequence(config: EngineConfig, positions: int | None) -> int:
 def _trial_limits(config: EngineConfig, decoder: Decoder, longest: int) -> Limits:
     """The final limits on a step, with pools only large enough for made-up ones."""
     tokens = config.max_num_batched_tokens or (8192 if decoder.device.type == "cuda" else 2048)
+    sites = decoder.targets.sites
     return Limits(
         step_tokens=tokens,
         step_sequences=min(config.max_num_seqs, tokens),
@@ -83,5 +86,5 @@ def _trial_limits(config: EngineConfig, decoder: Decoder, longest: int) -> Limit
         sequence_tiles=MAX_RANK // TILE_RANK,
         page_size=PAGE_SIZE,
         pages=0,
-        pool_size=blank_adapter(decoder.linears).size if config.enable_lora else 0,
+        pool_size=blank_adapter(sites, decoder.dtype).adapter.size if sites else 0,
     )

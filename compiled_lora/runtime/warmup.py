@@ -1,6 +1,7 @@
 """Made-up steps that reach every kernel and the peak of memory before any request does."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -29,13 +30,13 @@ def dummy_plan(runner: Runner, tokens: int, sequences: int, *, adapted: bool) ->
                 break
             missing += lengths.pop(0)
         lengths.append(min(missing, longest))
-    placements = []
-    if adapted and runner.decoder.linears:
-        placements = [Placement(blank_adapter(runner.decoder.linears), 0)]
+    sites = runner.decoder.targets.sites
+    uploads = [blank_adapter(sites, runner.decoder.dtype)] if adapted and sites else []
+    placements = [Placement(upload.adapter, upload.start) for upload in uploads]
     tiles = (0, len(placements))
     spans = [Span([0] * n, 0, [0] * -(-n // PAGE_SIZE), tiles) for n in lengths]
     samples = [Sample(row, _GREEDY) for row in range(len(spans))]
-    return Plan(spans, samples, (), placements, [1.0] * len(placements), placements)
+    return Plan(spans, samples, (), placements, [1.0] * len(placements), uploads)
 
 
 def _kernel_plans(runner: Runner) -> Iterator[Plan]:
@@ -43,7 +44,7 @@ def _kernel_plans(runner: Runner) -> Iterator[Plan]:
     limits = runner.limits
     for tokens in _tier_starts(runner.decoder):
         if tokens <= limits.step_tokens:
-            for adapted in (True, False) if runner.decoder.linears else (False,):
+            for adapted in (True, False) if runner.decoder.targets.sites else (False,):
                 # As many requests as can be, which takes the head through its settings too.
                 yield dummy_plan(
                     runner, tokens, min(tokens, limits.step_sequences), adapted=adapted
@@ -56,7 +57,13 @@ def _kernel_plans(runner: Runner) -> Iterator[Plan]:
 def _tier_starts(decoder: Decoder) -> list[int]:
     from ..ops.kernels import gpu, tuning
 
-    return tuning.tier_starts(gpu.describe(decoder.device), decoder.dtype)
+    starts = functools.partial(tuning.tier_starts, gpu.describe(decoder.device), decoder.dtype)
+    tokens = starts("linear") | starts("swiglu")
+    for experts, chosen in decoder.routing:
+        tokens |= starts("gate") | {
+            (rows - 1) * experts // chosen + 1 for rows in starts("experts")
+        }
+    return sorted(tokens)
 
 
 def build_kernels(decoder: Decoder, limits: Limits, programs: Mapping[str, Program] | None) -> None:

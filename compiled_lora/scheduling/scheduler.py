@@ -7,9 +7,10 @@ sequence ends, which is safe because the device runs steps in order.
 from collections import deque
 from typing import NamedTuple
 
-from ..step import Limits, Mix, Placement, Plan, Result, Sample, Score, Span
+from ..step import Edit, Limits, Mix, Placement, Plan, Result, Sample, Score, Span
 from .pages import PagePool
-from .residency import Residency, tiles_of
+from .queue import Queue
+from .residency import Fetch, Residency, tiles_of
 from .sequence import Sequence
 
 
@@ -21,19 +22,19 @@ class _Launched(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, *, prefix_caching: bool = True) -> None:
+    def __init__(self, limits: Limits, fetch: Fetch, *, prefix_caching: bool = True) -> None:
         self.limits = limits
         self.pages = PagePool(limits.pages)
-        self.residency = Residency(limits)
+        self.residency = Residency(limits, fetch)
         self.preemptions = 0
         self._prefix_caching = prefix_caching
-        self._waiting: deque[Sequence] = deque()
+        self._waiting = Queue(self.residency)
         self._running: list[Sequence] = []
         """Oldest first."""
         self._launched: deque[_Launched] = deque()
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+        self._waiting.add(sequence)
 
     def finish(self, sequence: Sequence, reason: str, stop_reason: int | str | None = None) -> None:
         """End a sequence, dropping any token of it that is still on the device."""
@@ -57,16 +58,24 @@ class Scheduler:
                 self._reserve(sequence, count)
                 work.append((sequence, count))
                 budget -= count
-        while budget and self._waiting and self.preemptions == preemptions:
-            sequence = self._waiting[0]
+        places = self.limits.step_sequences - len(self._running)
+        is_open = budget and self.preemptions == preemptions
+        for sequence in self._waiting.ready(places if is_open else 0, is_idle=not work):
             if not self._admit(sequence):
                 break
-            self._running.append(self._waiting.popleft())
             count = min(len(sequence.tokens) - sequence.cached, budget)
             self._reserve(sequence, count)
             work.append((sequence, count))
-            budget -= count
+            if not (budget := budget - count):
+                break
         return self._plan(work) if work else None
+
+    def end_failed(self) -> list[Sequence]:
+        """End, and return, the sequences whose weights the last `schedule` could not get."""
+        failed, self._waiting.failed = self._waiting.failed, []
+        for sequence, error in failed:
+            self.finish(sequence, "error", str(error))
+        return [sequence for sequence, _ in failed]
 
     def commit(self, result: Result) -> list[Sequence]:
         """Apply the oldest launched plan's result. Returns the sequences that gained a token."""
@@ -92,22 +101,20 @@ class Scheduler:
         while missing > 0 and missing > self.pages.available:
             youngest = self._running[-1]
             self._suspend(youngest)
-            self._waiting.appendleft(youngest)
+            self._waiting.add(youngest, first=True)
             self.preemptions += 1
             if youngest is sequence:
                 return False
         return True
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Take a sequence's adapters and cached prefix, if its whole prompt will then fit."""
-        if len(self._running) >= self.limits.step_sequences:
-            return False
+        """Start a sequence from its cached prefix, if its whole prompt will then fit."""
         prefix = self._cached_prefix(sequence)
         missing = self._missing_pages(len(sequence.tokens), len(prefix))
         if missing > self.pages.available - self.pages.count_idle(prefix):
             return False
-        if not self.residency.acquire(sequence.mix):
-            return False
+        self._waiting.start(sequence)
+        self._running.append(sequence)
         self.pages.hold(prefix)
         sequence.pages.extend(prefix)
         sequence.cached = len(prefix) * self.limits.page_size
@@ -156,14 +163,17 @@ class Scheduler:
         scores: list[Score] = []
         adapters: list[Placement] = []
         scales: list[float] = []
+        edits: list[Edit] = []
         launched, row, tiles = _Launched([], []), 0, (0, 0)
         for mix, members in groups.items():
             tiles = (tiles[1], tiles[1] + tiles_of(mix))
             adapters += (self.residency.placement(adapter) for adapter, _ in mix)
             scales += (scale for _, scale in mix)
+            first_row, first_sample = row, len(samples)
             for sequence, count in members:
                 start, end = sequence.cached, sequence.cached + count
-                spans.append(Span(sequence.tokens[start:end], start, sequence.pages[:], tiles))
+                tokens, pages = sequence.tokens[start:end], sequence.pages[:]
+                spans.append(Span(tokens, start, pages, tiles, sequence.adapted_from))
                 sequence.cached = end
                 if sequence.unscored and (score := sequence.start_score(row - start)):
                     scores.append(score)
@@ -172,5 +182,9 @@ class Scheduler:
                 if end == len(sequence.tokens):
                     samples.append(sequence.start_sample(row - 1, len(samples)))
                     launched.sampled.append(sequence)
+            if editing := [(self.residency.placement(a), s) for a, s in mix if a.vocab_size]:
+                edits.append(
+                    Edit(editing, slice(first_row, row), slice(first_sample, len(samples)))
+                )
         self._launched.append(launched)
-        return Plan(spans, samples, scores, adapters, scales, self.residency.take_uploads())
+        return Plan(spans, samples, scores, adapters, scales, self.residency.take_uploads(), edits)

@@ -44,18 +44,23 @@ class Sequence:
         """The last of `tokens` that are placeholders for samples still on the device."""
 
         self._random = None if params.is_greedy else random.Random(seed % 2**64)
-        identity = b"".join(adapter.key + scale.hex().encode() for adapter, scale in mix)
-        self._page_keys = [hashlib.sha256(identity).digest()]
+        self.adapted_from = _last_start(self.tokens, mix[0][0].invocation) if mix else 0
+        """The position from which the adapters apply."""
+        scaled = b"".join(adapter.key + scale.hex().encode() for adapter, scale in mix)
+        self._identity = scaled and scaled + self.adapted_from.to_bytes(4)
+        self._page_keys = [bytes(32)]
 
     @property
     def known(self) -> int:
         return len(self.tokens) - self.in_flight
 
     def page_key(self, index: int, page_size: int) -> bytes:
-        """Identifies a full page's contents: the adapters, and every token up to its end."""
+        """Identifies a full page's contents: its adapters, and every page up to it."""
         while len(self._page_keys) <= index + 1:
             start = (len(self._page_keys) - 1) * page_size
             contents = self._page_keys[-1] + self.tokens[start : start + page_size].tobytes()
+            # Pages before an adapter's invocation are the base model's.
+            contents += self._identity if start + page_size > self.adapted_from else b""
             self._page_keys.append(hashlib.sha256(contents).digest())
         return self._page_keys[index + 1]
 
@@ -89,3 +94,11 @@ class Sequence:
         if token in (self.params.stop_token_ids or ()):
             return "stop", token
         return ("length", None) if self.known >= self.max_length else None
+
+
+def _last_start(prompt: "array[int]", invocation: tuple[int, ...]) -> int:
+    """0 without an invocation, and past every position if the prompt lacks it."""
+    if not invocation:
+        return 0
+    wanted, starts = array("i", invocation), range(len(prompt) - len(invocation), -1, -1)
+    return next((at for at in starts if prompt[at : at + len(wanted)] == wanted), 2**31 - 1)

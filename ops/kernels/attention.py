@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import PAGE_SIZE, SPAN_TOKENS
+from ..layout import PAGE_SIZE, SPAN_TOKENS, Softmax
 from . import gpu as gpus
 
 _MAX_SPLITS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
+"""Scores are kept times this, for exp2."""
 
 
 @triton.jit
@@ -30,6 +32,7 @@ def _visit_pages(
     PAGE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     """Fold blocks begin..end of the context into the running softmax."""
@@ -45,6 +48,8 @@ def _visit_pages(
             present = present & (first + n < length)[:, None]
         key = tl.load(keys + slot * SLOT_STRIDE + offsets, present, 0.0)
         scores = tl.dot(query, key.T, input_precision="ieee") * scale
+        if SOFTCAP:
+            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
         if MASKED:
             distance = positions[:, None] - (first + n)[None, :]
             visible = distance >= 0
@@ -69,12 +74,14 @@ def attention_kernel(
     values: tl.tensor,
     pages: tl.tensor,
     spans: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     DECODE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -113,11 +120,12 @@ def attention_kernel(
     present = valid[:, None] & (d < DIM)[None, :]
     query = tl.load(q + cells[:, None] * DIM + d[None, :], present, 0.0)
     # A finite floor keeps exp2(peak - new_peak) a number while a row has seen nothing.
-    state = (
-        tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
-        tl.full((BLOCK_M,), -1e30, tl.float32),
-        tl.zeros((BLOCK_M,), tl.float32),
-    )
+    peak, mass = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        counts = valid & (part == 0) if DECODE else valid
+        sink = tl.load(sinks + head, counts, 0.0).to(tl.float32) * _LOG2_E
+        peak, mass = tl.where(counts, sink, peak), counts.to(tl.float32)
+    state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), peak, mass)
     keys, values, pages = keys + kv_head * DIM, values + kv_head * DIM, pages + first_page
     begin, end = 0, tl.cdiv(length, BLOCK_N)
     if WINDOW:
@@ -130,11 +138,11 @@ def attention_kernel(
         begin = (position + skipped) // BLOCK_N
         state = _visit_pages(
             state, query, position + token, keys, values, pages, 0, begin, length, scale,
-            KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, False,
+            KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, False,
         )  # fmt: skip
     total, peak, mass = _visit_pages(
         state, query, position + token, keys, values, pages, begin, end, length, scale,
-        KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, True,
+        KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, True,
     )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
@@ -196,8 +204,7 @@ def attend(
     pages: Tensor,
     decodes: Tensor,
     prefills: Tensor,
-    scale: float,
-    window: int,
+    softmax: Softmax,
 ) -> None:
     if not all(t.is_contiguous() for t in (out, q, keys, values, pages, decodes, prefills)):
         raise ValueError("paged_attention takes contiguous tensors")
@@ -206,15 +213,15 @@ def attend(
     block_d = max(16, triton.next_power_of_2(dim))
     row_bytes = block_d * q.element_size()
     shape = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_D": block_d}
-    constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": window}
-    scale *= math.log2(math.e)
+    scale, softcap = softmax.scale * _LOG2_E.value, softmax.softcap * _LOG2_E.value
+    constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
 
     if len(prefills):
         # Without tensor cores, a float32 block of 128 rows does not fit the registers.
         blocks = _fit(gpu, row_bytes, SPAN_TOKENS if q.element_size() == 2 else 32)
         gpus.launch(
             attention_kernel, (len(prefills) * heads, SPAN_TOKENS // blocks["BLOCK_M"]), gpu,
-            out, None, q, keys, values, pages, prefills, scale,
+            out, None, q, keys, values, pages, prefills, softmax.sinks, scale,
             DECODE=False, **constants, **blocks,
         )  # fmt: skip
     if not len(decodes):
@@ -230,7 +237,7 @@ def attend(
         log_masses = q.new_empty(len(decodes), heads, parts, dtype=torch.float32)
     gpus.launch(
         attention_kernel, (programs, parts), gpu,
-        partials, log_masses, q, keys, values, pages, decodes, scale,
+        partials, log_masses, q, keys, values, pages, decodes, softmax.sinks, scale,
         DECODE=True, **constants, **blocks,
     )  # fmt: skip
     if parts > 1:

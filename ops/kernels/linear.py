@@ -1,9 +1,18 @@
 """The linear kernel: up to three GEMMs on one input, with expand as further steps along K."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .shrink import load_spans, pick, span_union
+from ..layout import MAX_SLICES
+from . import gpu as gpus
+from .blocks import accumulate, add_bias, add_lora, load_spans, pick, zeros
+from .shrink import Tiles, expand_arguments, padded
+from .tuning import LinearConfig
 
 
 @triton.jit
@@ -16,18 +25,6 @@ def _pick_descriptor(index: tl.tensor, options: tl.tuple) -> tl.tensor:
     else:
         chosen = options[2]
     return chosen
-
-
-@triton.jit
-def _accumulate(
-    total: tl.tensor, rows: tl.tensor, columns: tl.tensor, TRANSPOSED: tl.constexpr
-) -> tl.tensor:
-    """total + rows columns^T. Tensor cores want a tall first operand, so few rows go second."""
-    if TRANSPOSED:
-        total = tl.dot(columns, rows.T, total, input_precision="ieee")
-    else:
-        total = tl.dot(rows, columns.T, total, input_precision="ieee")
-    return total
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])
@@ -47,10 +44,12 @@ def linear_kernel(
     b: tl.tensor,
     tables: tl.tuple,
     spans: tl.tensor,
+    scales: tl.tensor,
     width: tl.tensor,
     capacity: tl.tensor,
     table_stride: tl.tensor,
     b_stride: tl.tensor,
+    VECTORS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -86,17 +85,18 @@ def linear_kernel(
         n0 = (column_block - tl.where(part == 2, end1, part * end0)) * BLOCK_N
         m, n = m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N)
         if h is not None:
-            first, last = load_spans(spans, m, tokens, capacity, width)
-        if TRANSPOSED:
-            total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-        else:
-            total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            first, last = load_spans(spans, m, m < tokens, capacity, width)
+        total = zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
 
-        if x is not None:
-            if DESCRIPTORS:
-                w = _pick_descriptor(part, (w0, w1, w2))
-                for done in range(0, inputs, BLOCK_K):
-                    total = _accumulate(total, x.load([m0, done]), w.load([n0, done]), TRANSPOSED)
+        if DESCRIPTORS:
+            w = _pick_descriptor(part, (w0, w1, w2))
+            for done in range(0, inputs, BLOCK_K):
+                total = accumulate(total, x.load([m0, done]), w.load([n0, done]), TRANSPOSED)
+        else:
+            y_block = pick(part, (y0, y1, y2)) + m[:, None].to(tl.int64) * outputs + n[None, :]
+            present = (m < tokens)[:, None] & (n < outputs)[None, :]
+            if x is None:
+                total = tl.load(y_block, present, 0.0).to(tl.float32)
             else:
                 k = tl.arange(0, BLOCK_K)[None, :]
                 x_rows = x + m[:, None].to(tl.int64) * inputs + k
@@ -105,36 +105,50 @@ def linear_kernel(
                     inside = k < inputs - done
                     x_block = tl.load(x_rows + done, inside & (m < tokens)[:, None], 0.0)
                     w_block = tl.load(w_rows + done, inside & (n < outputs)[:, None], 0.0)
-                    total = _accumulate(total, x_block, w_block, TRANSPOSED)
+                    total = accumulate(total, x_block, w_block, TRANSPOSED)
 
-        if h is not None:
-            begin, end = span_union(first, last, capacity)
-            table = pick(part, tables)
-            r = tl.arange(0, BLOCK_R)
-            h_rows = h + ((part * tokens + m).to(tl.int64) * width - first * 16)[:, None]
-            b_rows = b + n[:, None].to(tl.int64) * b_stride
-            if DEPENDENT:
-                tl.extra.cuda.gdc_wait()
-            for step in range(begin, end, BLOCK_R // 16):
-                tile = step + r // 16
-                start = tl.load(table + tile * table_stride + 1, tile < end, -1)
-                live = tl.max_constancy(start >= 0, 16)[None, :]
-                ranks = tl.max_contiguous(tl.multiple_of(start + r % 16, 16), 16)
-                owns = (first[:, None] <= tile[None, :]) & (tile[None, :] < last[:, None])
-                h_block = tl.load(h_rows + (step * 16 + r)[None, :], live & owns, 0.0)
-                b_block = tl.load(b_rows + ranks[None, :], live & (n < outputs)[:, None], 0.0)
-                total = _accumulate(total, h_block, b_block, TRANSPOSED)
-
-        result = total.T if TRANSPOSED else total
         if biases is not None:
-            result += tl.load(pick(part, biases) + n, n < outputs, 0.0).to(tl.float32)[None, :]
+            total = add_bias(total, pick(part, biases) + n, n < outputs, TRANSPOSED)
+        if h is not None:
+            total = add_lora(
+                total, h + (part * tokens + m).to(tl.int64) * width, first, last, n, n < outputs,
+                pick(part, tables), (b, scales, capacity, table_stride, b_stride),
+                BLOCK_R, TRANSPOSED, VECTORS, False, DEPENDENT,
+            )  # fmt: skip
+        result = total.T if TRANSPOSED else total
         if DESCRIPTORS:
             y = _pick_descriptor(part, (y0, y1, y2))
             y.store([m0, n0], result.to(y.dtype))
         else:
-            y = pick(part, (y0, y1, y2))
-            y_block = y + m[:, None].to(tl.int64) * outputs + n[None, :]
-            present = (m < tokens)[:, None] & (n < outputs)[None, :]
-            if x is None:
-                result += tl.load(y_block, present, 0.0).to(tl.float32)
-            tl.store(y_block, result.to(y.dtype.element_ty), present)
+            tl.store(y_block, result.to(y0.dtype.element_ty), present)
+
+
+def launch_linear(
+    gpu: gpus.Gpu,
+    config: LinearConfig,
+    ys: Sequence[Tensor],
+    x: Tensor | None = None,
+    weights: Sequence[Tensor] = (),
+    biases: Sequence[Tensor] = (),
+    tiles: Tiles | None = None,
+) -> None:
+    def operands(tensors: Sequence[Tensor], *block: int) -> tuple[Any, ...]:
+        if not tensors:
+            return (None,) * MAX_SLICES
+        if config.descriptors:
+            return padded([TensorDescriptor.from_tensor(t, list(block)) for t in tensors])
+        return padded(tensors)
+
+    tokens, sizes = len(ys[0]), [y.shape[1] for y in ys]
+    blocks = triton.cdiv(tokens, config.block_m) * sum(
+        triton.cdiv(size, config.block_n) for size in sizes
+    )
+    gpus.launch(
+        linear_kernel, (min(blocks, gpu.processors) if config.persistent else blocks,), gpu,
+        operands([] if x is None else [x], config.block_m, config.block_k)[0],
+        *operands(weights, config.block_n, config.block_k),
+        *operands(ys, config.block_m, config.block_n),
+        padded(biases) if biases else None, (*sizes, *[0] * (MAX_SLICES - len(sizes))),
+        tokens, 0 if x is None else x.shape[1], **expand_arguments(tiles), **config.constants,
+        TRANSPOSED=config.transposed, DESCRIPTORS=config.descriptors,
+    )  # fmt: skip

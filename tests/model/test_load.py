@@ -10,9 +10,11 @@ from tests.models import make_model
     ("family", "settings", "message"),
     [
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
-        ("llama", {"sliding_window": 8}, "sliding window"),
-        ("gemma2", {}, "softcap"),
-        ("mixtral", {}, "mixture of experts"),
+        ("llama", {"attn_logit_softcapping": 5.0}, "soft-capping in its config"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "non-causal"),
+        ("deepseek_v3", {"first_k_dense_replace": 3}, "latent attention"),
+        ("mamba", {}, "state-space layers"),
+        ("bloom", {}, "BloomForCausalLM cannot be served"),
         ("lfm2", {"full_attn_idxs": [1]}, "conv layers"),
     ],
 )

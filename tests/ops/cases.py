@@ -1,21 +1,31 @@
 """Random problems for the ops, with float64 answers worked out from dense weights."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
 from compiled_lora.ops.attention import paged_attention
-from compiled_lora.ops.layout import PAGE_SIZE, SPAN_TOKENS, TILE_RANK, tile_count
+from compiled_lora.ops.experts import expert_routes
+from compiled_lora.ops.layout import (
+    PAGE_SIZE,
+    SPAN_TOKENS,
+    TILE_RANK,
+    LoRA,
+    Routes,
+    Softmax,
+    tile_count,
+)
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, dtype=None):
     """Compare by each row's relative error, so that one wrong row cannot hide among many."""
     difference = (actual.to(expected) - expected).flatten(1).norm(dim=1)
     error = (difference / expected.flatten(1).norm(dim=1)).max().item()
-    assert error < TOLERANCE[actual.dtype], error
+    assert error < TOLERANCE[dtype or actual.dtype], error
 
 
 @dataclass
@@ -34,12 +44,23 @@ class LinearCase:
         lora = (self.tiles, self.pool, self.pool, self.spans, self.scales)
         return (self.x, self.weights, self.biases, *lora)
 
+    @property
+    def lora(self):
+        return LoRA(self.tiles, self.pool, self.pool, self.spans, self.scales)
+
+    @property
+    def swiglu(self):
+        return F.silu(self.expected[0]) * self.expected[1]
+
 
 def linear_case(
     tokens, inputs=80, outputs=(72, 24, 40), ranks=(16, 5, 40), *,
-    dtype=torch.float32, device="cpu", bias=True, ordered=True,
+    dtype=torch.float32, device="cpu", bias=True, ordered=True, vectors=True,
 ):  # fmt: skip
-    """Rows cycle through no adapter and one adapter of each rank. Adapter 1 skips slice 1."""
+    """Rows cycle through no adapter and one adapter of each rank.
+
+    Adapter 1 skips slice 1. With `vectors`, adapter 0 has a bias, and adapter 2 a gain too.
+    """
     torch.manual_seed(tokens)
 
     def random(*shape, scale=1.0):
@@ -55,7 +76,7 @@ def linear_case(
     x = random(tokens, inputs)
     weights = [random(size, inputs, scale=inputs**-0.5) for size in outputs]
     biases = [random(size) for size in outputs] if bias else []
-    table = torch.full((len(scales), len(outputs), 2), -1)
+    table = torch.full((len(scales), len(outputs), 4), -1)
     # NaN around the tiles shows any read that strays from them.
     gap = torch.full((TILE_RANK,), torch.nan, dtype=dtype, device=device)
     pool, used, expected = [gap], len(gap), []
@@ -74,6 +95,12 @@ def linear_case(
                     table[int(ends[adapter]) + j, part, column] = used
                     pool += [tile.flatten(), gap]
                     used += tile.numel() + len(gap)
+            for column in {0: [3], 2: [2, 3]}.get(adapter, []) if vectors else []:
+                vector = random(size, scale=0.1)
+                y[rows] += factors[adapter] * vector.double() * (y[rows] if column == 2 else 1)
+                table[int(ends[adapter]), part, column] = used
+                pool += [F.pad(vector, (0, -size % TILE_RANK), value=torch.nan), gap]
+                used += len(pool[-2]) + len(gap)
         expected.append(y)
     return LinearCase(
         x, weights, biases, list(table.to(device).unbind(1)), torch.cat(pool).view(-1, TILE_RANK),
@@ -82,20 +109,84 @@ def linear_case(
 
 
 @dataclass
+class ExpertsCase:
+    arguments: tuple
+    expected: torch.Tensor
+
+    def for_kernels(self):
+        x, weight, bias, order, offsets, tiles, *shared = self.arguments
+        return x, weight, bias, Routes(order, offsets), LoRA.if_active(tiles, *shared)
+
+
+def experts_case(
+    tokens, experts=5, k=2, inputs=80, outputs=(40, 40), ranks=(3, 19), *,
+    shares_rows=True, dtype=torch.float32, device="cpu",
+):  # fmt: skip
+    """Tokens cycle through no adapter and one of each rank. Nobody takes expert 1."""
+    torch.manual_seed(tokens)
+
+    def random(*shape, scale=1.0):
+        return (torch.randn(*shape, device=device) * scale).to(dtype)
+
+    scores = torch.rand(tokens, experts, device=device)
+    scores[:, 1] = -1
+    choices = scores.topk(k).indices
+    owner = (torch.arange(tokens, device=device) + 1) % (len(ranks) + 1) - 1
+    ends = torch.tensor([0, *map(tile_count, ranks)], device=device).cumsum(0)
+    spans = torch.stack([ends[owner.clamp(min=0)], ends[owner + 1]], 1).int()
+    x = random(tokens if shares_rows else tokens * k, inputs)
+    weight, bias = (
+        random(experts, sum(outputs), inputs, scale=inputs**-0.5),
+        random(experts, sum(outputs)),
+    )
+    # Adapter -1, the last of these, is none.
+    weights, biases = (t.double().repeat(len(ranks) + 1, *[1] * t.dim()) for t in (weight, bias))
+    table, pool, size = torch.full((int(ends[-1]), len(outputs), 4), -1), [random(16)], outputs[0]
+
+    def store(tile, part, column, values):
+        table[tile, part, column] = sum(map(len, pool))
+        pool.append(F.pad(values.flatten(), (0, -values.numel() % 16 + 16), value=torch.nan))
+
+    for (adapter, rank), part in itertools.product(enumerate(ranks), range(len(outputs))):
+        a = random(experts, rank, inputs, scale=inputs**-0.5)
+        b, own = random(experts, size, rank, scale=rank**-0.5), random(experts, size)
+        weights[adapter, :, part * size : (part + 1) * size] += 0.5 * b.double() @ a.double()
+        biases[adapter, :, part * size : (part + 1) * size] += 0.5 * own.double()
+        store(ends[adapter], part, 3, own)
+        a, b = F.pad(a, (0, 0, 0, -rank % 16)), F.pad(b, (0, -rank % 16))
+        for j in range(tile_count(rank)):
+            store(ends[adapter] + j, part, 0, a.split(16, 1)[j])
+            store(ends[adapter] + j, part, 1, b.split(16, 2)[j])
+
+    rows = x.double().repeat_interleave(k if shares_rows else 1, 0)
+    expected = rows.new_empty(tokens * k, sum(outputs))
+    for adapter, expert in itertools.product(range(-1, len(ranks)), range(experts)):
+        own = ((owner[:, None] == adapter) & (choices == expert)).flatten()
+        expected[own] = F.linear(rows[own], weights[adapter, expert], biases[adapter, expert])
+    pool, scales = torch.cat(pool).view(-1, 16), torch.full((len(table),), 0.5, device=device)
+    lora = (list(table.to(device).unbind(1)), pool, pool, spans, scales)
+    return ExpertsCase((x, weight, bias, *expert_routes(choices, experts), *lora), expected)
+
+
+@dataclass
 class AttentionCase:
     arguments: tuple
     expected: torch.Tensor
 
-    def check(self, attend=paged_attention):
-        attend(*self.arguments)
+    def for_kernels(self):
+        return (*self.arguments[:7], Softmax(*self.arguments[7:]))
+
+    def check(self, kernels=None):
+        kernels(*self.for_kernels()) if kernels else paged_attention(*self.arguments)
         out = self.arguments[0]
         assert_close(out[:-1], self.expected)
         assert (out[-1] == 7).all(), "a padding row was written"
 
 
 def attention_case(
-    requests, heads=6, kv_heads=2, dim=24, window=0, *, dtype=torch.float32, device="cpu"
-):
+    requests, heads=6, kv_heads=2, dim=24, window=0, *,
+    softcap=0.0, sinks=False, dtype=torch.float32, device="cpu",
+):  # fmt: skip
     """`requests` holds (cached tokens, new tokens). Pages are shuffled; unused slots hold NaN."""
     torch.manual_seed(0)
     counts = [-(-(cached + new) // PAGE_SIZE) for cached, new in requests]
@@ -103,6 +194,7 @@ def attention_case(
     shape = (len(pages) * PAGE_SIZE, kv_heads, dim)
     keys, values = (torch.full(shape, torch.nan, dtype=dtype, device=device) for _ in "kv")
     q = torch.randn(sum(new for _, new in requests) + 1, heads, dim, device=device).to(dtype)
+    sinks = (torch.randn(heads, device=device) + 3).to(dtype) if sinks else None
     decodes, prefills, expected, row, first_page = [[0, 0, 0, 0]], [], [], 0, 0
     for (cached, new), count in zip(requests, counts, strict=True):
         context = torch.arange(cached + new, device=device)
@@ -111,13 +203,17 @@ def attention_case(
         keys[slots], values[slots] = k, v
         k, v = (t.double().repeat_interleave(heads // kv_heads, 1) for t in (k, v))
         scores = torch.einsum("thd,nhd->htn", q[row : row + new].double(), k) * dim**-0.5
+        scores = (scores / softcap).tanh() * softcap if softcap else scores
         distance = context[cached:, None] - context
         scores = scores.masked_fill((distance < 0) | (distance >= (window or 1e9)), -torch.inf)
-        expected.append(torch.einsum("htn,nhd->thd", scores.softmax(-1), v))
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, new, 1)], -1)
+        expected.append(torch.einsum("htn,nhd->thd", scores.softmax(-1)[..., : len(v)], v))
         for done in range(0, new, SPAN_TOKENS):
             span = [row + done, min(new - done, SPAN_TOKENS), cached + done, first_page]
             (decodes if new == 1 else prefills).append(span)
         row, first_page = row + new, first_page + count
     spans = [torch.tensor(s, dtype=torch.int32).view(-1, 4).to(device) for s in (decodes, prefills)]
-    arguments = (torch.full_like(q, 7), q, keys, values, pages.int(), *spans, dim**-0.5, window)
+    softmax = (dim**-0.5, window, softcap, sinks)
+    arguments = (torch.full_like(q, 7), q, keys, values, pages.int(), *spans, *softmax)
     return AttentionCase(arguments, torch.cat(expected))

@@ -7,20 +7,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from compiled_lora.ops.kernels import attention, gpu, linear, lora, shrink, tuning
-from tests.ops.cases import attention_case, linear_case
+from compiled_lora.ops.kernels import gpu
+from tests.ops.settings import launch_each_setting
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
     "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
 }
-KERNELS = (
-    shrink.shrink_kernel,
-    linear.linear_kernel,
-    attention.attention_kernel,
-    attention.merge_kernel,
-)
 
 
 def pretend(name):
@@ -39,30 +33,15 @@ def pretend(name):
     return card
 
 
-def built():
-    return [build for kernel in KERNELS for build in kernel.device_caches[0][0].values()]
-
-
 def main(name):
     card = pretend(name)
-    with gpu.building():
+    with gpu.building() as builds:
         for dtype in (torch.bfloat16, torch.float32):
-            case = linear_case(32, 64, (64, 32), dtype=dtype, bias=False)
-            x, weights, _, tiles, a, b, spans, scales = case.arguments
-            h, ys = x.new_empty(2, 32, 48), [y.to(dtype) for y in case.expected]
-            expand = lora._Expand(h, b, tiles, spans, len(scales))
-            for row in tuning.table(card, dtype):
-                lora._shrink(card, row.shrink, h, x, a, tiles, spans, scales)
-                base = (x, weights) if row.adapted.fused else ()
-                lora._linear(card, row.adapted, ys, *base, expand=expand)
-            requests = [(0, 5), (3, 1)]
-            attention.attend(*attention_case(requests, 4, 2, 128, dtype=dtype).arguments)
-        fused = tuning.LinearConfig(fused=True, transposed=True)
-        lora._linear(card, fused, ys, x, weights, expand=expand)
-    for build in built():
+            launch_each_setting(card, dtype, "cpu")
+    for build in builds:
         assert build.metadata.shared <= card.shared_memory, (build.name, build.metadata.shared)
         assert getattr(build.metadata, "launch_pdl", False) == (name == "sm_90")
-    print(card.architecture, *sorted({build.name for build in built()}))
+    print(card.architecture, *sorted({build.name for build in builds}))
 
 
 if __name__ == "__main__":

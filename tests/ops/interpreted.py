@@ -4,9 +4,10 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
-from compiled_lora.ops.kernels import attention, gpu, lora, tuning
+from compiled_lora.ops.experts import expert_linear, expert_routes
+from compiled_lora.ops.kernels import attention, experts, gpu, lora, routing, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
-from tests.ops.cases import assert_close, attention_case, linear_case
+from tests.ops.cases import assert_close, attention_case, experts_case, linear_case
 
 DTYPES = [torch.float32, torch.float16]  # the interpreter's bf16 products are wrong
 
@@ -37,12 +38,12 @@ FUSED = [
     ("tokens", "dtype", "ordered"), [(1, torch.float32, True), (37, torch.float16, False)]
 )
 def test_fused_linear(monkeypatch, config, tokens, dtype, ordered):
-    row = Tuning(1, 1, config, config, ShrinkConfig(16, 32, lanes=2))
-    monkeypatch.setattr(tuning, "table", lambda *_: [row])
+    row = Tuning(1, 1, config, config, ShrinkConfig(16, 16, lanes=2, split_k=32 * ordered))
+    monkeypatch.setattr(lora, "_rows", lambda *_: [row])
     case = linear_case(tokens, dtype=dtype, ordered=ordered)
-    for y, expected in zip(lora.adapted_linear(*case.arguments, 48), case.expected, strict=True):
+    for y, expected in zip(lora.linear(*case.arguments[:3], case.lora), case.expected, strict=True):
         assert_close(y, expected)
-    (y,) = lora.linear(case.x, case.weights[:1], [])
+    (y,) = lora.linear(case.x, case.weights[:1], [], None)
     assert_close(y, case.x.double() @ case.weights[0].double().T)
 
 
@@ -51,11 +52,43 @@ def test_fused_linear(monkeypatch, config, tokens, dtype, ordered):
 def test_shrink_then_expand(dtype, tokens):
     case = linear_case(tokens, inputs=37, outputs=(19, 70), dtype=dtype)
     ys = lora.base_outputs(case.x, case.weights, case.biases)
-    h = torch.full((2, tokens, 48), torch.nan, dtype=dtype)
-    lora.shrink_into(h, case.x, case.pool, case.tiles, case.spans, case.scales)
-    lora.expand_into(ys, h, case.pool, case.tiles, case.spans, case.scales)
-    for y, expected in zip(ys, case.expected, strict=True):
+    for y, table, expected in zip(ys, case.tiles, case.expected, strict=True):
+        h, one = torch.full((tokens, 48), torch.nan, dtype=dtype), case.lora._replace(tiles=[table])
+        lora.shrink_into(h, case.x, one)
+        lora.expand_into(y, h, one)
         assert_close(y, expected)
+
+
+@pytest.mark.parametrize("config", [*FUSED[2:], LinearConfig()])
+def test_swiglu(monkeypatch, config):
+    rows = {"swiglu": config, "linear": FUSED[0]}
+    shrink = ShrinkConfig(16, 32, lanes=2)
+    monkeypatch.setattr(
+        lora, "_rows", lambda _, op, *__: [Tuning(1, 1, rows[op], rows[op], shrink)]
+    )
+    case = linear_case(37, outputs=(72, 72))
+    assert_close(lora.swiglu(*case.arguments[:3], case.lora), case.swiglu)
+
+
+@pytest.mark.parametrize("config", FUSED)
+@pytest.mark.parametrize(("tokens", "shares_rows"), [(1, True), (45, True), (20, False)])
+def test_experts(monkeypatch, config, tokens, shares_rows):
+    row = Tuning(1, 1, config, config, ShrinkConfig(16, 32, lanes=2))
+    monkeypatch.setattr(tuning, "table", lambda *_: [row])
+    case = experts_case(tokens, shares_rows=shares_rows)
+    assert_close(experts.expert_linear(*case.for_kernels()), case.expected)
+    plain = experts.expert_linear(*case.for_kernels()[:4], None)
+    assert_close(plain, expert_linear(*case.arguments[:5], []).double())
+
+
+@pytest.mark.parametrize("tokens", [1, 400])
+def test_routing(tokens):
+    scores = torch.randn(tokens, 11)
+    values, choices = routing.top_k(scores, 3)
+    torch.testing.assert_close((values, choices), tuple(scores.topk(3)))
+    torch.testing.assert_close(routing.routes(choices.flatten(), 11), expert_routes(choices, 11))
+    odd = torch.tensor([[torch.nan] * 5, [-torch.inf] * 5, [1, 2, 2, 1, 2]])
+    assert routing.top_k(odd, 2)[1].tolist() == [[0, 1], [0, 1], [1, 2]]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -66,4 +99,5 @@ def test_shrink_then_expand(dtype, tokens):
     ids=["split", "whole", "mixed"],
 )
 def test_attention(requests, window, dtype):
-    attention_case(requests, window=window, dtype=dtype).check(attention.attend)
+    options = {"softcap": 1.5, "sinks": True} if window else {}
+    attention_case(requests, window=window, dtype=dtype, **options).check(attention.attend)

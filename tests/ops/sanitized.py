@@ -1,26 +1,22 @@
-"""Launches every kernel on ragged problems, for compute-sanitizer to watch."""
+"""Launches every kernel, for compute-sanitizer to watch."""
 
 import torch
 
-from compiled_lora.ops.kernels import gpu, lora, tuning
+from compiled_lora.ops.attention import paged_attention
+from compiled_lora.ops.kernels import gpu
 from compiled_lora.ops.lora import fused_linear
 from tests.ops.cases import attention_case, linear_case
+from tests.ops.settings import launch_each_setting
 
 
 def launch_all():
-    rows = tuning.table(gpu.describe(torch.device("cuda", 0)), torch.bfloat16)
-    case = linear_case(37, 1040, dtype=torch.bfloat16, device="cuda", ordered=False)
+    options = {"dtype": torch.bfloat16, "device": "cuda"}
+    launch_each_setting(gpu.describe(torch.device("cuda", 0)), **options)
+    case = linear_case(37, 1040, **options)
     # Spans that run past the tile table must be cut short.
     case.spans[-1] = torch.tensor([2, 900])
-    for row in {*rows, *tuning.UNTUNED}:
-        lora._choose = lambda *_, row=row: row
-        fused_linear(*case.arguments)
-        fused_linear(case.x, case.weights, case.biases, [])
-    for requests in ([(700, 1)], [(i, 1) for i in range(70)], [(0, 131), (64, 1), (100, 33)]):
-        arguments = attention_case(
-            requests, 8, 2, 128, dtype=torch.bfloat16, device="cuda"
-        ).arguments
-        torch.ops.compiled_lora.paged_attention(*arguments)
+    fused_linear(*case.arguments)
+    paged_attention(*attention_case([(i, 1) for i in range(70)], 8, 2, 128, **options).arguments)
     torch.cuda.synchronize()
 
 

@@ -27,6 +27,14 @@ def test_matches_dense_attention(device, batch, dtype, heads, kv_heads, dim, win
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 24), (torch.bfloat16, 256)])
+def test_soft_capping_and_sinks(device, batch, dtype, dim):
+    options = {"softcap": 1.5, "sinks": True, "dtype": dtype, "device": device}
+    attention_case(BATCHES[batch], 4, 2, dim, 200, **options).check()
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_opcheck(device):
     arguments = attention_case([(3, 1), (0, 5)], device=device).arguments
     for cache in arguments[2:4]:

@@ -12,31 +12,17 @@ from compiled_lora.ops.lora import fused_linear
 from tests.ops.cases import assert_close, linear_case
 
 gpu = pytest.importorskip("compiled_lora.ops.kernels.gpu")
-tuning = pytest.importorskip("compiled_lora.ops.kernels.tuning")
 pytestmark = pytest.mark.gpu
 
 
-def case_for_each_setting(inputs):
-    """Ragged in every dimension, and just inside each row of this card's table."""
-    for row in tuning.table(gpu.describe(torch.device("cuda", 0)), torch.bfloat16):
-        outputs = (max(row.outputs, 1024) - 416, 200, 208)
-        yield linear_case(row.tokens - 1, inputs, outputs, dtype=torch.bfloat16, device="cuda")
-
-
-def both_variants(case):
-    plain = dataclasses.replace(case, scales=case.scales[:0])
-    return fused_linear(*case.arguments), fused_linear(*plain.arguments)
-
-
 def test_every_setting_matches_dense_weights():
+    from tests.ops.settings import launch_each_setting
+
+    card = gpu.describe(torch.device("cuda", 0))
     with gpu.building():
-        for case in case_for_each_setting(1040):
-            both_variants(case)
-    for case in case_for_each_setting(1040):
-        adapted, plain = both_variants(case)
-        for part, weight in enumerate(case.weights):
-            assert_close(adapted[part], case.expected[part])
-            assert_close(plain[part], case.x.float() @ weight.float().T + case.biases[part])
+        launch_each_setting(card, torch.bfloat16, "cuda", 300)
+    for actual, expected in launch_each_setting(card, torch.bfloat16, "cuda", 300):
+        assert_close(actual, expected, torch.bfloat16)
 
 
 @pytest.mark.parametrize("tokens", [1, 32, 200, 3000])
@@ -67,7 +53,10 @@ def test_compute_sanitizer_finds_nothing(monkeypatch):
     # With torch's caching allocator, a stray access would land in memory that looks allocated.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name"]
-    command += ["regex=^(shrink|linear|attention|merge)_kernel", sys.executable]
+    command += [
+        "regex=^(shrink|sum_splits|linear|swiglu|activation|experts|top_k|routes|attention|merge)_k",
+        sys.executable,
+    ]
     result = subprocess.run([*command, "-m", "tests.ops.sanitized"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout

@@ -15,5 +15,8 @@ def test_kernels_are_right_in_the_interpreter():
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_kernels_build_for(target):
-    kernels = ["attention_kernel", "linear_kernel", "merge_kernel", "shrink_kernel"]
-    assert run_python("-m", "tests.ops.cross_compile", target).split() == [target, *kernels]
+    architecture, *kernels = run_python("-m", "tests.ops.cross_compile", target).split()
+    assert architecture == target
+    everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink", "sum_splits", "top_k"]
+    assert set(kernels) >= {f"{name}_kernel" for name in everywhere}
+    assert ("swiglu_kernel" in kernels) == (target == "sm_90")

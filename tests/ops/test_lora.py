@@ -4,7 +4,7 @@ import importlib
 import pytest
 import torch
 
-from compiled_lora.ops.lora import fused_linear, lora_expand, lora_shrink
+from compiled_lora.ops.lora import fused_linear, fused_swiglu, lora_expand, lora_shrink
 from tests.devices import DEVICES
 from tests.ops.cases import TOLERANCE, assert_close, linear_case
 
@@ -19,6 +19,15 @@ def test_fused_and_unfused_match_dense_weights(device, dtype, tokens, ordered):
         lora = (case.pool, case.tiles[part], case.spans, case.scales)
         base = torch.nn.functional.linear(case.x, case.weights[part], case.biases[part])
         assert_close(lora_expand(base, lora_shrink(case.x, *lora), *lora), case.expected[part])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("tokens", [1, 600])
+def test_swiglu(device, tokens):
+    case = linear_case(tokens, outputs=(200, 200), dtype=torch.float16, device=device)
+    assert_close(fused_swiglu(*case.arguments), case.swiglu)
+    case.pool.nan_to_num_()
+    torch.library.opcheck(fused_swiglu, case.arguments)
 
 
 @pytest.mark.parametrize("device", DEVICES)

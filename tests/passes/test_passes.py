@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from compiled_lora.ops.experts import expert_routes
 from compiled_lora.ops.lora import lora_expand, lora_shrink
 from compiled_lora.passes import Pipeline
 from tests.ops.cases import linear_case
@@ -21,7 +22,7 @@ def rewrite(function, disabled=()):
     torch.testing.assert_close(module(*inputs), function(*inputs))
     names = [getattr(node.target, "__name__", "").split(".")[0] for node in module.graph.nodes]
     ops = [name for name in names if "mm" in name or "lora" in name or "linear" in name]
-    return tuple(passes.rewrites.values()), ops
+    return (passes.rewrites["fuse_expand"], passes.rewrites["merge_linears"]), ops
 
 
 def adapted(x, weight, bias, tiles, shared, shrunk=None, shrink_tiles=None):
@@ -113,3 +114,79 @@ def test_a_near_miss_is_not_merged(second):
 
 def test_the_key_tells_pipelines_apart():
     assert Pipeline().uuid() == Pipeline().uuid() != Pipeline(["fuse_expand"]).uuid()
+
+
+def count(name, function, dtype=torch.float32):
+    """How often one pass rewrote the graph, and the graph's source; numbers must hold."""
+    case = linear_case(9, 48, (48, 48, 48, 48), dtype=dtype)
+    case.pool.nan_to_num_()
+    inputs = (case.x, case.weights, case.biases, case.tiles, (case.pool, case.spans, case.scales))
+    module, passes = make_fx(function, select_decomp_table(), "fake")(*inputs), Pipeline()
+    passes(module.graph)
+    module.recompile()
+    torch.testing.assert_close(module(*inputs), function(*inputs), atol=1e-2, rtol=1e-2)
+    return passes.rewrites[name], module.code
+
+
+def mlp(combine):
+    def function(x, w, b, t, shared):
+        first, second = (adapted(x, w[i], b[i], t[i], shared)[None] for i in range(2))
+        return combine(first, second)
+
+    return function
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "combine",
+    [lambda g, u: F.silu(g) * u, lambda u, g: u * F.silu(g), lambda g, u: g * g.sigmoid() * u],
+)
+def test_swiglu_fuses(combine, dtype):
+    rewrites, code = count("fuse_swiglu", mlp(combine), dtype)
+    assert (rewrites, "fused_linear" in code, "mul" in code) == (1, False, False)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda g, u: F.gelu(g) * u,
+        lambda g, u: F.silu(g) + u,
+        lambda g, u: F.silu(g) * u + g,
+        lambda g, u: F.silu(g) * u + u,
+        lambda g, u: g / ((-g).exp() + 2) * u,
+        lambda g, u: F.silu(g.view(9, 1, 48)) * u,
+    ],
+)
+def test_a_near_miss_is_not_swiglu(combine):
+    assert count("fuse_swiglu", mlp(combine))[0] == 0
+
+
+def router(choose):
+    def function(x, w, b, t, shared):
+        logits = adapted(F.linear(x, w[1]), w[0], b[0], t[0], shared)
+        weights, choices = choose(logits)
+        return weights, expert_routes(choices, 48)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("choose", "dtype"),
+    [
+        (lambda logits: logits.softmax(-1, torch.float32).topk(2), "float32"),
+        (lambda logits: logits.topk(2, dim=-1), "float16"),
+        (lambda logits: (logits.float().softmax(-1), logits.topk(2).indices), "float16"),
+    ],
+)
+def test_only_the_routers_linear_becomes_a_gate_gemm(choose, dtype):
+    rewrites, code = count("gate_gemm", router(choose), torch.float16)
+    assert (
+        rewrites == code.count("compiled_lora.gate_gemm") == code.count("compiled_lora.top_k") == 1
+    )
+    assert f"torch.{dtype}, [" in code
+
+
+def test_a_top_k_that_routes_nothing_or_takes_the_smallest_is_left_alone():
+    assert count("gate_gemm", lambda x, w, *_: F.linear(x, w[0]).topk(2)[0])[0] == 0
+    assert count("router_top_k", lambda x, w, *_: F.linear(x, w[0]).topk(2)[0])[0] == 0
+    assert count("router_top_k", router(lambda logits: logits.topk(2, -1, False)))[0] == 0

@@ -1,11 +1,14 @@
 """The scheduler against a model device that checks what each plan would read."""
 
+import dataclasses
 import random
 import zlib
+from concurrent.futures import Future
 
 import pytest
 
-from compiled_lora import SamplingParams
+from compiled_lora import AdapterError, SamplingParams
+from compiled_lora.scheduling.residency import check_fits
 from compiled_lora.scheduling.scheduler import Scheduler
 from compiled_lora.scheduling.sequence import Sequence
 from compiled_lora.step import Adapter, Limits, Result
@@ -38,9 +41,9 @@ class Device:
         assert sum(len(span.tokens) for span in plan.spans) <= LIMITS.step_tokens
         assert len(plan.spans) <= LIMITS.step_sequences
         assert len({adapter for adapter, _ in plan.adapters}) <= LIMITS.step_adapters
-        for adapter, start in plan.uploads:
+        for adapter, start, values in plan.uploads:
             assert start + adapter.size <= LIMITS.pool_size
-            self.pool[start : start + adapter.size] = [adapter.key] * adapter.size
+            self.pool[start : start + adapter.size] = values
         tiles = []
         for (adapter, start), scale in zip(plan.adapters, plan.scales, strict=True):
             assert set(self.pool[start : start + adapter.size]) == {adapter.key}
@@ -68,8 +71,67 @@ class Device:
         return Result(tokens, scores=[list(score.targets) for score in plan.scores])
 
 
-def random_sequence(rng):
-    mix = tuple((a, rng.choice([1.0, 0.5])) for a in rng.sample(ADAPTERS, rng.choice([0, 1, 1, 2])))
+class Host:
+    """Fetches take a few steps, and some fail. Ids are loaded, reloaded, pinned and removed."""
+
+    def __init__(self, rng):
+        self.rng, self.pending, self.ids, self.made = rng, [], {}, []
+        self.pinned = frozenset()
+
+    def fetch(self, adapter):
+        self.pending.append((adapter, Future()))
+        future = self.pending[-1][1]
+        if self.rng.random() < 0.5:
+            self.finish(-1)
+        return future
+
+    def finish(self, index):
+        adapter, future = self.pending.pop(index)
+        if self.rng.random() < 0.03:
+            future.set_exception(AdapterError("its files are gone"))
+        else:
+            future.set_result([adapter.key] * adapter.size)
+
+    def load(self, lora_id):
+        size, tiles = self.rng.randint(15, 45), self.rng.randint(1, 3)
+        self.made.append(Adapter(self.rng.randbytes(4), size, tiles, None))
+        self.ids[lora_id] = self.made[-1]
+
+    def tick(self, residency, mixes, is_busy):
+        if self.pending and self.rng.random() < 0.7:
+            self.finish(self.rng.randrange(len(self.pending)))
+        action, lora_id = self.rng.random() if is_busy else 1, self.rng.randrange(6)
+        if action < 0.05:
+            self.load(lora_id)
+        elif action < 0.07:
+            self.ids.pop(lora_id, None)
+        elif action < 0.08 and lora_id in self.ids:
+            wanted = self.pinned | {self.ids[lora_id]}
+            if all(fits(mix, wanted) for mix in [((self.ids[lora_id], 1),), *mixes]):
+                self.pinned = wanted
+        self.pinned &= {*self.ids.values()}
+        residency.pin(self.pinned)
+        for adapter in {*self.made} - {*self.ids.values(), *(a for mix in mixes for a, _ in mix)}:
+            residency.drop(adapter)
+
+
+def fits(mix, pinned):
+    try:
+        check_fits(mix, "", LIMITS, pinned)
+    except AdapterError:
+        return False
+    return True
+
+
+def at_once(adapter):
+    future = Future()
+    future.set_result(None)
+    return future
+
+
+def random_sequence(rng, adapters):
+    count = min(rng.choice([0, 1, 1, 2]), len(adapters))
+    mix = tuple((a, rng.choice([1.0, 0.5])) for a in rng.sample(adapters, count))
     prompt = [1] * rng.randrange(20) + [rng.randrange(5) for _ in range(rng.randint(1, 10))]
     params = SamplingParams(
         max_tokens=rng.randint(1, 20),
@@ -84,7 +146,7 @@ def assert_answered(sequence):
     tokens = list(sequence.tokens[: sequence.known])
     for position in range(sequence.prompt_length, len(tokens)):
         assert tokens[position] == next_token(tokens[:position], keys)
-    if sequence.finish_reason != "abort":
+    if sequence.finish_reason not in ("abort", "error"):
         assert len(tokens) == sequence.max_length or tokens[-1] == 0
         if sequence.params.prompt_logprobs is not None:
             assert sequence.prompt_logprobs == tokens[1 : sequence.prompt_length]
@@ -93,18 +155,25 @@ def assert_answered(sequence):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_traffic_is_answered_and_leaves_everything_free(seed):
     rng, device = random.Random(seed), Device()
-    scheduler = Scheduler(LIMITS, prefix_caching=seed % 4 > 0)
+    host = Host(rng)
+    for lora_id in range(6):
+        host.load(lora_id)
+    scheduler = Scheduler(LIMITS, host.fetch, prefix_caching=seed % 4 > 0)
     sequences, previous = [], None
     for step in range(5000):
         if step < 400 and rng.random() < 0.3:
-            sequences.append(random_sequence(rng))
-            scheduler.add(sequences[-1])
+            sequence = random_sequence(rng, list(host.ids.values()))
+            if fits(sequence.mix, host.pinned):
+                sequences.append(sequence)
+                scheduler.add(sequence)
         unfinished = [sequence for sequence in sequences if sequence.finish_reason is None]
+        host.tick(scheduler.residency, [sequence.mix for sequence in unfinished], step < 400)
         if unfinished and rng.random() < 0.03:
             scheduler.finish(rng.choice(unfinished), "abort")
         if step >= 400 and not unfinished:
             break
         plan = scheduler.schedule()
+        scheduler.end_failed()
         result = plan and device.run(plan)
         if previous:
             scheduler.commit(previous)
@@ -115,11 +184,47 @@ def test_random_traffic_is_answered_and_leaves_everything_free(seed):
     assert scheduler.preemptions > 0
     assert any(sequence.reused for sequence in sequences) == (seed % 4 > 0)
     assert scheduler.pages.available == LIMITS.pages
+    host.ids.clear()
+    host.tick(scheduler.residency, [], is_busy=False)
+    assert scheduler.residency.used == 0
     assert scheduler.residency.acquire(((Adapter(b"whole", LIMITS.pool_size, 7, None), 1.0),))
 
 
 def test_rows_are_ordered_by_adapter():
-    scheduler = Scheduler(LIMITS)
+    scheduler = Scheduler(LIMITS, at_once)
     for index in (0, 1, 0, 1):
         scheduler.add(Sequence([index], SamplingParams(), ((ADAPTERS[index], 1.0),), max_length=9))
     assert [span.tiles for span in scheduler.schedule().spans] == [(0, 1), (0, 1), (1, 3), (1, 3)]
+
+
+def run_step(scheduler):
+    plan = scheduler.schedule()
+    if plan:
+        scheduler.commit(Result([1] * len(plan.samples)))
+    return plan
+
+
+def add(scheduler, adapter, tokens):
+    params = SamplingParams(max_tokens=tokens)
+    sequence = Sequence([1], params, ((adapter, 1.0),), max_length=40)
+    scheduler.add(sequence)
+    return sequence
+
+
+def test_requests_for_a_held_adapter_overtake_but_cannot_starve_another():
+    scheduler = Scheduler(dataclasses.replace(LIMITS, step_adapters=1), at_once)
+    _, blocked, _ = (add(scheduler, ADAPTERS[index], 5) for index in (0, 1, 0))
+    assert len(run_step(scheduler).spans) == 2
+    for _ in range(12):
+        add(scheduler, ADAPTERS[0], 5)
+        run_step(scheduler)
+    assert blocked.finish_reason == "length"
+
+
+def test_an_upload_runs_beside_a_step_that_does_not_need_it():
+    scheduler = Scheduler(LIMITS, at_once)
+    add(scheduler, ADAPTERS[0], 9)
+    plans = [run_step(scheduler)]
+    add(scheduler, ADAPTERS[1], 9)
+    plans += [run_step(scheduler), run_step(scheduler)]
+    assert [(len(plan.uploads), len(plan.adapters)) for plan in plans] == [(1, 1), (1, 1), (0, 2)]

@@ -1,0 +1,45 @@
+"""`compiled-lora verify`: is an adapter really applied?"""
+
+import argparse
+import re
+import sys
+from collections import Counter
+from typing import Any
+
+from ..request import LoRARequest
+from .engine_flags import add_engine_flags, engine_settings
+
+
+def register(commands: Any) -> None:
+    text = "Compare an adapter's output with PEFT's and with the base model's."
+    ending = " Exits with 1 on a mismatch, or if the adapter has no effect."
+    parser = commands.add_parser("verify", help=text, description=text + ending)
+    parser.set_defaults(run=run)
+    add_engine_flags(parser)
+    parser.add_argument("adapter", metavar="ADAPTER", help="A folder or a Hub id.")
+    parser.add_argument("--prompt", metavar="TEXT", help="The text to compare on.")
+    parser.add_argument("--all-tensors", action="store_true", help="List each, not each kind.")
+
+
+def run(options: argparse.Namespace) -> None:
+    from ..verification import verify
+
+    lora = LoRARequest("adapter", 1, options.adapter)
+    verdict = verify(options.model, engine_settings(options), lora, options.prompt)
+    print("It holds", "; ".join(verdict.holds), "\n")
+    lines = [f"{key} -> {place}" for key, place in sorted(verdict.placed.items())]
+    if not options.all_tensors:
+        lines = [re.sub(r"\.\d+(?=\.)", ".*", line) for line in lines]
+    for line, count in Counter(lines).items():
+        print(f"{count:6} {line}")
+    print("\nLargest difference in a log-probability:")
+    print(f"  from PEFT in float32   {verdict.from_peft:.2e} (at most {verdict.allowed:.2e})")
+    print(f"  from the base model    {verdict.from_base:.2e}\n")
+    if not verdict.matches:
+        print("MISMATCH: the output differs from PEFT's.")
+    elif not verdict.has_effect:
+        print("NO EFFECT: the output is the base model's. Was it saved before it was trained?")
+    else:
+        print("OK: the adapter is applied, with PEFT's numbers.")
+        return
+    sys.exit(1)

@@ -1,0 +1,108 @@
+"""A mixture of experts: routing, and the experts' linears with their LoRA.
+
+A token that chooses k experts makes k pairs, and pair p belongs to token p // k.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import lora_reference as reference
+from .layout import TILE_RANK, LoRA, Routes
+
+
+@torch.library.custom_op("compiled_lora::top_k", mutates_args=())
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`torch.topk` over the rows of [T, E], in one small kernel. Mutates nothing."""
+    if scores.is_cuda:
+        from .kernels import routing
+
+        return routing.top_k(scores.contiguous(), k)
+    values, indices = scores.contiguous().topk(k)
+    return values, indices
+
+
+@torch.library.custom_op("compiled_lora::expert_routes", mutates_args=())
+def expert_routes(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Expert e's pairs are order[offsets[e] : offsets[e + 1]], in rising order.
+
+    choices is int64 [T, k], each in [0, experts). Returns order, int32 [T k], and offsets,
+    int32 [experts + 1]. Mutates nothing.
+    """
+    flat = choices.flatten().contiguous()
+    if choices.is_cuda:
+        from .kernels import routing
+
+        return routing.routes(flat, experts)
+    ranked, order = flat.sort(stable=True)
+    return order.int(), torch.searchsorted(ranked, torch.arange(experts + 1), out_int32=True)
+
+
+@torch.library.custom_op("compiled_lora::expert_linear", mutates_args=())
+def expert_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    order: Tensor,
+    offsets: Tensor,
+    tiles: Sequence[Tensor],
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    spans: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> Tensor:
+    """out[p] = x[p] weight[e]^T + bias[e] for pair p's expert e, with LoRA as in `ops.lora`.
+
+    x is [T k, K], or [T, K] if a token's pairs share its row. weight is [E, N, K] and bias [E, N],
+    contiguous; out is [T k, N], and spans has a row for each token. `tiles` divides the N columns
+    into equal slices. A tile or vector lies in the pool once for each expert, end to end.
+    Mutates nothing.
+    """
+    lora, routes = LoRA.if_active(tiles, a, b, spans, scales), Routes(order, offsets)
+    if not weight.is_contiguous():
+        raise ValueError("expert_linear takes a contiguous weight")
+    if x.is_cuda:
+        from .kernels import experts as kernels
+
+        return kernels.expert_linear(x.contiguous(), weight, bias, routes, lora)
+    out = x.new_empty(len(order), weight.shape[1])
+    for expert, pairs in enumerate(order.long().split(offsets.diff().tolist())):
+        if len(pairs):
+            rows = x[pairs // (len(order) // len(x))]
+            y = torch.nn.functional.linear(
+                rows, weight[expert], None if bias is None else bias[expert]
+            )
+            if lora:
+                _adapt(y, rows, lora, expert, pairs // (len(order) // len(lora.spans)))
+            out[pairs] = y
+    return out
+
+
+def _adapt(y: Tensor, x: Tensor, lora: LoRA, expert: int, tokens: Tensor) -> None:
+    uses = reference.tile_uses(lora.spans[tokens], lora.scales)
+    h = x.new_empty(len(x), lora.width)
+    for part, table in zip(y.chunk(len(lora.tiles), dim=1), lora.tiles, strict=True):
+        inputs, outputs = x.shape[1], part.shape[1]
+        sizes = torch.tensor([TILE_RANK * inputs, TILE_RANK * outputs, outputs, outputs])
+        starts = table[: len(lora.scales)]
+        starts = torch.where(starts < 0, -1, starts + expert * sizes[: table.shape[1]])
+        reference.shrink_into(h, x, lora.a, starts, uses)
+        reference.expand_into(part, h, lora.b, starts, uses)
+
+
+@top_k.register_fake
+def _(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    shape = (scores.shape[0], k)
+    return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
+
+
+@expert_routes.register_fake
+def _(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    order = choices.new_empty(choices.numel(), dtype=torch.int32)
+    return order, order.new_empty(experts + 1)
+
+
+@expert_linear.register_fake
+def _(x: Tensor, weight: Tensor, bias: object, order: Tensor, *_: object, **__: object) -> Tensor:
+    return x.new_empty(order.shape[0], weight.shape[1])

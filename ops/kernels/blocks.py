@@ -1,0 +1,142 @@
+"""What the GEMM kernels share: finding a block's rows and tiles, and adding LoRA to its result."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def pick(index: tl.tensor, options: tl.tuple) -> tl.tensor:
+    """options[index], for one of three options chosen at run time."""
+    return tl.where(index == 0, options[0], tl.where(index == 1, options[1], options[2]))
+
+
+@triton.jit
+def expert_rows(
+    block: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:
+    """Each expert's rows start a new block. Returns a block's rows, which exist, and its expert.
+
+    Past the last block, the expert is EXPERTS or more.
+    """
+    e = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    starts, stops = tl.load(offsets + e, e < EXPERTS, 0), tl.load(offsets + e + 1, e < EXPERTS, 0)
+    blocks = tl.cdiv(stops - starts, BLOCK_M)
+    ends = tl.cumsum(blocks, 0)
+    expert = tl.sum((ends <= block).to(tl.int32))
+    start = tl.sum(tl.where(e == expert, starts + (block - ends + blocks) * BLOCK_M, 0))
+    at = start + tl.arange(0, BLOCK_M)
+    exists = at < tl.sum(tl.where(e == expert, stops, 0))
+    return tl.load(order + at, exists, 0), exists, expert
+
+
+@triton.jit
+def load_spans(
+    spans: tl.tensor, m: tl.tensor, exists: tl.tensor, capacity: tl.tensor, width: tl.tensor
+) -> tl.tuple:
+    """Each row's first and last tile, cut to what the tile table and h can hold."""
+    first = tl.maximum(tl.load(spans + 2 * m, exists, 0), 0)
+    last = tl.load(spans + 2 * m + 1, exists, 0)
+    return first, tl.minimum(tl.minimum(last, capacity), first + width // 16)
+
+
+@triton.jit
+def span_union(first: tl.tensor, last: tl.tensor, capacity: tl.tensor) -> tl.tuple:
+    """The smallest range of tiles that covers every row's span."""
+    used = first < last
+    return tl.min(tl.where(used, first, capacity)), tl.max(tl.where(used, last, 0))
+
+
+@triton.jit
+def zeros(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """An accumulator. Tensor cores want a tall first operand, so few rows are kept TRANSPOSED."""
+    if TRANSPOSED:
+        total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    else:
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    return total
+
+
+@triton.jit
+def accumulate(
+    total: tl.tensor, rows: tl.tensor, columns: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """total + rows columns^T."""
+    if TRANSPOSED:
+        total = tl.dot(columns, rows.T, total, input_precision="ieee")
+    else:
+        total = tl.dot(rows, columns.T, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def add_bias(
+    total: tl.tensor, bias: tl.tensor, present: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    values = tl.load(bias, present, 0.0).to(tl.float32)
+    return total + (values[:, None] if TRANSPOSED else values[None, :])
+
+
+@triton.jit
+def add_lora(
+    total: tl.tensor,
+    h_rows: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    n: tl.tensor,
+    present: tl.tensor,
+    table: tl.tensor,
+    shared: tl.tuple,
+    BLOCK_R: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    VECTORS: tl.constexpr,
+    SPARSE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> tl.tensor:
+    """Expand into the accumulator, as further steps along K; then apply the tiles' vectors.
+
+    `n` is the block's rows of B, of which `present` exist. SPARSE says that the block's rows may
+    use few of the tiles between their first and last.
+    """
+    b, scales, capacity, table_stride, b_stride = shared
+    begin, end = span_union(first, last, capacity)
+    r = tl.arange(0, BLOCK_R)
+    h_rows = (h_rows - first * 16)[:, None]
+    b_rows = b + n[:, None].to(tl.int64) * b_stride
+    marks = tl.full((BLOCK_R,), -1, tl.int64)
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+    for step in range(begin, end, BLOCK_R // 16):
+        tile = step + r // 16
+        start = tl.load(table + tile * table_stride + 1, tile < end, -1)
+        if VECTORS:
+            marks = tl.maximum(
+                marks, tl.load(table + tile * table_stride + 2 + r % 2, tile < end, -1)
+            )
+        owns = (first[:, None] <= tile[None, :]) & (tile[None, :] < last[:, None])
+        live = start >= 0
+        if SPARSE:
+            live &= tl.max(owns.to(tl.int32), 0) > 0
+        live = tl.max_constancy(live, 16)[None, :]
+        ranks = tl.max_contiguous(tl.multiple_of(start + r % 16, 16), 16)
+        h_block = tl.load(h_rows + (step * 16 + r)[None, :], live & owns, 0.0)
+        b_block = tl.load(b_rows + ranks[None, :], live & present[:, None], 0.0)
+        total = accumulate(total, h_block, b_block, TRANSPOSED)
+
+    if VECTORS:
+        # Plain adapters have no vectors, and pay for no turn of this loop.
+        for own in range(begin, tl.where(tl.max(marks) >= 0, end, begin)):
+            gain_at = tl.load(table + own * table_stride + 2)
+            bias_at = tl.load(table + own * table_stride + 3)
+            scale = tl.load(scales + own)
+            gain = scale * tl.load(b + gain_at + n, present & (gain_at >= 0), 0.0).to(tl.float32)
+            bias = scale * tl.load(b + bias_at + n, present & (bias_at >= 0), 0.0).to(tl.float32)
+            uses = (first <= own) & (own < last)
+            if TRANSPOSED:
+                total = tl.where(uses[None, :], total * (1 + gain)[:, None] + bias[:, None], total)
+            else:
+                total = tl.where(uses[:, None], total * (1 + gain)[None, :] + bias[None, :], total)
+    return total

@@ -1,0 +1,82 @@
+"""From a router's scores to each expert's rows, without the host and without atomics."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import gpu as gpus
+
+_BLOCK = 1024
+
+
+@triton.jit
+def top_k_kernel(
+    values: tl.tensor,
+    indices: tl.tensor,
+    scores: tl.tensor,
+    EXPERTS: tl.constexpr,
+    K: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One warp takes a row. Of equal scores, the first wins."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+    row, e = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    score = tl.load(scores + row * EXPERTS + e, e < EXPERTS)
+    # NaN counts as largest, as in torch, so even a padding row names experts that exist.
+    key = tl.where(score == score, score.to(tl.float32), float("inf"))
+    free, place = e < EXPERTS, tl.zeros_like(e)
+    for rank in range(K):
+        best = tl.max(tl.where(free, key, float("-inf")))
+        chosen = e == tl.min(tl.where(free & (key == best), e, EXPERTS))
+        free, place = free & ~chosen, tl.where(chosen, rank, place)
+    taken = (e < EXPERTS) & ~free
+    tl.store(values + row * K + place, score, taken)
+    tl.store(indices + row * K + place, e.to(tl.int64), taken)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def routes_kernel(
+    order: tl.tensor,
+    offsets: tl.tensor,
+    choices: tl.tensor,
+    pairs: tl.tensor,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A stable counting sort: a program counts the pairs before its expert's, then lists those."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+    expert, experts, i = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    before = tl.zeros((BLOCK,), tl.int32)
+    for done in range(0, pairs, BLOCK):
+        choice = tl.load(choices + done + i, i < pairs - done, experts).to(tl.int32)
+        before += (choice < expert).to(tl.int32)
+    at = tl.sum(before)
+    tl.store(offsets + expert, at)
+    for done in range(0, pairs, BLOCK):
+        choice = tl.load(choices + done + i, i < pairs - done, experts).to(tl.int32)
+        own = (choice == expert).to(tl.int32)
+        tl.store(order + at + tl.cumsum(own, 0) - 1, done + i, own > 0)
+        at += tl.sum(own)
+    tl.store(offsets + experts, at, expert == experts - 1)
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    rows, experts = scores.shape
+    values, indices = scores.new_empty(rows, k), scores.new_empty(rows, k, dtype=torch.int64)
+    gpu = gpus.describe(scores.device)
+    gpus.launch(
+        top_k_kernel, (rows,), gpu, values, indices, scores, EXPERTS=experts, K=k, num_warps=1
+    )
+    return values, indices
+
+
+def routes(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    order, offsets = (choices.new_empty(n, dtype=torch.int32) for n in (len(choices), experts + 1))
+    gpu = gpus.describe(choices.device)
+    gpus.launch(routes_kernel, (experts,), gpu, order, offsets, choices, len(order), BLOCK=_BLOCK)
+    return order, offsets

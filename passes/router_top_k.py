@@ -1,0 +1,28 @@
+"""A router's topk  ->  top_k
+
+torch's is made for long rows: it launches a radix select and then a sort.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from .linears import aten, value
+from .outcome import Outcome
+from .routers import routing_nodes
+
+
+def router_top_k(graph: fx.Graph) -> Outcome:
+    outcome = Outcome()
+    for node in routing_nodes(graph):
+        if node.target is not aten.topk.default:
+            continue
+        args: Any = node.args
+        scores, k, dim, largest = (args + (-1, True)[len(args) - 2 :])[:4]
+        if node.kwargs or value(scores).dim() != 2 or dim not in (-1, 1) or not largest:
+            outcome.miss(node, None, "it does not take the largest of each row of a matrix")
+        else:
+            node.target, node.args = torch.ops.compiled_lora.top_k.default, (scores, k)
+            outcome.rewrites += 1
+    return outcome

@@ -1,0 +1,179 @@
+"""Loading, reloading, pinning and removing adapters, and the tiers that hold them."""
+
+import shutil
+import threading
+
+import pytest
+import torch
+
+from compiled_lora import AdapterError, LoRARequest, SamplingParams
+from compiled_lora.adapters import files
+from tests.devices import DEVICES
+from tests.models import WEIGHTS, edit_config, generate, ours, random_prompt, scored
+
+GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=2)
+SMALL = {"gpu_memory_utilization": 0.03}
+
+
+def held(engine):
+    """Bytes in host memory, and elements of the device pool."""
+    return engine._catalog.tiers.host_bytes, engine._scheduler.residency.used
+
+
+def drain(engine):
+    finished = {}
+    while engine.has_unfinished_requests():
+        finished |= {output.request_id: output for output in engine.step() if output.finished}
+    return finished
+
+
+def assert_answered_by(oracle, output, lora):
+    torch.testing.assert_close(ours(output), oracle.for_output(output, lora), atol=2e-3, rtol=0)
+
+
+def variants(lora, folder, count):
+    """Adapters that share a file of weights, and differ in alpha."""
+    for index in range(count):
+        (own := folder / f"variant{index}").mkdir()
+        (own / WEIGHTS).symlink_to(lora.lora_path / WEIGHTS)
+        shutil.copy(lora.lora_path / "adapter_config.json", own)
+        edit_config(own, lora_alpha=8 + index / 8)
+        yield LoRARequest(own.name, 100 + index, own)
+
+
+def test_add_list_and_remove(llama, eager):
+    engine, (first, second, *_) = eager().llm_engine, llama.loras
+    assert [engine.add_lora(lora) for lora in (first, second, first)] == [True, True, False]
+    assert engine.list_loras() == {1, 2}
+    assert [engine.remove_lora(1), engine.remove_lora(1)] == [True, False]
+    assert engine.list_loras() == {2}
+    with pytest.raises(ValueError, match="no adapter has the id 1"):
+        engine.pin_lora(1)
+    with pytest.raises(ValueError, match="lora_int_id 5 is given to both"):
+        generate(eager(), [LoRARequest("a", 5, "one"), LoRARequest("b", 5, "other")], [1, 1])
+
+
+def test_a_reload_changes_new_requests_only_and_shares_no_cache(llama, eager, adapter_copy):
+    llm, prompt, (old, new, *_) = eager(), random_prompt(140), llama.loras
+    engine, lora = llm.llm_engine, LoRARequest("a", 9, adapter_copy)
+    engine.add_request("in flight", prompt, scored(30), lora_request=lora)
+    for _ in range(4):
+        engine.step()
+    shutil.copytree(new.lora_path, adapter_copy, dirs_exist_ok=True)
+    engine.add_request("files changed", prompt, GREEDY, lora_request=lora)
+    assert engine.add_lora(LoRARequest("a", 9, adapter_copy, load_inplace=True))
+    engine.add_request("reloaded", prompt, GREEDY, lora_request=lora)
+    (adapter_copy / WEIGHTS).write_bytes(b"")
+    with pytest.raises(AdapterError, match="empty"):
+        engine.add_lora(LoRARequest("a", 9, adapter_copy, load_inplace=True))
+    outputs = drain(engine)
+    (outputs["after a failed reload"],) = llm.generate(prompt, GREEDY, lora_request=lora)
+    for name, weights, cached in [
+        ("in flight", old, 0),
+        ("files changed", old, 128),
+        ("reloaded", new, 0),
+        ("after a failed reload", new, 128),
+    ]:
+        assert_answered_by(llama.oracle, outputs[name], weights)
+        assert outputs[name].num_cached_tokens == cached
+    host, device = held(engine)
+    assert host == 4 * device == 4 * engine._catalog.registry.get(9).lease.adapter.size
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("aborted", [False, True])
+def test_memory_is_freed_when_the_last_request_ends(llama, eager, aborted, device):
+    engine = eager(device=device, **SMALL).llm_engine
+    params = SamplingParams(n=3, max_tokens=9, ignore_eos=True)
+    engine.add_request("r", random_prompt(5), params, lora_request=llama.loras[0])
+    engine.step()
+    assert engine.remove_lora(1)
+    assert all(held(engine))
+    if aborted:
+        engine.abort_request("r")
+    else:
+        assert [len(answer.token_ids) for answer in drain(engine)["r"].outputs] == [9] * 3
+    assert held(engine) == (0, 0)
+
+
+def test_a_pinned_adapter_is_never_evicted(llama, eager, tmp_path):
+    llm = eager(max_loras=2, max_lora_rank=8, max_cpu_loras=2)
+    engine, (pinned, second, *others) = llm.llm_engine, variants(llama.loras[0], tmp_path, 6)
+    engine.add_lora(pinned)
+    assert engine.pin_lora(pinned.lora_int_id)
+    adapter = engine._catalog.registry.get(pinned.lora_int_id).lease.adapter
+    place = engine._scheduler.residency.placement(adapter)
+    for output in generate(llm, [*others, pinned], [120, 9, 30, 7, 11]):
+        llama.oracle.assert_matches(output)
+    generate(llm, others, [3] * 4)
+    assert engine._scheduler.residency.placement(adapter) == place
+    assert adapter in engine._catalog.tiers._host
+
+    engine.add_lora(second)
+    engine.add_request("r", random_prompt(3), GREEDY, lora_request=others[0])
+    with pytest.raises(AdapterError, match="in use"):
+        engine.pin_lora(second.lora_int_id)
+    drain(engine)
+    engine.pin_lora(second.lora_int_id)
+    with pytest.raises(AdapterError, match="remove a pinned adapter"):
+        generate(llm, others, [3])
+    engine.remove_lora(pinned.lora_int_id)
+    llama.oracle.assert_matches(*generate(llm, others, [3]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("disk_bytes", [None, 0], ids=["from the spill file", "from its files"])
+def test_evicted_adapters_come_back(llama, eager, tmp_path, disk_bytes, device):
+    sizes = {"max_loras": 3, "max_lora_rank": 8, "max_cpu_loras": 2, "lora_disk_bytes": disk_bytes}
+    llm, loras = eager(device=device, **sizes, **SMALL), list(variants(llama.loras[0], tmp_path, 9))
+    params = [scored(2 + i % 7) for i in range(18)]
+    for output in generate(llm, loras, range(5, 95, 5), params):
+        llama.oracle.assert_matches(output)
+    assert (llm.llm_engine._catalog.tiers.disk.used > 0) == (disk_bytes is None)
+
+
+@pytest.mark.parametrize("disk_bytes", [None, 0])
+def test_changed_files_are_never_served_under_a_known_id(llama, eager, adapter_copy, disk_bytes):
+    llm = eager(max_cpu_loras=1, lora_disk_bytes=disk_bytes)
+    lora = LoRARequest("a", 9, adapter_copy)
+    llm.llm_engine.add_lora(lora)
+    llm.llm_engine.add_lora(llama.loras[1])
+    edit_config(adapter_copy, lora_alpha=1)
+    changed, other = generate(llm, [lora, llama.loras[1]], [9, 9])
+    llama.oracle.assert_matches(other)
+    if disk_bytes is None:
+        assert_answered_by(llama.oracle, changed, llama.loras[0])
+    else:
+        assert changed.outputs[0].finish_reason == "error"
+        assert "files have changed" in changed.outputs[0].stop_reason
+
+
+def test_two_thousand_adapters_stay_within_their_budgets(llama, eager, tmp_path):
+    budgets = {"lora_host_memory_bytes": 400_000, "lora_disk_bytes": 2_000_000}
+    llm = eager(max_loras=8, max_lora_rank=1, **budgets)
+    loras, tiers = list(variants(llama.loras[2], tmp_path, 2000)), llm.llm_engine._catalog.tiers
+    outputs = generate(llm, loras, [4] * 2000, scored(1))
+    assert len(llm.llm_engine.list_loras()) == 2000
+    assert 300_000 < tiers.host_bytes <= 400_000
+    assert 1_900_000 < tiers.disk.used <= 2_000_000
+    for output in outputs[::333]:
+        assert_answered_by(llama.oracle, output, output.lora_request)
+
+
+@pytest.mark.parametrize("evicted", [False, True])
+def test_a_slow_read_stalls_nobody_else(llama, eager, monkeypatch, evicted):
+    engine, (slow, quick, *_) = eager(max_cpu_loras=1, lora_disk_bytes=0).llm_engine, llama.loras
+    for lora in [slow] * evicted + [quick]:
+        engine.add_lora(lora)
+    may_read, read = threading.Event(), files.read_tensors
+    monkeypatch.setattr(files, "read_tensors", lambda path: may_read.wait(60) and read(path))
+    loader = threading.Thread(target=engine.add_lora, args=[slow])
+    loader.start()
+    if evicted:
+        engine.add_request("slow", random_prompt(5), GREEDY, lora_request=slow)
+    engine.add_request("quick", random_prompt(5), GREEDY, lora_request=quick)
+    assert [o.request_id for _ in range(6) for o in engine.step() if o.finished] == ["quick"]
+    may_read.set()
+    loader.join()
+    assert engine.list_loras() == {1, 2}
+    assert list(drain(engine)) == ["slow"] * evicted

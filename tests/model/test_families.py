@@ -1,0 +1,78 @@
+"""Each family against transformers and PEFT, with prompts longer than any window."""
+
+import pytest
+import torch
+import transformers
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from compiled_lora import LLM, LoRARequest
+from compiled_lora.compiler import internals
+from tests.conftest import CPU
+from tests.models import FAMILIES, TINY, Oracle, generate, make_adapter
+
+THROUGH_INDUCTOR = ["gpt2", "gpt_oss", "qwen3_moe"]
+MIXTURES = ["mixtral", "qwen3_moe", "granitemoe", "olmoe", "gpt_oss", "phimoe", "qwen2_moe"]
+
+
+def assert_all_match(setup, llm):
+    loras = [*setup.loras, None]
+    for output in generate(llm, loras, [130, 47, 66, 25, 30, 1, 2]):
+        setup.oracle.assert_matches(output)
+    setup.oracle.assert_matches(*generate(llm, loras[-2:], [1]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_eager(tiny, family):
+    assert_all_match(tiny(family), tiny(family).engine())
+
+
+@pytest.fixture
+def without_inductor(monkeypatch, tmp_path):
+    """Pieces are traced, split and rewritten by our passes, and then run as FX graphs."""
+    modules = []
+
+    def compile_piece(piece, inputs, settings):
+        functional = torch.func.functionalize(piece)
+        modules.append(make_fx(functional, select_decomp_table(), "symbolic")(*inputs))
+        settings["post_grad_custom_pre_pass"](modules[-1].graph)
+        modules[-1].recompile()
+        return bytes([len(modules) - 1])
+
+    monkeypatch.setattr(internals, "compile_piece", compile_piece)
+    monkeypatch.setattr(internals, "load_piece", lambda data: modules[data[0]])
+    monkeypatch.setenv("COMPILED_LORA_CACHE_DIR", str(tmp_path))
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in THROUGH_INDUCTOR])
+def test_traced_split_and_rewritten(tiny, family, without_inductor):
+    llm = LLM(tiny(family).model, kv_cache_memory_bytes=2**21, **CPU)  # these graphs copy it
+    assert llm.compile_stats.fusions["fuse_expand"] > 0
+    assert (llm.compile_stats.fusions["gate_gemm"] > 0) == (family in MIXTURES)
+    assert_all_match(tiny(family), llm)
+
+
+@pytest.mark.parametrize("family", THROUGH_INDUCTOR)
+def test_compiled(tiny, family):
+    llm = tiny(family).engine(compile=True)
+    assert_all_match(tiny(family), llm)
+    if family in MIXTURES:
+        # Layers share their pieces: one between two attentions, and one after the last.
+        assert llm.compile_stats.fusions["gate_gemm"] == 2
+        assert llm.compile_stats.fusions["router_top_k"] == 2
+
+
+@pytest.mark.parametrize(("kind", "text"), [("gemma3", "gemma3_text"), ("llava", "llama")])
+def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path, kind, text):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config={"model_type": text, **TINY, **FAMILIES[text]}, vision_config=vision
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    whole.save_pretrained(tmp_path / "model")
+    modules = r".*language_model.*\.(q|down)_proj"
+    lora = LoRARequest("a", 1, make_adapter(whole, tmp_path / "a", target_modules=modules))
+    llm = LLM(tmp_path / "model", compile=False, **CPU)
+    for output in generate(llm, [lora, None], [40, 30]):
+        Oracle(whole).assert_matches(output)

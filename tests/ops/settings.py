@@ -1,0 +1,71 @@
+"""Launches every kernel, with each setting in a card's tables, on ragged problems."""
+
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from compiled_lora.ops.kernels import attention, experts, lora, routing, tuning
+from compiled_lora.ops.kernels.linear import launch_linear
+from compiled_lora.ops.kernels.shrink import shrink
+from tests.ops.cases import attention_case, experts_case, linear_case
+
+SPLIT = tuning.ShrinkConfig(split_k=256)
+
+
+def distinct(card, dtype, op):
+    """Rows that between them hold each setting of a table."""
+    rows, seen = [], set()
+    for row in (*tuning.table(card, dtype, op), *tuning.UNTUNED[op]):
+        if not seen >= (settings := {(0, row.plain), (1, row.adapted), row.shrink}):
+            rows.append(row)
+            seen |= settings
+    return rows
+
+
+def launch_each_setting(card, dtype, device, tokens=37):
+    """Returns (actual, expected) pairs. With tensors on the CPU, it can only build the kernels."""
+    options, results = {"dtype": dtype, "device": device}, []
+    # A build for plain linears differs by one branch, so only a real card makes those too.
+    variants = (True, False) if device == "cuda" else (True,)
+
+    case = linear_case(tokens, 4112, (400, 400, 208), ordered=False, **options)
+    x, weights, biases = case.arguments[:3]
+    plain = [
+        F.linear(x.double(), w.double(), b.double()) for w, b in zip(weights, biases, strict=True)
+    ]
+    for op, count in (("linear", 3), ("gate", 1), ("swiglu", 2)):
+        arguments, own = (
+            (x, weights[:count], biases[:count]),
+            case.lora._replace(tiles=case.tiles[:count]),
+        )
+        for row, adapted in ((r, a) for r in distinct(card, dtype, op) for a in variants):
+            expected = (case.expected if adapted else plain)[:count]
+            with mock.patch.object(lora, "_choose", return_value=row):
+                if device == "cpu" and not row.adapted.fused:  # its side stream needs a card
+                    tiles = lora.with_buffer(own, x.new_empty(count, tokens, own.width))
+                    shrink(card, row.shrink, x, tiles)
+                    launch_linear(card, row.adapted, [y.to(dtype) for y in expected], tiles=tiles)
+                elif op == "swiglu":
+                    y = lora.swiglu(*arguments, own if adapted else None)
+                    results.append((y, F.silu(expected[0]) * expected[1]))
+                else:
+                    out_dtype = torch.float32 if op == "gate" else None
+                    ys = lora.linear(*arguments, own if adapted else None, op, out_dtype)
+                    results += zip(ys, expected, strict=True)
+    shrink(card, SPLIT, x, lora.with_buffer(case.lora, x.new_empty(3, tokens, case.lora.width)))
+    lora.activate_in_place(card, plain[0].to(dtype), plain[1].to(dtype))
+
+    case = experts_case(tokens, inputs=272, outputs=(144, 144), **options)
+    for row in distinct(card, dtype, "experts"):
+        with mock.patch.object(tuning, "table", return_value=[row]):
+            results.append((experts.expert_linear(*case.for_kernels()), case.expected))
+    routing.top_k(torch.randn(tokens, 11, **options), 3)
+    routing.routes(torch.randint(11, (1500,), device=device), 11)
+
+    for requests, features in (
+        ([(700, 1)], {}),
+        ([(0, 131), (64, 1)], {"softcap": 9.0, "sinks": True}),
+    ):
+        attention.attend(*attention_case(requests, 8, 2, 128, **features, **options).for_kernels())
+    return results

@@ -1,0 +1,108 @@
+"""Single ops at the sizes that decoders have, timed under a given kernel setting."""
+
+import contextlib
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from compiled_lora.ops.experts import expert_linear, expert_routes
+from compiled_lora.ops.gate import gate_gemm
+from compiled_lora.ops.kernels import lora, tuning
+from compiled_lora.ops.kernels.tuning import Op, Tuning
+from compiled_lora.ops.layout import TILE_RANK
+from compiled_lora.ops.lora import fused_linear, fused_swiglu
+
+CALLS = 8
+EXPERTS, CHOSEN = 128, 8
+
+
+def random(*shape: int) -> Tensor:
+    return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(std=0.02)
+
+
+class Problem:
+    """Each call has weights of its own, so that nothing stays in the L2 cache."""
+
+    def __init__(
+        self, op: Op, tokens: int, inputs: int, outputs: Sequence[int], tiles: Sequence[int]
+    ) -> None:
+        """`tiles` is each adapter's count. Rows are ordered by adapter, as the engine has them."""
+        self.op, experts = op, EXPERTS if op == "experts" else 1
+        sizes = [experts * TILE_RANK * n for size in outputs for n in (inputs, size)] * sum(tiles)
+        starts = torch.tensor([0, *itertools.accumulate(sizes)][:-1]).view(sum(tiles), -1, 2)
+        table = torch.cat([starts, torch.full_like(starts, -1)], 2).cuda()
+        ends = torch.tensor([0, *itertools.accumulate(tiles)], dtype=torch.int32)
+        owner = torch.arange(tokens) * len(tiles) // tokens
+        self._spans = torch.stack([ends[owner], ends[owner + 1]], 1).cuda()
+        self._tiles, self._scales = list(table.unbind(1)), torch.ones(sum(tiles), device="cuda")
+        self._pools = [random(sum(sizes) // TILE_RANK, TILE_RANK) for _ in range(CALLS)]
+        self._weights: list[Any]
+        if op == "experts":
+            # Calls differ in their routes instead. Only the first linear's pairs share rows.
+            self._x = random(tokens if len(outputs) == 2 else tokens * CHOSEN, inputs) * 50
+            weight = random(experts, sum(outputs), inputs)
+            choices = torch.rand(CALLS, tokens, experts, device="cuda").topk(CHOSEN).indices
+            self._weights = [(weight, None, *expert_routes(own, experts)) for own in choices]
+        else:
+            self._x = random(tokens, inputs) * 50
+            self._weights = [[random(size, inputs) for size in outputs] for _ in range(CALLS)]
+        self._expected: dict[bool, Tensor] = {}
+
+    def run(self, settings: Tuning, adapted: bool, call: int = 0) -> Sequence[Tensor]:
+        # In a model, a plain kernel stands between two linears and keeps them from overlapping.
+        self._x[0, :8].mul_(1)
+        x, weights, pool = self._x, self._weights[call], self._pools[call]
+        shared = (self._tiles, pool, pool, self._spans, self._scales[: None if adapted else 0])
+        with self._using(settings):
+            match self.op:
+                case "linear":
+                    return fused_linear(x, weights, [], *shared)
+                case "swiglu":
+                    return [fused_swiglu(x, weights, [], *shared)]
+                case "gate":
+                    return [gate_gemm(x, weights[0], None, torch.float32, *shared)]
+                case "experts":
+                    return [expert_linear(x, *weights, *shared)]
+
+    def microseconds(self, settings: Tuning, adapted: bool) -> float:
+        """Of one call in a CUDA graph. The result must agree with the untuned setting's."""
+        if adapted not in self._expected:
+            self._expected[adapted] = self._output(tuning.UNTUNED[self.op][0], adapted)
+        expected = self._expected[adapted]
+        try:
+            actual = self._output(settings, adapted)
+        except OutOfResources:
+            return float("inf")
+        if not (actual - expected).norm() < 1e-2 * expected.norm():
+            raise AssertionError(f"wrong result from {settings}")
+        graph, events = (
+            torch.cuda.CUDAGraph(),
+            [torch.cuda.Event(enable_timing=True) for _ in "abcd"],
+        )
+        graph.capture_begin()
+        for call in range(CALLS):
+            self.run(settings, adapted, call)
+        graph.capture_end()
+        for event in events:
+            graph.replay()
+            event.record()
+        events[-1].synchronize()
+        times = (start.elapsed_time(end) for start, end in itertools.pairwise(events))
+        return statistics.median(times) * 1e3 / CALLS
+
+    def _output(self, settings: Tuning, adapted: bool) -> Tensor:
+        return torch.cat(list(self.run(settings, adapted)), 1).float()
+
+    @contextlib.contextmanager
+    def _using(self, settings: Tuning) -> Iterator[None]:
+        """Other ops, such as the linear under an unfused activation, keep their tables."""
+        module, name = (tuning, "table") if self.op == "experts" else (lora, "_rows")
+        rows = getattr(module, name)
+        with mock.patch.object(module, name, lambda *a: [settings] if self.op in a else rows(*a)):
+            yield

@@ -1,0 +1,151 @@
+"""The benchmark's workloads, through `LLM.generate`. docs/performance.md describes them."""
+
+import json
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from safetensors.torch import save_file
+
+from compiled_lora import LLM, LoRARequest, SamplingParams
+from tools.shapes import SHAPES, linears
+
+SETTINGS: dict[str, Any] = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "dtype": "bfloat16",
+    "enable_prefix_caching": False,
+    "max_model_len": 2048,
+    "max_num_seqs": 256,
+    "max_num_batched_tokens": 8192,
+    "max_loras": 32,
+}
+MIXED_RANKS = (8, 8, 16, 16, 16, 32, 32, 64)
+
+
+class Job(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+    adapter: LoRARequest | None
+
+
+class Workspace:
+    """A model's config and random adapters for it, written to a folder as they are needed."""
+
+    def __init__(self, shape: str, folder: Path) -> None:
+        self.config, self.folder = SHAPES[shape], folder
+        self.model = folder / "model"
+        self.model.mkdir(parents=True, exist_ok=True)
+        (self.model / "config.json").write_text(json.dumps(self.config))
+
+    def adapter(self, index: int, rank: int = 16) -> LoRARequest:
+        """Adapters of a rank share weights but not alpha, so each has its own place in the pool."""
+        folder = self.folder / f"rank{rank}-{index}"
+        if not folder.exists():
+            folder.mkdir()
+            (folder / "adapter_model.safetensors").symlink_to(self._weights(rank))
+            config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank * (1 + index / 256)}
+            config["target_modules"] = "all-linear"
+            (folder / "adapter_config.json").write_text(json.dumps(config))
+        return LoRARequest(folder.name, rank * 10_000 + index, folder)
+
+    def _weights(self, rank: int) -> Path:
+        path = self.folder / f"rank{rank}.safetensors"
+        if not path.exists():
+            generator, tensors = torch.Generator().manual_seed(rank), {}
+            for name, (inputs, outputs) in linears(self.config).items():
+                for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                    values = torch.empty(self.config["num_hidden_layers"], *shape)
+                    for layer, own in enumerate(values.normal_(std=0.01, generator=generator)):
+                        key = f"base_model.model.model.layers.{layer}.{name}.lora_{part}.weight"
+                        tensors[key] = own.bfloat16()
+            save_file(tensors, path)
+        return path
+
+
+def seconds(llm: LLM, jobs: Sequence[Job], repeats: int = 1) -> float:
+    prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
+    params = [
+        SamplingParams(temperature=0, max_tokens=job.max_tokens, ignore_eos=True, detokenize=False)
+        for job in jobs
+    ]
+    adapters, times = [job.adapter for job in jobs], []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        outputs = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
+        times.append(time.perf_counter() - start)
+        assert [len(o.outputs[0].token_ids) for o in outputs] == [job.max_tokens for job in jobs]
+    return statistics.median(times)
+
+
+def random_prompt(rng: random.Random, length: int) -> list[int]:
+    return [rng.randrange(100, 30_000) for _ in range(length)]
+
+
+def batch(size: int, prompt: int, max_tokens: int, adapters: Sequence[LoRARequest]) -> list[Job]:
+    rng = random.Random(size)
+    return [
+        Job(
+            random_prompt(rng, prompt),
+            max_tokens,
+            adapters[i % len(adapters)] if adapters else None,
+        )
+        for i in range(size)
+    ]
+
+
+def decode(
+    llm: LLM,
+    space: Workspace,
+    size: int,
+    adapters: int,
+    ranks: Sequence[int] = (16,),
+    prompt: int = 256,
+) -> float:
+    """Milliseconds a step: the slope between answers of 32 and of 160 tokens."""
+    loras = [space.adapter(i, ranks[i % len(ranks)]) for i in range(adapters)]
+    short, long = batch(size, prompt, 32, loras), batch(size, prompt, 160, loras)
+    seconds(llm, short)
+    return 1e3 * (seconds(llm, long, 3) - seconds(llm, short, 3)) / (160 - 32)
+
+
+def prefill(llm: LLM, space: Workspace, adapters: int) -> float:
+    """Milliseconds to the first token of 8 prompts of 1,024 tokens."""
+    jobs = batch(8, 1024, 1, [space.adapter(i) for i in range(adapters)])
+    seconds(llm, jobs)
+    return 1e3 * seconds(llm, jobs, 5)
+
+
+def mixed(llm: LLM, space: Workspace, adapters: int) -> float:
+    """Output tokens a second over 512 uneven requests, with adapters drawn by Zipf's law."""
+    rng, picker = random.Random(0), random.Random(1)
+    weights = [1 / (i + 1) for i in range(adapters)]
+    jobs = [
+        Job(
+            random_prompt(rng, rng.randint(64, 512)),
+            rng.randint(64, 256),
+            space.adapter(picker.choices(range(adapters), weights)[0]),
+        )
+        for _ in range(512)
+    ]
+    seconds(llm, [Job(job.prompt[:64], 4, job.adapter) for job in jobs])
+    return sum(job.max_tokens for job in jobs) / seconds(llm, jobs)
+
+
+def experts_touched(llm: LLM, space: Workspace, size: int) -> float:
+    """Experts that a layer uses in a decode step, on average. Counted with the graphs set aside."""
+    from compiled_lora.ops.kernels import routing
+
+    with (
+        mock.patch.object(llm.llm_engine._runner, "_graphs", {}),
+        mock.patch.object(routing, "routes", wraps=routing.routes) as routes,
+    ):
+        seconds(llm, batch(size, 256, 9, [space.adapter(i) for i in range(4)]))
+    pairs = size * space.config["num_experts_per_tok"]
+    choices = [call.args[0] for call in routes.call_args_list]
+    return statistics.mean(len(own.unique()) for own in choices if len(own) == pairs)
