@@ -196,11 +196,10 @@ class Oracle:
         """Within 2e-3 of PEFT; and an adapter must have an effect, or that would prove nothing."""
         actual, expected = ours(output), self.for_output(output, output.lora_request)
         torch.testing.assert_close(actual, expected, atol=2e-3, rtol=0)
-        if output.lora_request is not None and len(output.prompt_token_ids) > 1:
-            if max(token for _, token, _ in reported(output)) < len(
-                self.base.get_input_embeddings().weight
-            ):
-                assert (expected - self.for_output(output, None)).abs().max() > 2e-2
+        tokens = [*output.prompt_token_ids, *(token for _, token, _ in reported(output))]
+        base_can_answer = max(tokens) < len(self.base.get_input_embeddings().weight)
+        if output.lora_request is not None and len(output.prompt_token_ids) > 1 and base_can_answer:
+            assert (expected - self.for_output(output, None)).abs().max() > 2e-2
 
 
 def generate(llm, loras, lengths, params=None):

@@ -1,11 +1,16 @@
 """Host buffers of exact size. torch's pinned ones round up to a power of two, and stay."""
 
+import logging
 import mmap
 import weakref
 
 import numpy as np
 import torch
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+_FOR_EVERY_DEVICE = 1
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -15,8 +20,11 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type == "cuda":
         runtime, address = torch.cuda.cudart(), array.ctypes.data
         with torch.cuda.device(device):
-            torch.cuda.check_error(runtime.cudaHostRegister(address, array.nbytes, 1))
-        weakref.finalize(array, runtime.cudaHostUnregister, address).atexit = False
+            status = runtime.cudaHostRegister(address, array.nbytes, _FOR_EVERY_DEVICE)
+        if status == runtime.cudaError.success:
+            weakref.finalize(array, runtime.cudaHostUnregister, address).atexit = False
+        else:
+            logger.warning("an adapter cannot be pinned, so its uploads hold steps up: %s", status)
     return torch.from_numpy(array).view(dtype)
 
 

@@ -32,13 +32,15 @@ class TilePool:
 
     def upload(self, uploads: Sequence[Upload]) -> None:
         """Copy beside the next step, but after those before it, which may read the same place."""
-        if self._stream and uploads:
-            self._stream.wait_stream(torch.cuda.current_stream())
         for upload in uploads:
+            target = self._values(upload.adapter, upload.start)
+            if self._stream is None:
+                target.copy_(upload.values)
+                continue
+            self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                self._values(upload.adapter, upload.start).copy_(upload.values, non_blocking=True)
-            if self._stream:
-                self._copies.append(_Copy(self._stream.record_event(), upload))
+                target.copy_(upload.values, non_blocking=True)
+            self._copies.append(_Copy(self._stream.record_event(), upload))
 
     def wait_for(self, placements: Sequence[Placement]) -> None:
         """Make the next step, but not the host, wait until these adapters have arrived."""

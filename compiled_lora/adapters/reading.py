@@ -32,6 +32,7 @@ def refusal(request: LoRARequest, *reasons: str) -> AdapterError:
     return AdapterError.refusing(f"{request.lora_name!r} ({request.lora_path})", reasons)
 
 
+@torch.no_grad()
 def read_adapter(request: LoRARequest, targets: Targets, pool_size: int) -> Reading:
     reasons: list[str] = []
     ledger, base = Ledger(), targets.head.weight
@@ -91,6 +92,6 @@ def _objections(parsed: settings.Settings, deltas: Deltas) -> list[str]:
 @contextlib.contextmanager
 def _beside_the_steps(device: torch.device) -> Iterator[None]:
     """Some tensors are set against the model's weights on the device, on a stream of their own."""
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-    with torch.no_grad(), torch.cuda.stream(stream):
+    on_gpu = device.type == "cuda"
+    with torch.cuda.stream(torch.cuda.Stream(device)) if on_gpu else contextlib.nullcontext():
         yield

@@ -24,6 +24,14 @@ _INDUCTOR = {
     "triton.autotune_at_compile_time": False,
     # A split chosen for a few rows would be wrong for thousands.
     "split_reductions": False,
+    # A long name sends a kernel to the launcher that needs a C compiler.
+    "triton.descriptive_names": False,
+    # In decode a launch costs more than repeated arithmetic, so fuse more than Inductor would:
+    # the sum over a token's experts, and a norm's choice of weight.
+    "unroll_reductions_threshold": 9,
+    "realize_reads_threshold": 8,
+    "realize_opcount_threshold": 200,
+    "realize_acc_reads_threshold": 32,
     "cpp.dynamic_threads": True,
 }
 

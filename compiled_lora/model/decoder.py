@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from ..ops.layout import PAGE_SIZE
 from .attention import PagedAttention
-from .lora import ApplyLoRA, SwapHead
+from .lora import ApplyLoRA, OwnWeights, SwapHead
 from .probe import observe
 from .sites import find_targets
 from .support import attention_layers
@@ -105,9 +105,10 @@ class Decoder:
         scales: Tensor,
         is_embedded: Tensor,
         embeddings: Tensor,
+        norm_tiles: Tensor,
     ) -> Tensor:
         """Each row's final hidden state. Writes each row's key and value to the cache."""
-        with ApplyLoRA(self._pool, spans, scales, (is_embedded, embeddings)):
+        with ApplyLoRA(self._pool, spans, scales, OwnWeights(is_embedded, embeddings, norm_tiles)):
             hidden: Tensor = self.model.base_model(
                 input_ids=resolve_tokens(token_ids, sampled)[None],
                 position_ids=positions.long()[None],

@@ -1,7 +1,7 @@
 """Applies adapters to the model's operations, in eager and traced runs alike."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,15 @@ from ..ops.layout import TILE_RANK
 from ..ops.lora import lora_expand, lora_shrink
 
 
+class OwnWeights(NamedTuple):
+    """For each row, what its adapter has in place of the model's."""
+
+    is_embedded: Tensor
+    embeddings: Tensor
+    norm_tiles: Tensor
+    """One more than the tile that holds its norms; 0 if it has none."""
+
+
 class ApplyLoRA(TorchFunctionMode):
     """Changes each operation whose weight has `lora_tiles`, a table for each of its slices.
 
@@ -20,12 +29,11 @@ class ApplyLoRA(TorchFunctionMode):
     """
 
     def __init__(
-        self, pool: Tensor, spans: Tensor, scales: Tensor, own_embeddings: tuple[Tensor, ...] = ()
+        self, pool: Tensor, spans: Tensor, scales: Tensor, own: OwnWeights | None = None
     ) -> None:
-        """`own_embeddings` is a flag for each row, and the embeddings of the rows that it marks."""
         super().__init__()
         self.pool, self.spans, self.scales = pool, spans, scales
-        self.own_embeddings = own_embeddings
+        self.own: Any = own
 
     def __torch_function__(
         self,
@@ -43,7 +51,7 @@ class ApplyLoRA(TorchFunctionMode):
             lora = (self.pool, self.pool, self.spans, self.scales)
             return func(*args[:5], list(args[1].lora_tiles), *lora)
         if func is F.embedding and hasattr(args[1], "embeds_tokens"):
-            flags, rows = self.own_embeddings
+            flags, rows = self.own.is_embedded, self.own.embeddings
             # An adapter's own tokens may lie past the end of the model's table.
             shared = func(args[0] * (flags == 0), *args[1:], **kwargs)
             return torch.where(flags[:, None] != 0, rows, shared)
@@ -82,19 +90,18 @@ class ApplyLoRA(TorchFunctionMode):
         return y.to(input.dtype)
 
     def _for_each_row(self, vector: Any) -> Any:
-        """A norm's parameter, or the one that each row's first adapter puts in its place.
+        """A norm's parameter, or the one that each row's adapter puts in its place.
 
-        Plain indexing, so that Inductor makes it part of the norm's kernel.
+        Plain operations, so that Inductor makes it part of the norm's kernel.
         """
         if not _is_replaceable(vector):
             return vector
-        first, last = self.spans[:, 0], self.spans[:, 1]
-        start = vector.lora_tiles[0][:, 2][first * (first < last)]
+        tiles = self.own.norm_tiles
+        start = torch.where(tiles > 0, vector.lora_tiles[0][:, 2][tiles - 1], -1)
         # Every start is a multiple of the pool's width, which lets the kernel's loads be wide.
         windows = self.pool.view(-1).unfold(0, vector.shape[0], TILE_RANK)
         saved = windows[start.clamp(min=0) // TILE_RANK].to(vector.dtype)
-        is_saved = (first < last) & (start >= 0)
-        return torch.where(is_saved[:, None], saved, vector).view(vector.row_shape)
+        return torch.where(start[:, None] >= 0, saved, vector).view(vector.row_shape)
 
 
 def _is_replaceable(value: object) -> bool:

@@ -45,6 +45,7 @@ class Staging:
             "positions": tokens,
             "slots": tokens,
             "is_embedded": tokens,
+            "norm_tiles": tokens,
             "spans": 2 * tokens,
             "scales": shape.tiles,
             "sample_rows": sequences,
@@ -102,8 +103,13 @@ def _columns(plan: Plan) -> dict[str, np.ndarray]:
     of_row = np.repeat(table, table[:, 1], axis=0)
     positions = np.arange(len(of_row)) - of_row[:, 0] + of_row[:, 2]
     page_of_row = np.asarray(page_ids)[of_row[:, 3] + positions // PAGE_SIZE]
-    scales = np.array(plan.scales, np.float32).repeat([p.adapter.tiles for p in plan.adapters])
+    tiles = [placement.adapter.tiles for placement in plan.adapters]
+    scales = np.array(plan.scales, np.float32).repeat(tiles)
+    first, last = of_row[:, 4], of_row[:, 5]
+    # A mix starts with its one adapter that replaces weights, if it has one.
+    replaces = np.repeat([bool(p.adapter.replaced) for p in plan.adapters] + [False], [*tiles, 1])
     return {
+        "norm_tiles": (first + 1) * (replaces[first] & (first < last)),
         "token_ids": np.asarray(token_ids),
         "positions": positions,
         "slots": page_of_row * PAGE_SIZE + positions % PAGE_SIZE,

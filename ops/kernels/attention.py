@@ -48,7 +48,7 @@ def _visit_pages(
             present = present & (first + n < length)[:, None]
         key = tl.load(keys + slot * SLOT_STRIDE + offsets, present, 0.0)
         scores = tl.dot(query, key.T, input_precision="ieee") * scale
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
         if MASKED:
             distance = positions[:, None] - (first + n)[None, :]

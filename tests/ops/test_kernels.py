@@ -17,6 +17,7 @@ def test_kernels_are_right_in_the_interpreter():
 def test_kernels_build_for(target):
     architecture, *kernels = run_python("-m", "tests.ops.cross_compile", target).split()
     assert architecture == target
-    everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink", "sum_splits", "top_k"]
+    everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink"]
+    everywhere += ["sum_splits", "top_k"]
     assert set(kernels) >= {f"{name}_kernel" for name in everywhere}
     assert ("swiglu_kernel" in kernels) == (target == "sm_90")
