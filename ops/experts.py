@@ -13,13 +13,13 @@ from .layout import TILE_RANK, LoRA, Routes
 
 
 @torch.library.custom_op("compiled_lora::top_k", mutates_args=())
-def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`torch.topk` over the rows of [T, E], in one small kernel. Mutates nothing."""
+def top_k(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor]:
+    """`torch.topk` over the rows of [T, E], or of their softmax. Mutates nothing."""
     if scores.is_cuda:
         from .kernels import routing
 
-        return routing.top_k(scores.contiguous(), k)
-    values, indices = scores.contiguous().topk(k)
+        return routing.top_k(scores.contiguous(), k, softmax)
+    values, indices = (scores.softmax(-1) if softmax else scores).contiguous().topk(k)
     return values, indices
 
 
@@ -92,7 +92,7 @@ def _adapt(y: Tensor, x: Tensor, lora: LoRA, expert: int, tokens: Tensor) -> Non
 
 
 @top_k.register_fake
-def _(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor]:
     shape = (scores.shape[0], k)
     return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
 

@@ -3,6 +3,6 @@
 if __name__ != "compiled_lora.passes":
     raise ImportError("import compiled_lora.passes")
 
-from .pipeline import PASSES, Pipeline, Report, check_names
+from .pipeline import GPU_ONLY, PASSES, Pipeline, Report, check_names
 
-__all__ = ["PASSES", "Pipeline", "Report", "check_names"]
+__all__ = ["GPU_ONLY", "PASSES", "Pipeline", "Report", "check_names"]

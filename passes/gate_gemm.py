@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from .linears import GATE, erase_unused, is_upcast, match, value
+from .matching import fresh_value
 from .outcome import Outcome
 from .routers import router_linears
 
@@ -42,7 +43,6 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 
 def _retype(node: fx.Node, dtype: torch.dtype) -> None:
-    with value(node).fake_mode:
-        node.meta["val"] = value(node).new_empty(value(node).shape, dtype=dtype)
+    node.meta["val"] = fresh_value(node, dtype)
     for user in filter(_is_reshape, node.users):
         _retype(user, dtype)

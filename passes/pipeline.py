@@ -10,6 +10,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from .. import ops
 from .fuse_expand import fuse_expand
+from .fuse_norm import fuse_norm
+from .fuse_rotary import fuse_rotary
 from .fuse_swiglu import fuse_swiglu
 from .gate_gemm import gate_gemm
 from .merge_linears import merge_linears
@@ -22,8 +24,12 @@ PASSES: dict[str, Callable[[fx.Graph], Outcome]] = {
     "router_top_k": router_top_k,
     "merge_linears": merge_linears,
     "fuse_swiglu": fuse_swiglu,
+    "fuse_rotary": fuse_rotary,
+    "fuse_norm": fuse_norm,
 }
 """Each rewrites a graph in place, and may rely on those before it."""
+GPU_ONLY = ("fuse_rotary", "fuse_norm")
+"""On the CPU, Inductor's own kernels are faster than these passes' ops."""
 
 
 def check_names(names: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""A router's topk  ->  top_k
+"""A router's topk, and the softmax before it  ->  top_k
 
 torch's is made for long rows: it launches a radix select and then a sort.
 """
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from .linears import aten, value
+from .linears import aten, erase_unused, value
+from .matching import NoMatchError, arguments, require
 from .outcome import Outcome
 from .routers import routing_nodes
 
@@ -23,6 +24,25 @@ def router_top_k(graph: fx.Graph) -> Outcome:
         if node.kwargs or value(scores).dim() != 2 or dim not in (-1, 1) or not largest:
             outcome.miss(node, None, "it does not take the largest of each row of a matrix")
         else:
-            node.target, node.args = torch.ops.compiled_lora.top_k.default, (scores, k)
+            node.target, node.args = (
+                torch.ops.compiled_lora.top_k.default,
+                (_logits(scores) or scores, k, _logits(scores) is not None),
+            )
+            erase_unused(graph, scores)
             outcome.rewrites += 1
     return outcome
+
+
+def _logits(scores: fx.Node) -> Any:
+    """x, if the scores are softmax(x) over its rows; otherwise None."""
+    try:
+        weights, total = arguments(scores, aten.div.Tensor)
+        x, peak = arguments(*arguments(weights, aten.exp.default), aten.sub.Tensor)
+        for reduced, op, source in (
+            (total, aten.sum.dim_IntList, weights),
+            (peak, aten.amax.default, x),
+        ):
+            require(arguments(reduced, op) in ((source, [-1], True), (source, [1], True)), "")
+    except NoMatchError:
+        return None
+    return x

@@ -32,11 +32,16 @@ class Problem:
     def __init__(
         self, op: Op, tokens: int, inputs: int, outputs: Sequence[int], tiles: Sequence[int]
     ) -> None:
-        """`tiles` is each adapter's count. Rows are ordered by adapter, as the engine has them."""
+        """`tiles` is each adapter's count. Rows are ordered by adapter, as the engine has them.
+
+        With no tiles, the rows have one adapter, which leaves this linear alone.
+        """
+        is_absent, tiles = not tiles, tiles or [1]
         self.op, experts = op, EXPERTS if op == "experts" else 1
         sizes = [experts * TILE_RANK * n for size in outputs for n in (inputs, size)] * sum(tiles)
         starts = torch.tensor([0, *itertools.accumulate(sizes)][:-1]).view(sum(tiles), -1, 2)
-        table = torch.cat([starts, torch.full_like(starts, -1)], 2).cuda()
+        absent = torch.full_like(starts, -1)
+        table = torch.cat([absent if is_absent else starts, absent], 2).cuda()
         ends = torch.tensor([0, *itertools.accumulate(tiles)], dtype=torch.int32)
         owner = torch.arange(tokens) * len(tiles) // tokens
         self._spans = torch.stack([ends[owner], ends[owner + 1]], 1).cuda()

@@ -18,11 +18,11 @@ from compiled_lora.ops.kernels import gpu, lora, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, Op, ShrinkConfig, Tuning
 from tools.problems import CHOSEN, EXPERTS, Problem
 
-DENSE_TIERS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 8192)
+DENSE_TIERS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 8192)
 TIERS: dict[Op, Sequence[int]] = {
     "linear": DENSE_TIERS,
     "swiglu": DENSE_TIERS,
-    "gate": (16, 64, 256, 1024, 8192),
+    "gate": (4, 16, 64, 256, 1024, 8192),
     "experts": (1, 4, 16, 64, 512),
 }
 # For each width of output, linears (inputs, slices) of the kind that decoders have.
@@ -60,6 +60,8 @@ def linear_candidates(tokens: int) -> Iterator[LinearConfig]:
         yield fused(tokens, 64, 128, 4)
         yield fused(tokens, 16, 512, 4, 128, transposed=False, descriptors=False)
         yield fused(tokens, 32, 256, 5, 128, transposed=False, descriptors=False)
+    if tokens == 192:
+        yield fused(64, 256, 64, 5, warps=8)
     if 64 <= tokens <= 256:
         yield from (fused(32, 64, 128, 6), fused(64, 64, 128, 5), fused(64, 32, 128, 6))
         yield fused(64, 128, 128, 4, 128, transposed=True)
@@ -79,7 +81,8 @@ def swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
         yield fused(tokens, 128, 64, 5, warps=8, transposed=True)
     else:
         yield from (fused(128, 64, 64, stages) for stages in (3, 5))
-        yield from (fused(128, 128, 64, 4, r, warps=8) for r in (32, 64))
+        yield from (fused(128, 128, 64, 4, r, warps=8) for r in (16, 32))
+        yield fused(64, 128, 64, 5, 32, warps=8)
     if tokens >= 384:
         for stages, r in [(3, 32), (3, 16), (4, 16)]:
             yield fused(128, 128, 64, stages, r, warps=8, persistent=True)
@@ -89,6 +92,9 @@ def gate_candidates(tokens: int) -> Iterator[LinearConfig]:
     yield from library(tokens)
     pointers = {"transposed": False, "descriptors": False}
     yield from (fused(16, 16, k, stages, **pointers) for k, stages in [(512, 4), (1024, 3)])
+    if tokens <= 64:
+        for n, k, warps in [(2, 2048, 8), (4, 2048, 8), (8, 1024, 8), (4, 1024, 4)]:
+            yield fused(1, n, k, 1, warps=warps, **pointers)
     if tokens >= 256:
         yield from (fused(32, 32, 256, 4, **pointers), fused(64, 64, 128, 4, **pointers))
 
@@ -130,6 +136,9 @@ def problems(op: Op, tier: int, width: int) -> list[Problem]:
     if op == "experts":
         tokens = tier * EXPERTS // CHOSEN // (2 if tier <= 4 else 1)
         loads = [(tokens, [1] * 4)] + [(1, [1])] * 2 * (tier == 1)
+    elif op == "gate":
+        # Few adapters touch a router, so the step whose tiles are all elsewhere counts twice.
+        loads = [(tier, [1] * 4), (tier, []), (tier, [])]
     elif tier <= 32:
         loads = [(tier, [1] * (tier // 4)), (tier, [1, 1, 1, 1, 1, 2, 2, 4] * (tier // 8))]
     else:
@@ -149,6 +158,7 @@ def tune(op: Op, tier: int, width: int) -> Tuning:
         return total
 
     gemms = list(CANDIDATES[op](tier))
+    time.__wrapped__(True, gemms[0], shrinks[0])  # a cool card flatters whichever comes first
     best = sorted(gemms, key=lambda gemm: min(time(True, gemm, s) for s in shrinks[:2]))[:2]
     adapted = min(itertools.product(best, shrinks), key=lambda pair: time(True, *pair))
     return Tuning(tier, width, min(gemms, key=lambda g: time(False, g, shrinks[0])), *adapted)

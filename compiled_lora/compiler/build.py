@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..passes import Pipeline
+from ..passes import GPU_ONLY, Pipeline
 from ..stats import CompileStats
 from . import artifacts, internals
 from .cache import Files
@@ -56,8 +56,9 @@ def build(
     dump: Dump | None = None,
 ) -> Files:
     """A program takes any length of its inputs, and of the state that `is_resizable` names."""
-    passes = Pipeline(disabled_passes)
-    if all(tensor.is_cpu for tensor in state.values()) and not internals.has_cpp_compiler():
+    on_cpu = all(tensor.is_cpu for tensor in state.values())
+    passes = Pipeline([*disabled_passes, *(GPU_ONLY if on_cpu else ())])
+    if on_cpu and not internals.has_cpp_compiler():
         raise ValueError(
             "compiling for the CPU needs a C++ compiler: install g++, or pass compile=False"
         )

@@ -76,7 +76,7 @@ class Dump:
 
 def _describe(report: Report, arguments: Mapping[int, object]) -> str:
     if report.outcome is None:
-        return f"- `{report.name}` is switched off.\n"
+        return f"- `{report.name}` is switched off, or is for GPUs only.\n"
     lines = [f"- `{report.name}` made {report.outcome.rewrites} rewrites.\n"]
     for miss in report.outcome.misses:
         weight = arguments.get(-1 if miss.weight is None else miss.weight)

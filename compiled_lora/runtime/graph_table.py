@@ -7,8 +7,9 @@ from ..step import Limits
 from .staging import Shape
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1025, 128))
-# Beyond the last, the GPU takes longer over a step than the host takes to launch it.
+# Beyond the last, only a full step has a graph: chunked prefill makes many of those.
 _MIXED_SIZES = (16, 32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
+_MOST_PADDING = 256
 
 
 class GraphKey(NamedTuple):
@@ -24,7 +25,7 @@ class GraphTable:
         self._tiles = limits.step_tiles
         self._sizes = {
             True: _up_to(_DECODE_SIZES, limits.step_sequences),
-            False: _up_to(_MIXED_SIZES, limits.step_tokens),
+            False: _up_to((*_MIXED_SIZES, limits.step_tokens), limits.step_tokens),
         }
 
     def keys(self) -> list[GraphKey]:
@@ -40,7 +41,8 @@ class GraphTable:
     def find(self, shape: Shape, decode_only: bool) -> GraphKey | None:
         for whole in (True, False) if decode_only else (False,):
             sizes = self._sizes[whole]
-            if (index := bisect.bisect_left(sizes, shape.tokens)) < len(sizes):
+            index = bisect.bisect_left(sizes, shape.tokens)
+            if index < len(sizes) and sizes[index] - shape.tokens < _MOST_PADDING:
                 return GraphKey(Shape(sizes[index], self._tiles if shape.tiles else 0), whole)
         return None
 

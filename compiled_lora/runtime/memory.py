@@ -29,8 +29,8 @@ def free_bytes(config: EngineConfig, decoder: Decoder, step_bytes: int) -> int:
     free, total = torch.cuda.mem_get_info(decoder.device)
     weights = sum(weight.nbytes for weight in decoder.model.parameters())
     allowed = min(int(total * (0.9 if share is None else share)) - weights, free)
-    # The graphs' pool holds a second set of activations, for steps of up to a few thousand tokens.
-    graphs = step_bytes // 2 + _GRAPH_BYTES if config.compile and config.cuda_graphs else 0
+    # The graphs' pool holds a second set of activations.
+    graphs = step_bytes + _GRAPH_BYTES if config.compile and config.cuda_graphs else 0
     return allowed - step_bytes - graphs
 
 

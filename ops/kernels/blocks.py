@@ -81,6 +81,70 @@ def add_bias(
 
 
 @triton.jit
+def expand_step(
+    total: tl.tensor,
+    marks: tl.tensor,
+    step: tl.tensor,
+    h_rows: tl.tensor,
+    table: tl.tensor,
+    block: tl.tuple,
+    shared: tl.tuple,
+    TRANSPOSED: tl.constexpr,
+    VECTORS: tl.constexpr,
+    SPARSE: tl.constexpr,
+) -> tl.tuple:
+    """Expand the tiles from `step` on into the accumulator, as one more step along K.
+
+    `marks` is as long as the step has ranks, and turns non-negative if any tile has a vector.
+    SPARSE says that the block's rows may use few of the tiles between their first and last.
+    """
+    first, last, end, n, present = block
+    b, _, table_stride, b_stride = shared
+    r = tl.arange(0, marks.shape[0])
+    tile = step + r // 16
+    start = tl.load(table + tile * table_stride + 1, tile < end, -1)
+    if VECTORS:
+        marks = tl.maximum(marks, tl.load(table + tile * table_stride + 2 + r % 2, tile < end, -1))
+    owns = (first[:, None] <= tile[None, :]) & (tile[None, :] < last[:, None])
+    live = start >= 0
+    if SPARSE:
+        live &= tl.max(owns.to(tl.int32), 0) > 0
+    live = tl.max_constancy(live, 16)[None, :]
+    ranks = tl.max_contiguous(tl.multiple_of(start + r % 16, 16), 16)
+    h_block = tl.load((h_rows - first * 16)[:, None] + (step * 16 + r)[None, :], live & owns, 0.0)
+    b_rows = b + n[:, None].to(tl.int64) * b_stride
+    b_block = tl.load(b_rows + ranks[None, :], live & present[:, None], 0.0)
+    return accumulate(total, h_block, b_block, TRANSPOSED), marks
+
+
+@triton.jit
+def apply_vectors(
+    total: tl.tensor,
+    begin: tl.tensor,
+    is_marked: tl.tensor,
+    table: tl.tensor,
+    block: tl.tuple,
+    shared: tl.tuple,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Plain adapters have no vectors, and pay for no turn of this loop."""
+    first, last, end, n, present = block
+    b, scales, table_stride, _ = shared
+    for tile in range(begin, tl.where(is_marked, end, begin)):
+        gain_at = tl.load(table + tile * table_stride + 2)
+        bias_at = tl.load(table + tile * table_stride + 3)
+        scale = tl.load(scales + tile)
+        gain = scale * tl.load(b + gain_at + n, present & (gain_at >= 0), 0.0).to(tl.float32)
+        bias = scale * tl.load(b + bias_at + n, present & (bias_at >= 0), 0.0).to(tl.float32)
+        uses = (first <= tile) & (tile < last)
+        if TRANSPOSED:
+            total = tl.where(uses[None, :], total * (1 + gain)[:, None] + bias[:, None], total)
+        else:
+            total = tl.where(uses[:, None], total * (1 + gain)[None, :] + bias[None, :], total)
+    return total
+
+
+@triton.jit
 def add_lora(
     total: tl.tensor,
     h_rows: tl.tensor,
@@ -96,47 +160,17 @@ def add_lora(
     SPARSE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> tl.tensor:
-    """Expand into the accumulator, as further steps along K; then apply the tiles' vectors.
-
-    `n` is the block's rows of B, of which `present` exist. SPARSE says that the block's rows may
-    use few of the tiles between their first and last.
-    """
+    """`n` is the block's rows of B, of which `present` exist."""
     b, scales, capacity, table_stride, b_stride = shared
     begin, end = span_union(first, last, capacity)
-    r = tl.arange(0, BLOCK_R)
-    h_rows = (h_rows - first * 16)[:, None]
-    b_rows = b + n[:, None].to(tl.int64) * b_stride
+    block, pool = (first, last, end, n, present), (b, scales, table_stride, b_stride)
     marks = tl.full((BLOCK_R,), -1, tl.int64)
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
     for step in range(begin, end, BLOCK_R // 16):
-        tile = step + r // 16
-        start = tl.load(table + tile * table_stride + 1, tile < end, -1)
-        if VECTORS:
-            marks = tl.maximum(
-                marks, tl.load(table + tile * table_stride + 2 + r % 2, tile < end, -1)
-            )
-        owns = (first[:, None] <= tile[None, :]) & (tile[None, :] < last[:, None])
-        live = start >= 0
-        if SPARSE:
-            live &= tl.max(owns.to(tl.int32), 0) > 0
-        live = tl.max_constancy(live, 16)[None, :]
-        ranks = tl.max_contiguous(tl.multiple_of(start + r % 16, 16), 16)
-        h_block = tl.load(h_rows + (step * 16 + r)[None, :], live & owns, 0.0)
-        b_block = tl.load(b_rows + ranks[None, :], live & present[:, None], 0.0)
-        total = accumulate(total, h_block, b_block, TRANSPOSED)
-
+        total, marks = expand_step(
+            total, marks, step, h_rows, table, block, pool, TRANSPOSED, VECTORS, SPARSE
+        )
     if VECTORS:
-        # Plain adapters have no vectors, and pay for no turn of this loop.
-        for own in range(begin, tl.where(tl.max(marks) >= 0, end, begin)):
-            gain_at = tl.load(table + own * table_stride + 2)
-            bias_at = tl.load(table + own * table_stride + 3)
-            scale = tl.load(scales + own)
-            gain = scale * tl.load(b + gain_at + n, present & (gain_at >= 0), 0.0).to(tl.float32)
-            bias = scale * tl.load(b + bias_at + n, present & (bias_at >= 0), 0.0).to(tl.float32)
-            uses = (first <= own) & (own < last)
-            if TRANSPOSED:
-                total = tl.where(uses[None, :], total * (1 + gain)[:, None] + bias[:, None], total)
-            else:
-                total = tl.where(uses[:, None], total * (1 + gain)[None, :] + bias[None, :], total)
+        total = apply_vectors(total, begin, tl.max(marks) >= 0, table, block, pool, TRANSPOSED)
     return total

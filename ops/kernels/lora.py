@@ -10,6 +10,7 @@ from ..layout import MAX_SLICES, LoRA
 from ..lora_reference import base_outputs
 from . import gpu as gpus
 from . import tuning
+from .gate import launch_gate
 from .linear import launch_linear
 from .shrink import Tiles, shrink
 from .swiglu import activate_in_place, launch_swiglu
@@ -40,6 +41,10 @@ def linear(
     gpu = gpus.describe(x.device)
     settings = _choose(gpu, op, x, weights)
     config = settings.adapted if lora else settings.plain
+    if config.block_m == 1:
+        y = x.new_empty(len(x), len(weights[0]), dtype=out_dtype)
+        launch_gate(gpu, config, y, x, weights[0], next(iter(biases), None), lora)
+        return [y]
     tiles = with_buffer(lora, x.new_empty(len(weights), len(x), lora.width)) if lora else None
     if config.fused:
         ys = [x.new_empty(len(x), len(weight), dtype=out_dtype) for weight in weights]

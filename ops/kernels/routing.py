@@ -17,6 +17,7 @@ def top_k_kernel(
     scores: tl.tensor,
     EXPERTS: tl.constexpr,
     K: tl.constexpr,
+    SOFTMAX: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """One warp takes a row. Of equal scores, the first wins."""
@@ -32,6 +33,11 @@ def top_k_kernel(
         best = tl.max(tl.where(free, key, float("-inf")))
         chosen = e == tl.min(tl.where(free & (key == best), e, EXPERTS))
         free, place = free & ~chosen, tl.where(chosen, rank, place)
+    if SOFTMAX:
+        weights = tl.where(
+            e < EXPERTS, tl.exp(key - tl.max(tl.where(e < EXPERTS, key, -1e38))), 0.0
+        )
+        score = (weights / tl.sum(weights)).to(score.dtype)
     taken = (e < EXPERTS) & ~free
     tl.store(values + row * K + place, score, taken)
     tl.store(indices + row * K + place, e.to(tl.int64), taken)
@@ -65,12 +71,21 @@ def routes_kernel(
     tl.store(offsets + experts, at, expert == experts - 1)
 
 
-def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def top_k(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor]:
     rows, experts = scores.shape
     values, indices = scores.new_empty(rows, k), scores.new_empty(rows, k, dtype=torch.int64)
     gpu = gpus.describe(scores.device)
     gpus.launch(
-        top_k_kernel, (rows,), gpu, values, indices, scores, EXPERTS=experts, K=k, num_warps=1
+        top_k_kernel,
+        (rows,),
+        gpu,
+        values,
+        indices,
+        scores,
+        EXPERTS=experts,
+        K=k,
+        SOFTMAX=softmax,
+        num_warps=1,
     )
     return values, indices
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import gpu as gpus
-from .blocks import accumulate, add_bias, add_lora, load_spans, zeros
+from .blocks import accumulate, add_bias, apply_vectors, expand_step, load_spans, span_union, zeros
 from .shrink import Tiles, expand_arguments
 from .tuning import LinearConfig
 
@@ -67,15 +67,24 @@ def swiglu_kernel(
             gate = add_bias(gate, biases[0] + n, n < outputs, TRANSPOSED)
             up = add_bias(up, biases[1] + n, n < outputs, TRANSPOSED)
         if h is not None:
-            shared = (b, scales, capacity, table_stride, b_stride)
-            gate = add_lora(
-                gate, h + m.to(tl.int64) * width, first, last, n, n < outputs, tables[0], shared,
-                BLOCK_R, TRANSPOSED, VECTORS, False, DEPENDENT,
-            )  # fmt: skip
-            up = add_lora(
-                up, h + (tokens + m).to(tl.int64) * width, first, last, n, n < outputs, tables[1],
-                shared, BLOCK_R, TRANSPOSED, VECTORS, False, False,
-            )  # fmt: skip
+            begin, end = span_union(first, last, capacity)
+            cells, pool = (first, last, end, n, n < outputs), (b, scales, table_stride, b_stride)
+            h_gate, h_up = h + m.to(tl.int64) * width, h + (tokens + m).to(tl.int64) * width
+            marks = tl.full((BLOCK_R,), -1, tl.int64)
+            if DEPENDENT:
+                tl.extra.cuda.gdc_wait()
+            # One loop for both, so that their loads are waited for together.
+            for step in tl.range(begin, end, BLOCK_R // 16, num_stages=3):
+                gate, marks = expand_step(
+                    gate, marks, step, h_gate, tables[0], cells, pool, TRANSPOSED, VECTORS, False
+                )
+                up, marks = expand_step(
+                    up, marks, step, h_up, tables[1], cells, pool, TRANSPOSED, VECTORS, False
+                )
+            if VECTORS:
+                is_marked = tl.max(marks) >= 0
+                gate = apply_vectors(gate, begin, is_marked, tables[0], cells, pool, TRANSPOSED)
+                up = apply_vectors(up, begin, is_marked, tables[1], cells, pool, TRANSPOSED)
         result = (gate * tl.sigmoid(gate) * up).to(y.dtype)
         y.store([m0, n0], result.T if TRANSPOSED else result)
 

@@ -36,6 +36,7 @@ class LinearConfig:
     fused: bool = False
     """Whether our kernel computes the base GEMM too, or only adds expand to the library's."""
     block_m: int = 16
+    """1 stands for the gate's own kernel."""
     block_n: int = 64
     block_k: int = 64
     block_r: int = 32

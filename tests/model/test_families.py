@@ -4,10 +4,11 @@ import pytest
 import torch
 import transformers
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import remove_noop_ops
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compiled_lora import LLM, LoRARequest
-from compiled_lora.compiler import internals
+from compiled_lora.compiler import build, internals
 from tests.conftest import CPU
 from tests.models import FAMILIES, TINY, Oracle, generate, make_adapter
 
@@ -35,12 +36,14 @@ def without_inductor(monkeypatch, tmp_path):
     def compile_piece(piece, inputs, settings):
         functional = torch.func.functionalize(piece)
         modules.append(make_fx(functional, select_decomp_table(), "symbolic")(*inputs))
+        remove_noop_ops(modules[-1].graph)  # as Inductor does before our passes
         settings["post_grad_custom_pre_pass"](modules[-1].graph)
         modules[-1].recompile()
         return bytes([len(modules) - 1])
 
     monkeypatch.setattr(internals, "compile_piece", compile_piece)
     monkeypatch.setattr(internals, "load_piece", lambda data: modules[data[0]])
+    monkeypatch.setattr(build, "GPU_ONLY", ())
     monkeypatch.setenv("COMPILED_LORA_CACHE_DIR", str(tmp_path))
 
 
@@ -49,11 +52,18 @@ def test_traced_split_and_rewritten(tiny, family, without_inductor):
     llm = LLM(tiny(family).model, kv_cache_memory_bytes=2**21, **CPU)  # these graphs copy it
     assert llm.compile_stats.fusions["fuse_expand"] > 0
     assert (llm.compile_stats.fusions["gate_gemm"] > 0) == (family in MIXTURES)
+    assert (llm.compile_stats.fusions["fuse_norm"] > 0) == (family not in ("gpt_neox", "phimoe"))
+    assert llm.compile_stats.fusions["fuse_rotary"] > 0 or family in (
+        "gemma3_text",
+        "gpt_neox",
+        "phi3",
+    )
     assert_all_match(tiny(family), llm)
 
 
 @pytest.mark.parametrize("family", THROUGH_INDUCTOR)
-def test_compiled(tiny, family):
+def test_compiled(tiny, family, monkeypatch):
+    monkeypatch.setattr(build, "GPU_ONLY", ())
     llm = tiny(family).engine(compile=True)
     assert_all_match(tiny(family), llm)
     if family in MIXTURES:

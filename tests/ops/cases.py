@@ -168,6 +168,47 @@ def experts_case(
     return ExpertsCase((x, weight, bias, *expert_routes(choices, experts), *lora), expected)
 
 
+def norm_weight(tokens, width, **options):
+    """The op's argument, and each row's weight. Rows have no tile, a tile without one, or one."""
+    weight, pool = torch.randn(width, **options), torch.randn(16 + width, 16, **options)
+    tiles = torch.full((2, 3, 4), -1, device=pool.device)[:, 1]
+    tiles[1, 2] = 32
+    norm_tiles = (torch.arange(tokens, device=pool.device).int() + 2) % 3
+    rows = torch.where(norm_tiles[:, None] == 2, pool.flatten()[32 : 32 + width], weight)
+    return [weight, tiles, pool, norm_tiles], rows.double()
+
+
+def norm_results(run, tokens, width, summed, **options):
+    terms = list(torch.randn(1 + summed, 1, tokens, width, **options))
+    weight, rows = norm_weight(tokens, width, **options)
+    x = sum(term.double() for term in terms)
+    expected = [F.rms_norm(x, [width], eps=0.1) * (rows + 1), x][: len(terms)]
+    outputs = run(terms, weight, 0.1, 1.0)
+    return [(actual[0], exact[0]) for actual, exact in zip(outputs, expected, strict=True)]
+
+
+def rotary_results(run, tokens, heads, kv_heads, dim, normed, **options):
+    q, k, v = (torch.randn(1, tokens, n, dim, **options) for n in (heads, kv_heads, kv_heads))
+    cos, sin = torch.randn(2, 1, tokens, dim, **options)
+    keys, values = torch.zeros(2, tokens + 3, kv_heads, dim, **options)
+    slots = torch.randperm(tokens + 3, device=q.device).int()[:tokens]
+    weights, expected = [], []
+    for x in (q[0].double(), k[0].double()):
+        weight, rows = norm_weight(tokens, dim, **options)
+        x = F.rms_norm(x, [dim], eps=0.1) * rows[:, None] if normed else x
+        turned = torch.cat([-x[..., dim // 2 :], x[..., : dim // 2]], -1)
+        expected.append(x * cos[0, :, None] + turned * sin[0, :, None])
+        weights.append(weight if normed else [])
+    out = run(q, k, v, cos, sin, keys, values, slots, *weights, 0.1, 0.0)
+    return [(out, expected[0]), (keys[slots], expected[1]), (values[slots], v[0].double())]
+
+
+def rotary_kernel(*arguments):
+    from compiled_lora.ops.kernels import norm
+
+    return norm.rotate_and_cache(arguments[:5], *arguments[5:])
+
+
 @dataclass
 class AttentionCase:
     arguments: tuple

@@ -5,9 +5,17 @@ import torch
 from triton.runtime import interpreter
 
 from compiled_lora.ops.experts import expert_linear, expert_routes
-from compiled_lora.ops.kernels import attention, experts, gpu, lora, routing, tuning
+from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, routing, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
-from tests.ops.cases import assert_close, attention_case, experts_case, linear_case
+from tests.ops.cases import (
+    assert_close,
+    attention_case,
+    experts_case,
+    linear_case,
+    norm_results,
+    rotary_kernel,
+    rotary_results,
+)
 
 DTYPES = [torch.float32, torch.float16]  # the interpreter's bf16 products are wrong
 
@@ -87,6 +95,7 @@ def test_routing(tokens):
     values, choices = routing.top_k(scores, 3)
     torch.testing.assert_close((values, choices), tuple(scores.topk(3)))
     torch.testing.assert_close(routing.routes(choices.flatten(), 11), expert_routes(choices, 11))
+    torch.testing.assert_close(routing.top_k(scores, 3, True), tuple(scores.softmax(-1).topk(3)))
     odd = torch.tensor([[torch.nan] * 5, [-torch.inf] * 5, [1, 2, 2, 1, 2]])
     assert routing.top_k(odd, 2)[1].tolist() == [[0, 1], [0, 1], [1, 2]]
 
@@ -101,3 +110,18 @@ def test_routing(tokens):
 def test_attention(requests, window, dtype):
     options = {"softcap": 1.5, "sinks": True} if window else {}
     attention_case(requests, window=window, dtype=dtype, **options).check(attention.attend)
+
+
+def test_gate(monkeypatch):
+    config = LinearConfig(True, 1, 4, 64)
+    monkeypatch.setattr(lora, "_choose", lambda *_: Tuning(1, 1, config, config, ShrinkConfig()))
+    case = linear_case(5, outputs=(7,), dtype=torch.float16)
+    (y,) = lora.linear(*case.arguments[:3], case.lora, "gate", torch.float32)
+    assert_close(y, case.expected[0])
+
+
+@pytest.mark.parametrize("more", [False, True])
+def test_norm_and_rotary(more):
+    results = norm_results(norm.add_rms_norm, 4, 72, more)
+    for actual, expected in results + rotary_results(rotary_kernel, 4, 18, 9, 24, more):
+        assert_close(actual, expected)

@@ -5,10 +5,17 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from compiled_lora.ops.kernels import attention, experts, lora, routing, tuning
+from compiled_lora.ops.kernels import attention, experts, lora, norm, routing, tuning
 from compiled_lora.ops.kernels.linear import launch_linear
 from compiled_lora.ops.kernels.shrink import shrink
-from tests.ops.cases import attention_case, experts_case, linear_case
+from tests.ops.cases import (
+    attention_case,
+    experts_case,
+    linear_case,
+    norm_results,
+    rotary_kernel,
+    rotary_results,
+)
 
 SPLIT = tuning.ShrinkConfig(split_k=256)
 
@@ -60,7 +67,10 @@ def launch_each_setting(card, dtype, device, tokens=37):
     for row in distinct(card, dtype, "experts"):
         with mock.patch.object(tuning, "table", return_value=[row]):
             results.append((experts.expert_linear(*case.for_kernels()), case.expected))
-    routing.top_k(torch.randn(tokens, 11, **options), 3)
+    routing.top_k(torch.randn(tokens, 11, **options), 3, softmax=True)
+    for more in (False, True):
+        results += norm_results(norm.add_rms_norm, tokens, 2880, more, **options)
+        results += rotary_results(rotary_kernel, tokens, 18, 9, 96, more, **options)
     routing.routes(torch.randint(11, (1500,), device=device), 11)
 
     for requests, features in (

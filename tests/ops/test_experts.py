@@ -26,6 +26,7 @@ def test_routing(device, tokens, experts, k):
     scores = torch.rand(tokens, experts, device=device).argsort().float()
     values, choices = top_k(scores, k)
     torch.testing.assert_close((values, choices), tuple(scores.topk(k)))
+    torch.testing.assert_close(top_k(scores / 9, k, True), tuple((scores / 9).softmax(-1).topk(k)))
     order, offsets = expert_routes(choices, experts)
     assert order.tolist() == choices.flatten().argsort(stable=True).tolist()
     assert offsets.diff().tolist() == choices.flatten().bincount(minlength=experts).tolist()

@@ -72,7 +72,7 @@ def test_the_modelling_source_changes_it(llama, monkeypatch, tmp_path):
     ("file", "name"),
     [
         ("ops/lora.py", "ops source"),
-        ("ops/kernels/tables/sm_90.json", "ops source"),
+        ("ops/kernels/tables/sm_90/linear.json", "ops source"),
         ("passes/fuse_expand.py", "passes source"),
         ("model/decoder.py", "engine source"),
     ],

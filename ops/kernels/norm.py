@@ -1,0 +1,175 @@
+"""RMSNorm and RoPE. Each reads its weights while the GEMM ahead of it is still running."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import gpu as gpus
+
+
+@triton.jit
+def _load_weight(
+    weight: tl.tuple, table_stride: tl.tensor, row: tl.tensor, n: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    values = tl.load(weight[0] + n, present, 0.0).to(tl.float32)
+    if len(weight) > 1:
+        tile = tl.load(weight[3] + row) - 1
+        start = tl.load(weight[1] + tile * table_stride + 2, tile >= 0, -1)
+        own = tl.load(weight[2] + tl.multiple_of(start, 16) + n, present & (start >= 0), 0.0)
+        values = tl.where(start >= 0, own.to(tl.float32), values)
+    return values
+
+
+@triton.jit
+def norm_kernel(
+    outputs: tl.tuple,
+    terms: tl.tuple,
+    weight: tl.tuple,
+    table_stride: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    row, n = tl.program_id(0), tl.arange(0, triton.next_power_of_2(WIDTH))
+    cells, present = row.to(tl.int64) * WIDTH + n, n < WIDTH
+    gain = _load_weight(weight, table_stride, row, n, present) + offset
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    x = tl.load(terms[0] + cells, present, 0.0).to(tl.float32)
+    if len(terms) > 1:
+        x += tl.load(terms[1] + cells, present, 0.0).to(tl.float32)
+        tl.store(outputs[1] + cells, x.to(outputs[1].dtype.element_ty), present)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
+    tl.store(outputs[0] + cells, y.to(outputs[0].dtype.element_ty), present)
+
+
+@triton.jit
+def _rotate(
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    weight: tl.tuple,
+    numbers: tl.tuple,
+    first_head: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Some heads of one token, as two halves. `out` is where the token's first head goes."""
+    HALF: tl.constexpr = DIM // 2
+    table_stride, eps, offset = numbers
+    row, heads = tl.program_id(0), first_head + tl.arange(0, BLOCK_H)[:, None]
+    # Every load has the block's shape, so no value moves between threads.
+    d, heads = tl.broadcast(tl.arange(0, triton.next_power_of_2(HALF))[None, :], heads)
+    cells, present = heads * DIM + d, (heads < HEADS) & (d < HALF)
+    if weight is not None:
+        low_gain = _load_weight(weight, table_stride, row, d, d < HALF) + offset
+        high_gain = _load_weight(weight, table_stride, row, d + HALF, d < HALF) + offset
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    x += row.to(tl.int64) * HEADS * DIM
+    low = tl.load(x + cells, present, 0.0).to(tl.float32)
+    high = tl.load(x + cells + HALF, present, 0.0).to(tl.float32)
+    angles = row * DIM + d
+    cos_low, cos_high = tl.load(cos + angles, d < HALF), tl.load(cos + angles + HALF, d < HALF)
+    sin_low, sin_high = tl.load(sin + angles, d < HALF), tl.load(sin + angles + HALF, d < HALF)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        low, high = low * scale * low_gain, high * scale * high_gain
+    kind: tl.constexpr = out.dtype.element_ty
+    tl.store(out + cells, (low * cos_low - high * sin_low).to(kind), present)
+    tl.store(out + cells + HALF, (high * cos_high + low * sin_high).to(kind), present)
+
+
+@triton.jit
+def rotary_kernel(
+    out: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    q_weight: tl.tuple,
+    k_weight: tl.tuple,
+    table_stride: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """The grid is (tokens, blocks of heads): the queries', then the keys', then the values'."""
+    row, block, numbers = tl.program_id(0), tl.program_id(1), (table_stride, eps, offset)
+    Q_BLOCKS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
+    KV_BLOCKS: tl.constexpr = (KV_HEADS + BLOCK_H - 1) // BLOCK_H
+    slot = tl.load(slots + row).to(tl.int64) * KV_HEADS * DIM
+    if block < Q_BLOCKS:
+        _rotate(
+            q, cos, sin, q_weight, numbers, block * BLOCK_H, out + row.to(tl.int64) * HEADS * DIM,
+            HEADS, DIM, BLOCK_H, DEPENDENT,
+        )  # fmt: skip
+    elif block < Q_BLOCKS + KV_BLOCKS:
+        _rotate(
+            k, cos, sin, k_weight, numbers, (block - Q_BLOCKS) * BLOCK_H, keys + slot,
+            KV_HEADS, DIM, BLOCK_H, DEPENDENT,
+        )  # fmt: skip
+    else:
+        if DEPENDENT:
+            tl.extra.cuda.gdc_wait()
+            tl.extra.cuda.gdc_launch_dependents()
+        SIZE: tl.constexpr = BLOCK_H * triton.next_power_of_2(DIM)
+        n = (block - Q_BLOCKS - KV_BLOCKS) * SIZE + tl.arange(0, SIZE)
+        value = tl.load(v + row.to(tl.int64) * KV_HEADS * DIM + n, n < KV_HEADS * DIM)
+        tl.store(values + slot + n, value, n < KV_HEADS * DIM)
+
+
+def _table_stride(weight: Sequence[Tensor]) -> int:
+    return weight[1].stride(0) if len(weight) > 1 else 0
+
+
+def add_rms_norm(
+    terms: Sequence[Tensor], weight: Sequence[Tensor], eps: float, offset: float
+) -> list[Tensor]:
+    x, width = terms[0], terms[0].shape[-1]
+    outputs = [x.new_empty(x.shape) for _ in terms]
+    gpus.launch(
+        norm_kernel, (x.numel() // width,), gpus.describe(x.device),
+        tuple(outputs), tuple(terms), tuple(weight), _table_stride(weight), eps, offset,
+        WIDTH=width, num_warps=8 if width > 1024 else 4,
+    )  # fmt: skip
+    return outputs
+
+
+def rotate_and_cache(
+    inputs: Sequence[Tensor],
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    q_weight: Sequence[Tensor],
+    k_weight: Sequence[Tensor],
+    eps: float,
+    offset: float,
+) -> Tensor:
+    """`inputs` is q, k, v, cos and sin."""
+    q, kv_heads, block = inputs[0], keys.shape[1], 8
+    (_, tokens, heads, dim), out = q.shape, q.new_empty(q.shape[1:])
+    blocks = triton.cdiv(heads, block) + 2 * triton.cdiv(kv_heads, block)
+    gpus.launch(
+        rotary_kernel, (tokens, blocks), gpus.describe(q.device),
+        out, *inputs, keys, values, slots, tuple(q_weight) or None, tuple(k_weight) or None,
+        _table_stride(q_weight), eps, offset,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK_H=block, num_warps=2,
+    )  # fmt: skip
+    return out
