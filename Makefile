@@ -9,7 +9,7 @@ demo: install
 		--prompt "What is the capital of France?"
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

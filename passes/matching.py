@@ -60,7 +60,8 @@ def match_norm(result: fx.Node) -> Norm:
         require(isinstance(offset, int | float), "its weight is computed in the graph")
     weight = _match_weight(before(gain, CONVERT, *RESHAPES))
     require(same_layout(x, result), "it changes the dtype or the shape")
-    require(value(weight[0]).shape == value(x).shape[-1:], "its weight is not for the last axis")
+    is_along_last = value(weight[0]).shape == value(gain).shape[-1:] == value(x).shape[-1:]
+    require(is_along_last, "its weight is not for the last axis")
     return Norm(x, weight, eps, float(offset))
 
 

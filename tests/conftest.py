@@ -1,3 +1,4 @@
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -20,8 +21,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory):
+    """One for all of xdist's workers, so that each model is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COMPILED_LORA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("COMPILED_LORA_CACHE_DIR", str(shared / "cache"))
         yield
 
 

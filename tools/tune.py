@@ -47,7 +47,7 @@ def fused(m: int, n: int, k: int, stages: int, r: int = 64, **options: int) -> L
 
 
 def library(tokens: int) -> Iterator[LinearConfig]:
-    yield LinearConfig(block_m=min(tokens, 32), block_r=64)
+    yield LinearConfig(block_m=32 if tokens > 16 else 16, block_r=64)
     if tokens >= 128:
         yield LinearConfig(block_m=64, block_n=128, block_r=64 if tokens <= 512 else 16)
 
@@ -166,7 +166,9 @@ def tune(op: Op, tier: int, width: int) -> Tuning:
 
 def build_kernels(op: Op, tiers: Sequence[int]) -> None:
     """In parallel, before anything is timed."""
-    shapes = WIDTHS[op][0] if op == "experts" else [(8192, (256, 256)[: 1 + (op == "swiglu")])]
+    shapes = [(8192, (256, 256)[: 1 + (op == "swiglu")])]
+    if op in ("gate", "experts"):  # their kernels are built for each shape
+        shapes = list(itertools.chain(*WIDTHS[op].values()))
     cases = [Problem(op, 16, *shape, [1]) for shape in shapes]
     with gpu.building():
         for case, tier, adapted in itertools.product(cases, tiers, (False, True)):

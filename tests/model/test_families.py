@@ -62,9 +62,9 @@ def test_traced_split_and_rewritten(tiny, family, without_inductor):
 
 
 @pytest.mark.parametrize("family", THROUGH_INDUCTOR)
-def test_compiled(tiny, family, monkeypatch):
+def test_compiled(tiny, family, monkeypatch, tmp_path):
     monkeypatch.setattr(build, "GPU_ONLY", ())
-    llm = tiny(family).engine(compile=True)
+    llm = LLM(tiny(family).model, cache_dir=tmp_path, **CPU)
     assert_all_match(tiny(family), llm)
     if family in MIXTURES:
         # Layers share their pieces: one between two attentions, and one after the last.

@@ -1,0 +1,83 @@
+import pytest
+import torch
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import remove_noop_ops
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map
+
+from compiled_lora.passes import Pipeline
+
+
+def rewrites(name, function, *inputs):
+    """How often the pass rewrote the graph. Results, and inputs that it writes, must hold."""
+    module = make_fx(torch.func.functionalize(function), select_decomp_table(), "fake")(*inputs)
+    remove_noop_ops(module.graph)
+    passes = Pipeline()
+    passes(module.graph)
+    module.recompile()
+    copies = tree_map(torch.clone, inputs)
+    torch.testing.assert_close((module(*copies), copies), (function(*inputs), inputs))
+    return passes.rewrites[name]
+
+
+def unit(x, power=2, dim=-1):
+    return x * torch.rsqrt(x.pow(power).mean(dim, keepdim=True) + 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a, b, w: w * unit(a), 1),
+        (lambda a, b, w: unit(a) * (1.0 + w), 1),
+        (lambda a, b, w: ((x := a + b) * 2, w * unit(x)), 1),
+        (lambda a, b, w: w * unit(a + w), 1),
+        (lambda a, b, w: w * unit(a.add(b, alpha=2)), 1),
+        (lambda a, b, w: w * unit(a, power=4), 0),
+        (lambda a, b, w: w * unit(a, dim=1), 0),
+        (lambda a, b, w: b * unit(a), 0),
+        (lambda a, b, w: w.exp() * unit(a), 0),
+        (lambda a, b, w: w.view(8, 1) * unit(a), 0),
+        (lambda a, b, w: w * (b * torch.rsqrt(a.pow(2).mean(-1, keepdim=True) + 1e-3)), 0),
+        (lambda a, b, w: unit(a), 0),
+    ],
+)
+def test_fuse_norm(function, expected):
+    inputs = (torch.randn(1, 8, 8), torch.randn(1, 8, 8), torch.randn(8))
+    assert rewrites("fuse_norm", function, *inputs) == expected
+
+
+def by_halves(x):
+    return torch.cat([-x[..., 4:], x[..., :4]], dim=-1)
+
+
+def attention_inputs(turn_q=by_halves, turn_k=by_halves, normed=(False, False), k_factor=1):
+    def function(q, k, v, cos, sin, keys, values, slots, weight):
+        q, k = (weight * unit(x) if on else x for x, on in zip((q, k), normed, strict=True))
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        q = q * cos.unsqueeze(1) + turn_q(q) * sin.unsqueeze(1)
+        k = k * cos.unsqueeze(1) + turn_k(k) * (sin if k_factor == 1 else sin * k_factor).unsqueeze(
+            1
+        )
+        keys.index_put_((slots,), k[0].transpose(0, 1))
+        values.index_put_((slots,), v[0].transpose(0, 1))
+        return (q[0].transpose(0, 1).contiguous(),)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 1),
+        ({"normed": (True, True)}, 1),
+        ({"normed": (True, False)}, 0),
+        ({"k_factor": 2}, 0),
+        ({"turn_k": lambda x: torch.cat([x[..., 4:], -x[..., :4]], dim=-1)}, 0),
+        ({"turn_q": lambda x: torch.cat([-x[..., 2:], x[..., :2]], dim=-1)}, 0),
+    ],
+)
+def test_fuse_rotary(options, expected):
+    heads = [torch.randn(1, 5, count, 8) for count in (4, 2, 2)]
+    angles, caches = [torch.randn(1, 5, 8) for _ in "cs"], [torch.randn(9, 2, 8) for _ in "kv"]
+    inputs = (*heads, *angles, *caches, torch.tensor([7, 1, 2, 0, 4]), torch.randn(8))
+    assert rewrites("fuse_rotary", attention_inputs(**options), *inputs) == expected
