@@ -1,7 +1,7 @@
 """Sizes and groups of arguments that the ops and their callers must agree on."""
 
 from collections.abc import Sequence
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +27,8 @@ def tile_count(rank: int) -> int:
 
 
 def shrunk_width(scales: Tensor) -> int:
-    width: int = torch.sym_min(scales.shape[0] * TILE_RANK, MAX_RANK)
-    return width
+    width: Any = torch.sym_min(scales.shape[0] * TILE_RANK, MAX_RANK)
+    return width  # type: ignore[no-any-return]
 
 
 class LoRA(NamedTuple):

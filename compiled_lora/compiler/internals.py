@@ -39,6 +39,11 @@ def dynamo_session(*functions: Callable[..., Any], variants: int) -> Iterator[No
             size_one_is_not_special(),
         ):
             yield
+    except torch._dynamo.exc.Unsupported as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"the model's code cannot be traced ({cause}): use compile=False"
+        ) from error
     finally:
         for function in functions:
             torch._dynamo.reset_code(function.__code__)  # type: ignore[attr-defined]

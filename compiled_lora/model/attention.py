@@ -11,12 +11,17 @@ IMPLEMENTATION: Final = "compiled_lora"
 
 
 def dispatch(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: object, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """The model hands its keyword arguments down to here, and `attend` is among them."""
     if "attend" not in options:
         raise ValueError("it does not pass keyword arguments down to its attention")
-    return options.pop("attend")(module, q, k, v, mask, options), None
+    return options.pop("attend")(module, query, key, value, attention_mask, options), None
 
 
 AttentionInterface.register(IMPLEMENTATION, dispatch)

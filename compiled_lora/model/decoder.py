@@ -13,7 +13,7 @@ from .attention import PagedAttention
 from .lora import ApplyLoRA, OwnWeights, SwapHead
 from .probe import observe
 from .sites import find_targets
-from .support import attention_layers
+from .support import TOKENS, attention_layers
 
 _CACHES = ("paged_keys", "paged_values")
 
@@ -24,6 +24,11 @@ class _BodyOutput(BaseModelOutputWithPastAndCrossAttentions):
 
 class _FinishedBody(nn.Module):
     """Stands in for the body, so that the model's own code computes and transforms the logits."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        if hasattr(body, "decoder"):  # some heads call this, not the body that wraps it
+            self.decoder = _FinishedBody(nn.Module())
 
     def forward(self, *_: object, inputs_embeds: Any, **__: object) -> object:
         return _BodyOutput(last_hidden_state=inputs_embeds)
@@ -37,10 +42,16 @@ class Decoder:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.vocab_size: int = model.config.vocab_size
+        self._headless = copy.copy(model)
+        self._headless._modules = {
+            name: _FinishedBody(module) if module is model.base_model else module
+            for name, module in model._modules.items()
+        }
         try:
-            short, other, long = (observe(model, ids) for ids in ([3, 5], [4, 5], [3, 4, 5]))
-            self._attention = attention_layers(model, short, other)
-        except (ValueError, TypeError, AttributeError, IndexError) as error:
+            short, long = observe(model, TOKENS, [0, 1]), observe(model, [3, 4, 5], [0, 1, 2])
+            self._attention = attention_layers(model, short)
+            self._logits(short.hidden)
+        except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
             raise ValueError(f"{type(model).__name__} cannot be served: {error}") from error
         for layer in self._attention:
             layer.module.paged_window = layer.window  # type: ignore[assignment]
@@ -49,11 +60,6 @@ class Decoder:
         self.layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
         self._pool = torch.empty(0)
         self._adapted: dict[str, Any] = {}
-        self._headless = copy.copy(model)
-        self._headless._modules = {
-            name: _FinishedBody() if module is model.base_model else module
-            for name, module in model._modules.items()
-        }
 
     @property
     def page_bytes(self) -> int:

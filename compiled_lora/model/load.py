@@ -68,7 +68,13 @@ def load_config(config: EngineConfig) -> Any:
 def load_model(
     config: EngineConfig, model_config: Any, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    model = _load(config, model_config, device, dtype, IMPLEMENTATION)
+    try:
+        model = _load(config, model_config, device, dtype, IMPLEMENTATION)
+    except KeyError as error:
+        if error.args != (IMPLEMENTATION,):
+            raise
+        reason = "it does not use transformers' attention interface"
+        raise ValueError(f"{config.model!r} cannot be served: {reason}") from None
     if any(map(is_experts, model.modules())):
         model.config._experts_implementation = IMPLEMENTATION
     return model

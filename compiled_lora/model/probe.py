@@ -65,7 +65,7 @@ class _WatchLinears(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def observe(model: Any, tokens: list[int]) -> Observation:
+def observe(model: Any, tokens: list[int], positions: list[int] | None) -> Observation:
     """Attention gives zeros and experts their input, so that none of our kernels is built."""
     seen = Observation()
 
@@ -73,9 +73,10 @@ def observe(model: Any, tokens: list[int]) -> Observation:
         seen.attention.append(AttentionCall(*call))
         return torch.zeros_like(seen.attention[-1].q).transpose(1, 2)
 
-    ids, positions = torch.tensor([[tokens], [range(len(tokens))]], device=model.device)
+    ids = torch.tensor([tokens], device=model.device)
+    given = None if positions is None else torch.tensor([positions], device=model.device)
     with _instrumented(model, seen), _WatchLinears(seen):
-        body = model.base_model(ids, position_ids=positions, use_cache=False, attend=attend)
+        body = model.base_model(ids, position_ids=given, use_cache=False, attend=attend)
     seen.hidden = body[0][0]
     return seen
 

@@ -1,12 +1,15 @@
 """Refuses, by the name of the feature, each model that we would get wrong."""
 
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .experts import is_experts
-from .probe import AttentionCall, Observation
+from .probe import AttentionCall, Observation, observe
+
+TOKENS: Final = [3, 5]
+_ROUNDING = 0.02
 
 # Arguments that models pass to attention, and that our op applies or that do not change its result.
 _APPLIED = {"scaling", "sliding_window", "softcap", "s_aux"}
@@ -49,14 +52,12 @@ def unsupported_features(config: Any) -> list[str]:
     ]
 
 
-def attention_layers(model: Any, seen: Observation, other: Observation) -> list[AttentionLayer]:
-    """From two runs that differ in their first token alone."""
+def attention_layers(model: Any, seen: Observation) -> list[AttentionLayer]:
+    """`seen` is a run of TOKENS at positions 0 and 1."""
     config, calls = model.config, seen.attention
-    # Neighbouring rows belong to different requests, so only attention may look across them.
-    if not torch.allclose(seen.hidden[1:], other.hidden[1:], rtol=0, atol=0, equal_nan=True):
-        raise ValueError("it mixes tokens outside attention, as state-space layers do")
     if not len({call.module for call in calls}) == len(calls) == config.num_hidden_layers:
         raise ValueError("its layers do not each call transformers' attention interface once")
+    _check_rows_stand_alone(model, seen)
     counts = [getattr(config, name, None) for name in _EXPERT_COUNTS]
     if any(n not in (None, 0, 1) for n in counts) and not any(map(is_experts, model.modules())):
         raise ValueError("its experts do not go through transformers' experts interface")
@@ -68,6 +69,24 @@ def attention_layers(model: Any, seen: Observation, other: Observation) -> list[
     return [
         AttentionLayer(c.module, c.k.shape[1], c.k.shape[3], windows[id(c.mask)]) for c in calls
     ]
+
+
+def _check_rows_stand_alone(model: Any, seen: Observation) -> None:
+    """Neighbouring rows belong to different requests, so only attention may look across them."""
+    other = observe(model, [TOKENS[0] + 1, TOKENS[1]], [0, 1])
+    if not torch.allclose(seen.hidden[1], other.hidden[1], rtol=0, atol=0, equal_nan=True):
+        raise ValueError("it mixes tokens outside attention, as state-space layers do")
+
+    def queries(run: Observation) -> Tensor:
+        return torch.cat(
+            [call.q[0].transpose(0, 1).flatten(1) for call in run.attention], 1
+        ).float()
+
+    expected = queries(seen)
+    swapped, own = observe(model, TOKENS[::-1], [1, 0]), observe(model, TOKENS, None)
+    for actual in (queries(swapped).flip(0), queries(own)):
+        if (actual - expected).norm() > _ROUNDING * expected.norm():
+            raise ValueError("it does not take each row's position, from 0, out of position_ids")
 
 
 def _unmet_needs(call: AttentionCall, config: Any) -> list[str]:

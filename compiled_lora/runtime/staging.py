@@ -103,11 +103,11 @@ def _columns(plan: Plan) -> dict[str, np.ndarray]:
     of_row = np.repeat(table, table[:, 1], axis=0)
     positions = np.arange(len(of_row)) - of_row[:, 0] + of_row[:, 2]
     page_of_row = np.asarray(page_ids)[of_row[:, 3] + positions // PAGE_SIZE]
-    tiles = [placement.adapter.tiles for placement in plan.adapters]
-    scales = np.array(plan.scales, np.float32).repeat(tiles)
+    counts = [placement.adapter.tiles for placement in plan.adapters]
+    scales = np.array(plan.scales, np.float32).repeat(counts)
     first, last = of_row[:, 4], of_row[:, 5]
     # A mix starts with its one adapter that replaces weights, if it has one.
-    replaces = np.repeat([bool(p.adapter.replaced) for p in plan.adapters] + [False], [*tiles, 1])
+    replaces = np.repeat([bool(p.adapter.replaced) for p in plan.adapters] + [False], [*counts, 1])
     return {
         "norm_tiles": (first + 1) * (replaces[first] & (first < last)),
         "token_ids": np.asarray(token_ids),

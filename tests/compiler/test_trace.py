@@ -46,3 +46,8 @@ def test_alike_layers_are_traced_once_and_the_graph_is_exact(kind, dynamo_runs):
         values = {**state, "x": torch.randn(tokens, 4), TOKEN_COUNT: tokens}
         inputs = [values[node.meta["name"]] for node in graph.nodes if node.op == "placeholder"]
         assert torch.equal(fx.GraphModule(nn.Module(), graph)(*inputs), function(values["x"]))
+
+
+def test_code_that_cannot_be_traced_is_refused_with_a_way_out():
+    with pytest.raises(ValueError, match=r"cannot be traced .*use compile=False"):
+        trace(lambda x: x if x.sum() > 0 else -x, {"x": torch.randn(TOKENS, 4)}, {})

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from compiled_lora import LLM, LoRARequest
 from compiled_lora.compiler import build, internals
 from tests.conftest import CPU
-from tests.models import FAMILIES, TINY, Oracle, generate, make_adapter
+from tests.models import FAMILIES, TINY, Oracle, generate, make_adapter, make_model
 
 THROUGH_INDUCTOR = ["gpt2", "gpt_oss", "qwen3_moe"]
 MIXTURES = ["mixtral", "qwen3_moe", "granitemoe", "olmoe", "gpt_oss", "phimoe", "qwen2_moe"]
@@ -26,6 +26,17 @@ def assert_all_match(setup, llm):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_eager(tiny, family):
     assert_all_match(tiny(family), tiny(family).engine())
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("cohere", {}), ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 48}), ("starcoder2", {})],
+)
+def test_a_decoder_that_nobody_listed(tmp_path, family, settings):
+    model = make_model(tmp_path / "model", family, **settings)
+    lora = LoRARequest("a", 1, make_adapter(model, tmp_path / "a", target_modules="all-linear"))
+    for output in generate(LLM(model, compile=False, **CPU), [lora, None], [110, 30]):
+        Oracle(model).assert_matches(output)
 
 
 @pytest.fixture

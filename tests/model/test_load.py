@@ -14,6 +14,8 @@ from tests.models import make_model
         ("gemma3_text", {"use_bidirectional_attention": True}, "non-causal"),
         ("deepseek_v3", {"first_k_dense_replace": 3}, "latent attention"),
         ("mamba", {}, "state-space layers"),
+        ("gptj", {"rotary_dim": 8}, "does not use transformers' attention interface"),
+        ("roberta", {"is_decoder": True}, "position, from 0"),
         ("bloom", {}, "BloomForCausalLM cannot be served"),
         ("lfm2", {"full_attn_idxs": [1]}, "conv layers"),
     ],
