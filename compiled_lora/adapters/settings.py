@@ -129,7 +129,8 @@ def _short(value: object) -> str:
 
 def _unsupported(config: Mapping[str, Any]) -> list[str]:
     reasons = [
-        f"{name}={_short(value)} is not supported: {_MERGE}"
+        f"{name}={_short(value)} is not supported: if it does not change the model, remove it "
+        f"from the config; otherwise {_MERGE}"
         for name, value in config.items()
         if value and name not in _APPLIED | _INERT
     ]
