@@ -4,19 +4,19 @@ import contextlib
 import dataclasses
 import logging
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Items
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .catalog import Catalog, Choice
 from .config import EngineConfig
 from .generation import Generation, Submission
-from .intake import Chat, Intake
+from .intake import Intake
 from .model import load
 from .outputs import RequestOutput
-from .request import Adapters, LoRARequest, Prompt, SamplingParams
+from .request import Adapters, Chat, LoRARequest, Prompt, SamplingParams
 from .runtime.runner import Launched
 from .runtime.startup import start
 from .scheduling.scheduler import Scheduler
@@ -35,6 +35,7 @@ class Request(NamedTuple):
     prompt: Prompt | Chat
     params: SamplingParams
     adapters: Adapters
+    json_schema: Mapping[str, Any] | None = None
 
 
 class Engine:
@@ -116,17 +117,23 @@ class Engine:
             if request.request_id in self._generations:
                 raise ValueError(f"request {request.request_id!r} is already running")
         try:
-            choices = self._catalog.choose([request.adapters for request in requests])
-            generations = [self._prepare(*pair) for pair in zip(requests, choices, strict=True)]
+            self._start(self._prepare(requests))
         finally:
             self._tidy()
+
+    def _prepare(self, requests: Items[Request]) -> list[Generation]:
+        """Read adapters, tokenise and check. Safe on any thread."""
+        choices = self._catalog.choose([request.adapters for request in requests])
+        return [self._generation(*pair) for pair in zip(requests, choices, strict=True)]
+
+    def _start(self, generations: Items[Generation]) -> None:
         for generation in generations:
             self._generations[generation.request_id] = generation
             for sequence in generation.sequences:
                 self._owners[sequence] = generation
                 self._scheduler.add(sequence)
 
-    def _prepare(self, request: Request, choice: Choice) -> Generation:
+    def _generation(self, request: Request, choice: Choice) -> Generation:
         mix, leases, tokenizer = choice
         intake = self._intake.for_adapters(tokenizer, mix[0][0].vocab_size if mix else None)
         submission = Submission(*intake.prompt(request.prompt), request.adapters, leases)
@@ -141,8 +148,9 @@ class Engine:
                 max_length=intake.max_length,
                 eos_tokens=intake.eos_tokens,
                 seed=seed + index,
+                grammar=grammar,
             )
-            for index in range(params.n)
+            for index, grammar in enumerate(intake.grammars(request.json_schema, params))
         ]
         return Generation(request.request_id, submission, sequences, intake.tokenizer)
 
@@ -181,6 +189,13 @@ class Engine:
         generation.release_adapters()
         for sequence in generation.sequences:
             del self._owners[sequence]
+
+    def _readings(self) -> dict[str, float]:
+        held = {
+            "lora_adapters": len(self.list_loras()),
+            "lora_host_bytes": self._catalog.tiers.host_bytes,
+        }
+        return self._scheduler.readings() | held
 
     def _tidy(self) -> None:
         """Bring the tiers and the pool in line with ids, which other threads may have changed."""

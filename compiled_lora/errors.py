@@ -1,8 +1,9 @@
 """Errors, and the checks that raise them for a bad value."""
 
+import contextlib
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
 
 
@@ -12,6 +13,16 @@ class AdapterError(ValueError):
     @classmethod
     def refusing(cls, adapter: object, reasons: Iterable[str]) -> "AdapterError":
         return cls(f"cannot serve adapter {adapter}:" + "".join(f"\n  - {r}" for r in reasons))
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"{error.name} is missing: run `pip install '.[{extra}]'` in a clone"
+        ) from None
 
 
 def too_large(size: int, room: int) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .decoding.text import Detokenizer
-from .outputs import CompletionOutput, Logprob, RequestOutput
+from .outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from .request import Adapters
 from .scheduling.sequence import Sequence
 from .step import TokenLogprobs
@@ -29,6 +29,10 @@ class Generation:
         self.request_id = request_id
         self.sequences = sequences
         self._submission = submission
+        self.prompt_length = len(submission.token_ids)
+        self._sent: dict[Sequence, tuple[int, int] | None] = dict.fromkeys(sequences, (0, 0))
+        """The tokens and characters in each answer's deltas so far; None after its last."""
+        self._uncounted = 0
         self._params = params = sequences[0].params
         self._tokenizer = tokenizer if params.detokenize else None
         self._texts = {
@@ -49,6 +53,7 @@ class Generation:
     def read_token(self, sequence: Sequence) -> str | None:
         """Take in a sequence's newest token. Returns the stop string that it completes, if any."""
         token, stop = sequence.tokens[sequence.known - 1], None
+        self._uncounted += 1
         if (top := self._params.logprobs) is not None:
             self._logprobs[sequence].append(self._entries(token, sequence.logprobs[-1], top))
         if text := self._texts.get(sequence):
@@ -60,17 +65,58 @@ class Generation:
                 text.finish()
         return stop
 
-    def output(self) -> RequestOutput:
-        first, submission = self.sequences[0], self._submission
-        top, ids = self._params.prompt_logprobs, submission.token_ids
+    def prompt_text(self) -> str:
+        text, ids = self._submission.text, self._submission.token_ids
+        return text or (self._tokenizer.decode(ids) if self._tokenizer else "")
+
+    def take_token_count(self) -> int:
+        count, self._uncounted = self._uncounted, 0
+        return count
+
+    def take_deltas(self) -> list[Delta]:
+        """None until the prompt's scores are in, since each answer's first delta has them."""
+        scores, deltas = self._prompt_scores(), []
+        if scores is None and self._params.prompt_logprobs is not None and not self.finished:
+            return []
+        for index, (sequence, sent) in enumerate(self._sent.items()):
+            count, reason = sequence.known - self.prompt_length, sequence.finish_reason
+            if sent is None or (sent[0] == count and not reason):
+                continue
+            text = self._texts[sequence].text if self._texts else ""
+            self._sent[sequence] = None if reason else (count, len(text))
+            prompt = [] if sent[0] else zip(self._submission.token_ids, scores or (), strict=False)
+            deltas.append(
+                Delta(
+                    index,
+                    text[sent[1] :],
+                    sequence.tokens[self.prompt_length + sent[0] : sequence.known].tolist(),
+                    self._logprobs[sequence][sent[0] :],
+                    reason,
+                    sequence.stop_reason,
+                    [(e[t] if e else Logprob(0, 0, self._decode(t)), e or {}) for t, e in prompt],
+                    self.sequences[0].reused or 0,
+                )
+            )
+        return deltas
+
+    def _prompt_scores(self) -> list[dict[int, Logprob] | None] | None:
+        first, top, ids = (
+            self.sequences[0],
+            self._params.prompt_logprobs,
+            self._submission.token_ids,
+        )
         if top is not None and self._prompt_logprobs is None and first.known > len(ids):
             scored = zip(ids[1:], first.prompt_logprobs, strict=True)
             self._prompt_logprobs = [None, *(self._entries(t, found, top) for t, found in scored)]
+        return self._prompt_logprobs
+
+    def output(self) -> RequestOutput:
+        first, submission = self.sequences[0], self._submission
         return RequestOutput(
             request_id=self.request_id,
             prompt=submission.text,
-            prompt_token_ids=ids,
-            prompt_logprobs=self._prompt_logprobs,
+            prompt_token_ids=submission.token_ids,
+            prompt_logprobs=self._prompt_scores(),
             outputs=[self._completion(*item) for item in enumerate(self.sequences)],
             finished=self.finished,
             lora_request=submission.adapters,

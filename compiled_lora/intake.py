@@ -2,21 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import TemplateError
 
-from .request import Prompt, SamplingParams
-
-
-class Chat(NamedTuple):
-    """A prompt that is still a conversation, since its adapter may bring a template of its own."""
-
-    messages: Any
-    template: str | None
-    options: Mapping[str, Any]
+from .request import Chat, Prompt, SamplingParams
+from .step import Grammar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +72,21 @@ class Intake:
                     f"{name} is {top}, but the vocabulary has {self.vocab_size} tokens"
                 )
         return params
+
+    def grammars(
+        self, schema: Mapping[str, Any] | None, params: SamplingParams
+    ) -> Sequence[Grammar | None]:
+        """One for each answer."""
+        if schema is None:
+            return [None] * params.n
+        if params.ignore_eos or params.min_tokens:
+            raise ValueError("ignore_eos and min_tokens cannot hold with a JSON schema")
+        from .decoding.grammar import JsonGrammar
+
+        tokenizer = self.require_tokenizer("a JSON schema")
+        return JsonGrammar.for_answers(
+            params.n, schema, tokenizer, self.vocab_size, self.eos_tokens
+        )
 
     def require_tokenizer(self, what: str) -> Any:
         if self.tokenizer is None:

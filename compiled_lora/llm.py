@@ -12,9 +12,8 @@ from tqdm import tqdm
 
 from .config import EngineConfig
 from .engine import Engine, Request
-from .intake import Chat
 from .outputs import RequestOutput
-from .request import Adapters, Prompt, SamplingParams
+from .request import Adapters, Chat, Prompt, SamplingParams
 from .stats import CompileStats
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]

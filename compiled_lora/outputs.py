@@ -1,6 +1,7 @@
 """What users get back."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .request import Adapters
 
@@ -37,4 +38,18 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     lora_request: Adapters
+    num_cached_tokens: int
+
+
+class Delta(NamedTuple):
+    """What one answer has gained since its last delta. Only the server uses these."""
+
+    index: int  # type: ignore[assignment]
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]]
+    finish_reason: str | None
+    stop_reason: int | str | None
+    prompt_logprobs: list[tuple[Logprob, dict[int, Logprob]]]
+    """In its first delta, if asked for: each prompt token, and its position's entries."""
     num_cached_tokens: int

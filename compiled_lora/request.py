@@ -3,12 +3,20 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .errors import check_flag, check_integer, check_number
 
 Prompt: TypeAlias = str | Mapping[str, object]
 """Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+
+
+class Chat(NamedTuple):
+    """A prompt that is still a conversation, since its adapter may bring a template of its own."""
+
+    messages: Any
+    template: str | None
+    options: Mapping[str, Any]
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .request import SamplingParams
 
@@ -68,6 +68,16 @@ class Span(NamedTuple):
     """Rows at earlier positions use none."""
 
 
+class Grammar(Protocol):
+    """Limits which tokens may follow those of one answer so far."""
+
+    def allowed(self) -> bytes:
+        """A bit for each token, lowest first."""
+
+    def accept(self, token: int) -> str | None:
+        """Returns the reason, if the answer cannot go on."""
+
+
 class Sample(NamedTuple):
     """A row from which a token is drawn."""
 
@@ -79,6 +89,8 @@ class Sample(NamedTuple):
     prompt: Sequence[int] = ()
     output: Sequence[int] = ()
     """The tokens so far, coded as in `Span`. Like `prompt`, given only for penalties."""
+    allowed: bytes = b""
+    """From a `Grammar`, if there is one."""
 
 
 class Score(NamedTuple):

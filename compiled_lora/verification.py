@@ -1,6 +1,5 @@
 """Answers "is my adapter really applied?", by setting our numbers against PEFT's."""
 
-import importlib.util
 import json
 import re
 import tempfile
@@ -15,6 +14,7 @@ from .adapters import files
 from .adapters.keys import plain_key
 from .adapters.reading import Reading, read_adapter
 from .config import EngineConfig
+from .errors import needing_extra
 from .llm import LLM
 from .model import load
 from .request import LoRARequest, SamplingParams
@@ -44,8 +44,8 @@ class Verdict(NamedTuple):
 
 
 def verify(model: str, settings: dict[str, Any], lora: LoRARequest, text: str | None) -> Verdict:
-    if importlib.util.find_spec("peft") is None:
-        raise ValueError("verify needs PEFT: pip install 'peft>=0.21'")
+    with needing_extra("verify"):
+        import peft  # noqa: F401 (missed now, not after the engine has run)
     config = EngineConfig.from_arguments(model, settings)
     with LLM(model, **settings) as llm:
         runner = llm.llm_engine._runner

@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import cache, dump, generate, verify, warmup
+from . import bench, cache, dump, generate, serve, verify, warmup
 
-_COMMANDS = (generate, verify, warmup, cache, dump)
+_COMMANDS = (generate, serve, bench, verify, warmup, cache, dump)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

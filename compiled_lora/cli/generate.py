@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..request import LoRARequest, SamplingParams
+from .adapter_flags import add_adapter_flags, parse_adapters
 from .engine_flags import add_engine_flags, start_llm
 
 _BASE = "base"
@@ -31,14 +32,7 @@ def register(commands: Any) -> None:
         help='One {"prompt": TEXT} a line, with "adapter": NAME or null to ask only that one. '
         "The answers are printed as JSON lines.",
     )
-    parser.add_argument(
-        "--lora-modules",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME=PATH",
-        help="Adapters, each a folder or a Hub id.",
-    )
+    add_adapter_flags(parser)
     parser.add_argument("--raw", action="store_true", help="Leave out the chat template.")
     parser.add_argument("--json", action="store_true", help="Print the answers as JSON lines.")
     parser.add_argument("--max-tokens", type=int, default=128, metavar="N", help="Default: 128.")
@@ -48,7 +42,11 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    adapters = _parse_adapters(options.lora_modules)
+    adapters: dict[str, LoRARequest | None] = {_BASE: None}
+    for lora_id, (name, path) in enumerate(
+        parse_adapters(options.lora_modules, [_BASE]).items(), 1
+    ):
+        adapters[name] = LoRARequest(name, lora_id, path)
     params = SamplingParams(
         temperature=options.temperature, top_p=options.top_p, max_tokens=options.max_tokens
     )
@@ -76,18 +74,6 @@ def run(options: argparse.Namespace) -> None:
         else:
             heading = f"\n> {prompt}\n" if name == _BASE else ""
             print(f"{heading}[{name}] {answer.text}")
-
-
-def _parse_adapters(entries: Sequence[str]) -> dict[str, LoRARequest | None]:
-    adapters: dict[str, LoRARequest | None] = {_BASE: None}
-    for lora_id, entry in enumerate(entries, 1):
-        name, _, path = entry.partition("=")
-        if not name or not path:
-            raise ValueError(f"--lora-modules takes NAME=PATH, not {entry!r}")
-        if name in adapters:
-            raise ValueError(f"the name {name!r} in --lora-modules is taken")
-        adapters[name] = LoRARequest(name, lora_id, path)
-    return adapters
 
 
 def _read_jobs(path: Path, names: Sequence[str]) -> list[_Job]:

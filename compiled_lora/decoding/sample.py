@@ -13,10 +13,11 @@ from ..transfer import to_device
 
 def sample(logits: Tensor, samples: Sequence[Sample], previous: Tensor) -> Tensor:
     """One token for each row of logits. `previous` is the last step's tokens."""
-    if any(s.banned or s.output or s.prompt or s.params.logit_bias for s in samples):
+    if any(s.banned or s.output or s.prompt or s.allowed or s.params.logit_bias for s in samples):
         logits = logits.to(torch.float32, copy=True)
         _add_biases(logits, samples)
         _penalise(logits, samples, previous)
+        _constrain(logits, samples)
     tokens = logits.argmax(dim=-1)
     if drawn := [row for row, s in enumerate(samples) if not s.params.is_greedy]:
         rows = to_device(drawn, torch.int64, logits.device)
@@ -61,6 +62,17 @@ def _penalise(logits: Tensor, samples: Sequence[Sample], previous: Tensor) -> No
     repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
     scores = torch.where(in_prompt + in_output > 0, repeated, scores)
     logits[rows] = scores - frequency * in_output - presence * (in_output > 0)
+
+
+def _constrain(logits: Tensor, samples: Sequence[Sample]) -> None:
+    if not (constrained := [row for row, s in enumerate(samples) if s.allowed]):
+        return
+    size, device = -(-logits.shape[1] // 8), logits.device
+    packed = bytearray().join(samples[row].allowed[:size].ljust(size, b"\0") for row in constrained)
+    masks = to_device(np.frombuffer(packed, np.uint8).reshape(-1, size, 1), torch.uint8, device)
+    bits = (masks >> torch.arange(8, dtype=torch.uint8, device=device) & 1).flatten(1)
+    rows = to_device(constrained, torch.int64, device)
+    logits[rows] = logits[rows].masked_fill(bits[:, : logits.shape[1]] == 0, -torch.inf)
 
 
 def _draw(logits: Tensor, samples: Sequence[Sample]) -> Tensor:

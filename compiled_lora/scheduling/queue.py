@@ -30,8 +30,12 @@ class Queue:
         self._residency = residency
         self._tickets: OrderedDict[Sequence, _Ticket] = OrderedDict()
         self._issued = 0
+        self.waits = 0
         self.failed: list[tuple[Sequence, AdapterError]] = []
         """Sequences whose weights could not be fetched. They stay queued until they are removed."""
+
+    def __len__(self) -> int:
+        return len(self._tickets)
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         self._issued += 1
@@ -62,6 +66,7 @@ class Queue:
                 if mix and last_to_pass and not self._may_pass(mix, ticket, last_to_pass):
                     continue
                 if not self._residency.acquire(mix):
+                    self.waits += not ticket.last_to_pass
                     last_to_pass = ticket.last_to_pass = ticket.last_to_pass or self._issued
                     continue
                 ticket.holds_adapters = True

@@ -46,6 +46,7 @@ class Residency:
         self._mixes: Counter[Mix] = Counter()
         self._held: Counter[Adapter] = Counter()
         self._pinned: frozenset[Adapter] = frozenset()
+        self.loads = self.evictions = 0
 
     @property
     def used(self) -> int:
@@ -124,7 +125,9 @@ class Residency:
                 for new, at in placed
             ):
                 self.drop(adapter)
+                self.evictions += 1
         self._starts.update(placed)
+        self.loads += len(placed)
         self._arriving |= {adapter: self._fetch(adapter) for adapter, _ in placed}
         return True
 

@@ -33,6 +33,19 @@ class Scheduler:
         """Oldest first."""
         self._launched: deque[_Launched] = deque()
 
+    def readings(self) -> dict[str, float]:
+        limits, residency = self.limits, self.residency
+        return {
+            "num_requests_running": len(self._running),
+            "num_requests_waiting": len(self._waiting),
+            "num_preemptions_total": self.preemptions,
+            "kv_cache_usage_perc": 1 - self.pages.available / limits.pages,
+            "lora_pool_usage_perc": residency.used / (limits.pool_size or 1),
+            "lora_loads_total": residency.loads,
+            "lora_evictions_total": residency.evictions,
+            "lora_waits_total": self._waiting.waits,
+        }
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
 
@@ -50,8 +63,7 @@ class Scheduler:
         work: list[tuple[Sequence, int]] = []
         budget, preemptions = self.limits.step_tokens, self.preemptions
         for sequence in self._running:
-            # One that has all of its tokens only awaits the last of them.
-            if budget and len(sequence.tokens) < sequence.max_length:
+            if budget and not sequence.must_wait:
                 count = min(len(sequence.tokens) - sequence.cached, budget)
                 if not self._make_room(sequence, count):
                     break

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Collection, Iterable
 
 from ..request import SamplingParams
-from ..step import Mix, Sample, Score, TokenLogprobs
+from ..step import Grammar, Mix, Sample, Score, TokenLogprobs
 
 
 class Sequence:
@@ -21,6 +21,7 @@ class Sequence:
         max_length: int,
         eos_tokens: Collection[int] = (),
         seed: int = 0,
+        grammar: Grammar | None = None,
     ) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
@@ -28,6 +29,7 @@ class Sequence:
         self.mix = mix
         self.max_length = min(max_length, self.prompt_length + (params.max_tokens or max_length))
         self.eos_tokens = eos_tokens
+        self._grammar = grammar
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.finish_reason: str | None = None
@@ -54,6 +56,11 @@ class Sequence:
     def known(self) -> int:
         return len(self.tokens) - self.in_flight
 
+    @property
+    def must_wait(self) -> bool:
+        """For the token in flight: it is the last, or a grammar has to see it."""
+        return len(self.tokens) >= self.max_length or bool(self._grammar and self.in_flight)
+
     def page_key(self, index: int, page_size: int) -> bytes:
         """Identifies a full page's contents: its adapters, and every page up to it."""
         while len(self._page_keys) <= index + 1:
@@ -72,6 +79,8 @@ class Sequence:
             sample = sample._replace(banned=(*self.eos_tokens, *(params.stop_token_ids or ())))
         if params.has_penalties:
             sample = sample._replace(prompt=self.tokens[:split], output=self.tokens[split:])
+        if self._grammar:
+            sample = sample._replace(allowed=self._grammar.allowed())
         self.tokens.append(-1 - index)
         self.in_flight += 1
         return sample
@@ -85,10 +94,12 @@ class Sequence:
         self.unscored -= len(targets)
         return Score(origin + first - 1, targets, self.params.prompt_logprobs or 0)
 
-    def accept(self, token: int) -> tuple[str, int | None] | None:
+    def accept(self, token: int) -> tuple[str, int | str | None] | None:
         """Put a sample in its place. Returns the finish and stop reasons if it is the last."""
         self.tokens[self.known] = token
         self.in_flight -= 1
+        if self._grammar and (fault := self._grammar.accept(token)):
+            return "error", fault
         if token in self.eos_tokens and not self.params.ignore_eos:
             return "stop", None
         if token in (self.params.stop_token_ids or ()):

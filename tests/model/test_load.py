@@ -1,5 +1,6 @@
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 from compiled_lora import LLM
 from tests.conftest import CPU
@@ -14,7 +15,6 @@ from tests.models import make_model
         ("gemma3_text", {"use_bidirectional_attention": True}, "non-causal"),
         ("deepseek_v3", {"first_k_dense_replace": 3}, "latent attention"),
         ("mamba", {}, "state-space layers"),
-        ("gptj", {"rotary_dim": 8}, "does not use transformers' attention interface"),
         ("roberta", {"is_decoder": True}, "position, from 0"),
         ("bloom", {}, "BloomForCausalLM cannot be served"),
         ("lfm2", {"full_attn_idxs": [1]}, "conv layers"),
@@ -23,6 +23,17 @@ from tests.models import make_model
 def test_what_we_would_get_wrong_is_refused(tmp_path, family, settings, message):
     with pytest.raises(ValueError, match=message):
         LLM(make_model(tmp_path, family, **settings), compile=False, **CPU)
+
+
+def test_a_model_with_its_own_table_of_attentions_is_refused(tmp_path, monkeypatch):
+    model = make_model(tmp_path)
+
+    def look_up(_, config, *args, **kwargs):
+        return {"eager": None}[config._attn_implementation]
+
+    monkeypatch.setattr(LlamaAttention, "__init__", look_up)
+    with pytest.raises(ValueError, match="does not use transformers' attention interface"):
+        LLM(model, compile=False, **CPU)
 
 
 def test_missing_weights_are_not_made_up(tmp_path):

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. HTTP and the engine each have their own process and GIL."""

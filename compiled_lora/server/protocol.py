@@ -1,0 +1,218 @@
+"""The bodies of requests. A field that would change the answer, and that we lack, is refused."""
+
+import abc
+from typing import Annotated, Any, ClassVar, Final, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from ..request import Chat, Prompt, SamplingParams
+from .messages import ApiError, Job
+
+MAX_N: Final = 128
+MAX_LOGPROBS: Final = 20
+MAX_STOPS: Final = 64
+MAX_MIX: Final = 32
+
+_ANY_VALUE = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+# Fields that we lack, with the values at which they ask for nothing.
+_IDLE_VALUES: dict[str, list[Any]] = {
+    "best_of": [1],
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [True, False],
+    "modalities": [["text"]],
+    "suffix": [""],
+    "use_beam_search": [False],
+}
+_SAMPLING = {
+    *(
+        "n",
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "seed",
+        "min_tokens",
+        "stop",
+        "stop_token_ids",
+    ),
+    *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
+    "skip_special_tokens",
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    def model_post_init(self, _: object) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if (
+                value is not None
+                and name not in _ANY_VALUE
+                and value not in _IDLE_VALUES.get(name, ())
+            ):
+                raise ApiError(400, f"the field {name!r} is not supported", name)
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "the body"
+            param = str(first["loc"][0]) if first["loc"] else None
+            raise ApiError(400, f"{where}: {first['msg']}", param) from None
+
+
+class LoadAdapter(Body):
+    lora_name: str
+    lora_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
+    load_inplace: bool = False
+
+
+class UnloadAdapter(Body):
+    lora_name: str
+
+
+class _ScaledAdapter(Body):
+    name: str
+    scale: float = Field(1.0, ge=-100, le=100)
+
+
+class _StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class _NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+    rules: dict[str, Any] = Field(alias="schema")
+
+
+class _ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class Generate(Body):
+    """The fields that completions and chat share."""
+
+    is_chat: ClassVar[bool] = False
+
+    model: str | None = None
+    adapters: list[_ScaledAdapter] | None = Field(None, max_length=MAX_MIX)
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    response_format: _ResponseFormat | None = None
+    max_tokens: int | None = Field(None, ge=0)
+    n: int | None = Field(None, le=MAX_N)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[StrictInt] | None = Field(None, max_length=MAX_STOPS)
+    ignore_eos: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
+        None, max_length=1024
+    )
+    skip_special_tokens: bool | None = None
+
+    @abc.abstractmethod
+    def job(self, base: str) -> Job: ...
+
+    def _job(self, base: str, prompts: list[Prompt | Chat], echo: bool = False, **own: Any) -> Job:
+        if isinstance(self.stop, list) and len(self.stop) > MAX_STOPS:
+            raise ApiError(400, f"stop may hold {MAX_STOPS} strings", "stop")
+        given = self.model_dump(include=_SAMPLING, exclude_none=True)
+        try:
+            params = SamplingParams(**given, **own)
+        except ValueError as error:
+            named = (name for name in (*given, *own) if str(error).startswith(name + " "))
+            raise ApiError(400, str(error), next(named, None)) from None
+        mix = [(adapter.name, adapter.scale) for adapter in self.adapters or ()]
+        return Job(
+            prompts, params, self.model or base, mix, self._schema(), bool(self.stream), echo
+        )
+
+    def _schema(self) -> dict[str, Any] | None:
+        if (wanted := self.response_format) is None or wanted.type == "text":
+            return None
+        if wanted.type == "json_object":
+            return {"type": "object"}
+        if wanted.json_schema is None:
+            raise ApiError(400, "response_format lacks its json_schema", "response_format")
+        return wanted.json_schema.rules
+
+
+class Completion(Generate):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    max_tokens: int | None = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    echo: bool | None = None
+
+    def job(self, base: str) -> Job:
+        prompt: Any = self.prompt
+        each = (
+            [prompt]
+            if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+            else prompt
+        )
+        prompts: list[Prompt | Chat] = [
+            p if isinstance(p, str) else {"prompt_token_ids": p} for p in each
+        ]
+        # To score a prompt, clients ask for its echo and no tokens. We draw one and drop it.
+        most = 1 if self.echo and self.max_tokens == 0 else self.max_tokens
+        scored = self.logprobs if self.echo else None
+        return self._job(
+            base,
+            prompts,
+            bool(self.echo),
+            max_tokens=most,
+            logprobs=self.logprobs,
+            prompt_logprobs=scored,
+        )
+
+
+class _TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(Body):
+    role: str
+    content: str | list[_TextPart]
+    name: str | None = None
+    annotations: list[Any] | None = None
+    tool_calls: list[Any] | None = Field(None, max_length=0)
+
+    def plain(self) -> dict[str, str]:
+        parts = self.content
+        text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+        return {"role": self.role, "content": text} | ({"name": self.name} if self.name else {})
+
+
+class ChatCompletion(Generate):
+    is_chat = True
+
+    messages: list[_Message] = Field(min_length=1)
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+
+    def job(self, base: str) -> Job:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        chat = Chat(
+            [message.plain() for message in self.messages], None, {"add_generation_prompt": True}
+        )
+        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        top = (self.top_logprobs or 0) if self.logprobs else None
+        return self._job(base, [chat], max_tokens=most, logprobs=top)

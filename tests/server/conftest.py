@@ -1,0 +1,85 @@
+import contextlib
+import re
+import shutil
+import threading
+import time
+
+import httpx
+import openai
+import psutil
+import pytest
+import tokenizers
+import transformers
+
+from compiled_lora import LLM
+from tests.models import VOCAB
+from tests.processes import spawn
+
+KEY = "test-key"
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+
+
+@pytest.fixture(scope="session")
+def text_model(tiny, tmp_path_factory):
+    """The tiny Llama with a tokenizer of single bytes, so that characters span tokens."""
+    folder = shutil.copytree(tiny().model, tmp_path_factory.mktemp("served") / "model")
+    names = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    names += [f"w{index}" for index in range(VOCAB - len(names))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def offline(text_model):
+    return LLM(text_model, compile=False, device="cpu")
+
+
+class Server:
+    """A real `compiled-lora serve`, on a free port of the loopback address."""
+
+    def __init__(self, model, *flags):
+        shared = ["--port", 0, "--api-key", KEY, "--served-model-name", "base", "--no-compile"]
+        shared += ["--device", "cpu", "--kv-cache-memory-bytes", 2**24]
+        self.process, self.log = spawn("-m", "compiled_lora", "serve", model, *shared, *flags), []
+        while not (found := re.search(r"listening on (\S+)", self.log[-1] if self.log else "")):
+            self.log.append(self.process.stderr.readline())
+            assert self.log[-1], "".join(self.log)
+        threading.Thread(target=self.log.extend, args=[self.process.stderr], daemon=True).start()
+        self.url = found[1]
+        headers = {"Authorization": f"Bearer {KEY}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+
+    def post(self, route, **body):
+        return self.http.post(f"/v1/{route}", json=body)
+
+    def metrics(self):
+        lines = (line.rpartition(" ") for line in self.http.get("/metrics").text.splitlines())
+        pairs = ((name.partition("{")[0], value) for name, _, value in lines if name[0] != "#")
+        return {name.removeprefix("compiled_lora:"): float(value) for name, value in pairs}
+
+    def wait_until(self, **wanted):
+        deadline = time.monotonic() + 20
+        while (found := {k: v for k, v in self.metrics().items() if k in wanted}) != wanted:
+            assert time.monotonic() < deadline, found
+            time.sleep(0.01)
+
+    def engine_process(self):
+        children = psutil.Process(self.process.pid).children()
+        return next(child for child in children if "spawn_main" in " ".join(child.cmdline()))
+
+
+@contextlib.contextmanager
+def serving(model, *flags):
+    server = Server(model, *flags)
+    try:
+        yield server
+    finally:
+        server.process.terminate()
+        server.process.wait(30)
