@@ -1,5 +1,9 @@
 """Causal attention over a paged KV cache."""
 
+import functools
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -47,18 +51,45 @@ def paged_attention(
 
         kernels.attend(out, q, keys, values, pages, decodes, prefills, softmax)
         return
-    spans = torch.cat([decodes, prefills]).long()
-    for tokens in spans[:, 1].unique().tolist():
-        if tokens:
-            alike = spans[spans[:, 1] == tokens]
-            longest = int(alike[:, 2].max()) + tokens
-            for batch in alike[alike[:, 2].argsort()].split(max(1, _GATHER_TOKENS // longest)):
-                _attend(out, q, keys, values, pages, batch, tokens, softmax)
+    for batch in _batches(decodes.numpy().tobytes() + prefills.numpy().tobytes(), window):
+        _attend(out, q, keys, values, pages, batch, softmax)
 
 
 @paged_attention.register_fake
 def _(*_: object, **__: object) -> None:
     return None
+
+
+class _Batch(NamedTuple):
+    """Spans of equal length, with their contexts padded to the longest."""
+
+    rows: Tensor
+    page_index: Tensor
+    page_offset: Tensor
+    visible: Tensor
+
+
+@functools.lru_cache(2)
+def _batches(contents: bytes, window: int) -> list[_Batch]:
+    """Cached by contents, since every layer of a step asks the same."""
+    spans, batches = (
+        torch.from_numpy(np.frombuffer(contents, np.int32).reshape(-1, 4).astype(np.int64)),
+        [],
+    )
+    for tokens in filter(None, spans[:, 1].unique().tolist()):
+        alike, offsets = spans[spans[:, 1] == tokens], torch.arange(tokens)
+        longest = int(alike[:, 2].max()) + tokens
+        for own in alike[alike[:, 2].argsort()].split(max(1, _GATHER_TOKENS // longest)):
+            rows, positions = own[:, 0:1] + offsets, own[:, 2:3] + offsets
+            context = torch.arange(int(positions.max()) + 1)
+            # Padding repeats the span's last token, since an unwritten slot may hold NaN.
+            source = torch.minimum(context, positions[:, -1:])
+            distance = positions[:, None, :, None] - context
+            visible = (distance >= 0) & (distance < window) if window else distance >= 0
+            batches.append(
+                _Batch(rows, own[:, 3:4] + source // PAGE_SIZE, source % PAGE_SIZE, visible)
+            )
+    return batches
 
 
 def _attend(
@@ -67,19 +98,11 @@ def _attend(
     keys: Tensor,
     values: Tensor,
     pages: Tensor,
-    spans: Tensor,
-    tokens: int,
+    batch: _Batch,
     softmax: Softmax,
 ) -> None:
-    """Attend for spans of equal length at once, with contexts padded to the longest."""
-    offsets, (scale, window, softcap, sinks) = torch.arange(tokens), softmax
-    rows, positions = spans[:, 0:1] + offsets, spans[:, 2:3] + offsets
-    context = torch.arange(int(positions.max()) + 1)
-    # Padding repeats the span's last token, since an unwritten slot may hold NaN.
-    source = torch.minimum(context, positions[:, -1:])
-    slots = pages[spans[:, 3:4] + source // PAGE_SIZE] * PAGE_SIZE + source % PAGE_SIZE
-    distance = positions[:, None, :, None] - context
-    visible = (distance >= 0) & (distance < window) if window else distance >= 0
+    (rows, page_index, page_offset, visible), (scale, _, softcap, sinks) = batch, softmax
+    slots = page_offset.add(pages[page_index], alpha=PAGE_SIZE)
     k, v = (
         cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
         for cache in (keys, values)

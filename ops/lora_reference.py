@@ -1,5 +1,6 @@
 """Shrink and expand in plain PyTorch: one product for each tile, over all of the tile's rows."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,9 +46,15 @@ def linear(
     return outputs
 
 
-def tile_uses(spans: Tensor, scales: Tensor) -> list[TileUse]:
-    factors = scales.tolist()
-    bounds = spans.numpy().astype(np.int64)
+def tile_uses(spans: Tensor, scales: Tensor) -> Sequence[TileUse]:
+    return _tile_uses(spans.numpy().tobytes(), scales.numpy().tobytes())
+
+
+@functools.lru_cache(2)
+def _tile_uses(spans: bytes, scales: bytes) -> Sequence[TileUse]:
+    """Cached by contents, since every linear of a step asks the same."""
+    factors = np.frombuffer(scales, np.float32).tolist()
+    bounds = np.frombuffer(spans, np.int32).reshape(-1, 2).astype(np.int64)
     keys = bounds[:, 0] << 32 | bounds[:, 1]
     uses = []
     for key in np.unique(keys[bounds[:, 0] < bounds[:, 1]]):
