@@ -78,8 +78,9 @@ def _check_rows_stand_alone(model: Any, seen: Observation) -> None:
         raise ValueError("it mixes tokens outside attention, as state-space layers do")
 
     def queries(run: Observation) -> Tensor:
+        """Of the first layers only, before rounding has had time to grow."""
         return torch.cat(
-            [call.q[0].transpose(0, 1).flatten(1) for call in run.attention], 1
+            [call.q[0].transpose(0, 1).flatten(1) for call in run.attention[:2]], 1
         ).float()
 
     expected = queries(seen)

@@ -60,6 +60,15 @@ def launch_each_setting(card, dtype, device, tokens=37):
                     out_dtype = torch.float32 if op == "gate" else None
                     ys = lora.linear(*arguments, own if adapted else None, op, out_dtype)
                     results += zip(ys, expected, strict=True)
+    # The public op's tables have no columns for vectors.
+    bare, fused = (
+        linear_case(tokens, 256, (64,), vectors=False, **options),
+        tuning.LinearConfig(True),
+    )
+    row = tuning.Tuning(0, 0, fused, fused, tuning.ShrinkConfig())
+    with mock.patch.object(lora, "_choose", return_value=row):
+        own = bare.lora._replace(tiles=[bare.tiles[0][:, :2]])
+        results += zip(lora.linear(*bare.arguments[:3], own), bare.expected, strict=True)
     shrink(card, SPLIT, x, lora.with_buffer(case.lora, x.new_empty(3, tokens, case.lora.width)))
     lora.activate_in_place(card, plain[0].to(dtype), plain[1].to(dtype))
 
