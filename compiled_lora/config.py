@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Self
 
 from .errors import check_flag, check_integer, check_number, check_text
+from .speculative_config import SpeculativeConfig
 
 DTYPES: Final = {
     "auto": "auto",
@@ -20,7 +21,7 @@ DTYPES: Final = {
 MAX_STEP_TOKENS: Final = 32_768
 """Compiled kernels index activations with 32 bits."""
 
-_LORA_SIZES = (
+LORA_SIZES: Final = (
     "max_loras",
     "max_lora_rank",
     "max_cpu_loras",
@@ -77,6 +78,10 @@ class EngineConfig:
         None, "Temporary disk space for adapters beyond that: by default a quarter of what is free."
     )
 
+    speculative_config: SpeculativeConfig | None = dataclasses.field(
+        default=None, metadata={"help": "Draft ahead: method, num_speculative_tokens, model, ..."}
+    )
+
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], given: Mapping[str, Any]) -> Self:
         """From `LLM`'s arguments, which may also be paths, torch objects and vLLM's aliases."""
@@ -89,10 +94,11 @@ class EngineConfig:
                 settings[name] = str(settings[name]).removeprefix("torch.")
         if settings.pop("enforce_eager", False) and settings.setdefault("compile", False):
             raise ValueError("enforce_eager=True contradicts compile=True")
-        # vLLM's names for what we lack are accepted at the values that ask for nothing.
-        for name, off in (("tensor_parallel_size", 1), ("speculative_config", None)):
-            if name in settings and settings[name] == off:
-                del settings[name]
+        # vLLM's name for what we lack is accepted at the value that asks for nothing.
+        if settings.get("tensor_parallel_size") == 1:
+            del settings["tensor_parallel_size"]
+        if (speculative := settings.get("speculative_config")) is not None:
+            settings["speculative_config"] = SpeculativeConfig.from_mapping(speculative)
         if unknown := settings.keys() - {field.name for field in dataclasses.fields(cls)}:
             raise ValueError(f"settings that are not supported: {', '.join(sorted(unknown))}")
         return cls(**settings)
@@ -122,7 +128,7 @@ class EngineConfig:
 
     def _check_combinations(self) -> None:
         for switch, is_on, dependents in (
-            ("enable_lora=False", not self.enable_lora, _LORA_SIZES),
+            ("enable_lora=False", not self.enable_lora, LORA_SIZES),
             ("compile=False", not self.compile, ("disabled_passes", "debug_dump_dir")),
             ("skip_tokenizer_init=True", self.skip_tokenizer_init, ("tokenizer",)),
         ):

@@ -21,7 +21,7 @@ from .runtime.runner import Launched
 from .runtime.startup import start
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
-from .stats import CompileStats
+from .stats import Acceptance, CompileStats
 from .step import Adapter
 
 logger = logging.getLogger(__name__)
@@ -51,12 +51,13 @@ class Engine:
             with stats.phase("load config and tokenizer"):
                 model_config = load.load_config(config)
                 tokenizer = None if config.skip_tokenizer_init else load.load_tokenizer(config)
-            self._runner = start(config, model_config, self._device, stats)
+            self._runner, self._speculation = start(config, model_config, self._device, stats)
         decoder, limits = self._runner.decoder, self._runner.limits
         eos_tokens = load.eos_tokens(decoder.model)
         self._intake = Intake(tokenizer, decoder.vocab_size, limits.sequence_tokens, eos_tokens)
         self._catalog = Catalog(config, decoder.targets, limits, tokenizer)
         self._seeds = random.Random(config.seed)
+        self._acceptance: dict[str | None, Acceptance] = {}
         self._reset()
 
     def add_request(
@@ -156,39 +157,49 @@ class Engine:
 
     def _advance(self) -> list[Generation]:
         try:
-            previous, plan = self._launched, self._scheduler.schedule()
+            advanced: dict[Generation, None] = {}
+            previous, is_early = self._launched, self._scheduler.needs_result()
+            if is_early:
+                self._commit(previous, advanced)
             with self._on_device():
+                plan = self._scheduler.schedule()
                 self._launched = self._runner.launch(plan) if plan else None
             if not (plan or previous):
                 self._scheduler.residency.wait_for_a_fetch(_FETCH_WAIT)
-            advanced = self._commit(previous)
+            for sequence in self._scheduler.end_failed():
+                logger.error("%s", sequence.stop_reason)
+                advanced[self._owners[sequence]] = None
+            if not is_early:
+                self._commit(previous, advanced)
+            for generation in advanced:
+                if generation.finished:
+                    self._forget(generation)
             self._tidy()
-            return advanced
+            return list(advanced)
         except BaseException:
             # An interrupted step leaves pages promised but unwritten, so none can be trusted.
             self._reset()
             raise
 
-    def _commit(self, launched: Launched | None) -> list[Generation]:
-        advanced: dict[Generation, None] = {}
-        for sequence in self._scheduler.end_failed():
-            logger.error("%s", sequence.stop_reason)
-            advanced[self._owners[sequence]] = None
-        for sequence in self._scheduler.commit(launched.result()) if launched else ():
+    def _commit(self, launched: Launched | None, advanced: dict[Generation, None]) -> None:
+        def read_token(sequence: Sequence) -> None:
             generation = self._owners[sequence]
             if stop := generation.read_token(sequence):
                 self._scheduler.finish(sequence, "stop", stop)
             advanced[generation] = None
-        for generation in advanced:
-            if generation.finished:
-                self._forget(generation)
-        return list(advanced)
+
+        if launched:
+            self._scheduler.commit(launched.result(), read_token)
 
     def _forget(self, generation: Generation) -> None:
         del self._generations[generation.request_id]
         generation.release_adapters()
         for sequence in generation.sequences:
             del self._owners[sequence]
+            for name in generation.adapter_names() if sequence.acceptance.num_drafts else ():
+                self._acceptance[name] = sequence.acceptance + self._acceptance.get(
+                    name, Acceptance()
+                )
 
     def _readings(self) -> dict[str, float]:
         held = {
@@ -214,7 +225,7 @@ class Engine:
     def _reset(self) -> None:
         limits, prefix_caching = self._runner.limits, self._config.enable_prefix_caching
         self._scheduler = Scheduler(
-            limits, self._catalog.tiers.fetch, prefix_caching=prefix_caching
+            limits, self._catalog.tiers.fetch, self._speculation, prefix_caching=prefix_caching
         )
         self._pinned = frozenset()
         self._generations: dict[str, Generation] = {}
@@ -223,6 +234,7 @@ class Engine:
 
     def _close(self) -> None:
         """Let go of the device's memory, even if a caller still holds this object."""
+        self._speculation = None
         self._reset()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .decoding.text import Detokenizer
 from .outputs import CompletionOutput, Delta, Logprob, RequestOutput
-from .request import Adapters
+from .request import Adapters, scaled_requests
 from .scheduling.sequence import Sequence
 from .step import TokenLogprobs
 
@@ -46,6 +46,11 @@ class Generation:
     @property
     def finished(self) -> bool:
         return all(sequence.finish_reason for sequence in self.sequences)
+
+    def adapter_names(self) -> set[str | None]:
+        """None stands for the base model."""
+        requests = scaled_requests(self._submission.adapters)
+        return {request.lora_name for request, _ in requests} or {None}
 
     def release_adapters(self) -> None:
         self._submission.leases = ()

@@ -14,7 +14,7 @@ from .config import EngineConfig
 from .engine import Engine, Request
 from .outputs import RequestOutput
 from .request import Adapters, Chat, Prompt, SamplingParams
-from .stats import CompileStats
+from .stats import Acceptance, CompileStats
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _T = TypeVar("_T")
@@ -36,6 +36,11 @@ class LLM:
         if self._engine is None:
             raise ValueError("this LLM is closed")
         return self._engine
+
+    @property
+    def speculation_stats(self) -> dict[str | None, Acceptance]:
+        """What came of the drafts of ended requests, by adapter name; None is the base model."""
+        return dict(self.llm_engine._acceptance)
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine._intake.require_tokenizer("get_tokenizer")

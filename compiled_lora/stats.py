@@ -1,4 +1,4 @@
-"""What start-up did and how long it took."""
+"""What start-up did and how long it took, and what came of speculation."""
 
 import logging
 import time
@@ -35,3 +35,22 @@ class CompileStats:
         finally:
             inner = sum(self.seconds.values()) - counted
             self.seconds[name] += time.perf_counter() - start - inner
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    num_drafts: int = 0
+    """Times that a request's drafts were verified."""
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.num_accepted_tokens / (self.num_draft_tokens or 1)
+
+    def __add__(self, other: "Acceptance") -> "Acceptance":
+        return Acceptance(
+            self.num_drafts + other.num_drafts,
+            self.num_draft_tokens + other.num_draft_tokens,
+            self.num_accepted_tokens + other.num_accepted_tokens,
+        )

@@ -1,10 +1,14 @@
 """One step, as plain data: the `Plan` that the scheduler makes and the `Result` that comes back."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .request import SamplingParams
+
+_VERIFIED_ROWS = 512
+"""Beyond this many rows a step is bound by arithmetic, and their logits would take gigabytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,15 +75,45 @@ class Span(NamedTuple):
 class Grammar(Protocol):
     """Limits which tokens may follow those of one answer so far."""
 
-    def allowed(self) -> bytes:
-        """A bit for each token, lowest first."""
+    def allowed(self, drafts: Sequence[int] = ()) -> list[bytes]:
+        """Masks for the next token, and for the one after each draft until one is not allowed.
+
+        A mask has a bit for each token, lowest first.
+        """
 
     def accept(self, token: int) -> str | None:
         """Returns the reason, if the answer cannot go on."""
 
 
+class Context(NamedTuple):
+    """What a proposer is told of one answer."""
+
+    tokens: "array[int]"
+    pages: Sequence[int]
+    """They have room for the drafts too."""
+    cached: int
+    """Positions that the proposer's own cache holds."""
+    wanted: int
+    """Most tokens to draft."""
+
+
+class Draft(NamedTuple):
+    tokens: Sequence[int]
+    cached: int
+    """Positions that the proposer need not run again, if every draft is right."""
+
+
+class Proposer(Protocol):
+    """Guesses the next tokens. A wrong guess costs time, and changes no answer."""
+
+    longest: int
+    """Most tokens in a context and its drafts."""
+
+    def propose(self, contexts: Sequence[Context]) -> list[Draft]: ...
+
+
 class Sample(NamedTuple):
-    """A row from which a token is drawn."""
+    """A row from which a token is drawn. A request has one, and one more for each draft."""
 
     row: int
     params: SamplingParams
@@ -147,3 +181,9 @@ class Limits:
     pages: int
     """Pages that requests may hold. They are numbered from 1; page 0 takes padding's writes."""
     pool_size: int
+    sequence_drafts: int = 0
+
+    @property
+    def step_samples(self) -> int:
+        wanted = self.step_sequences * (self.sequence_drafts + 1)
+        return min(wanted, max(self.step_sequences + self.sequence_drafts, _VERIFIED_ROWS))

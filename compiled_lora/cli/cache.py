@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..compiler.cache import Cache, DamagedError, key_of
+from ..compiler.cache import Cache, DamagedError, Ingredients, key_of
 from ..config import EngineConfig
 from ..errors import check_number
 from .engine_flags import add_engine_flags, engine_settings
@@ -89,13 +89,16 @@ def _explain(options: argparse.Namespace) -> None:
     cache = Cache(config.cache_dir)
     from ..runtime.cache_key import ingredients_without_weights
 
-    ingredients = ingredients_without_weights(config)
-    key = key_of(ingredients)
-    if not cache.holds(key):
-        print("miss:", cache.explain(ingredients))
-    elif damage := _damage(cache, key):
-        print(f"miss: entry {key} is damaged: {damage}")
-    else:
-        print(f"hit: entry {key}")
-        return
-    sys.exit(1)
+    found = [_look_up(cache, ingredients) for ingredients in ingredients_without_weights(config)]
+    for prefix, (is_hit, text) in zip(("", "draft: "), found, strict=False):
+        print(f"{prefix}{'hit' if is_hit else 'miss'}: {text}")
+    if not all(is_hit for is_hit, _ in found):
+        sys.exit(1)
+
+
+def _look_up(cache: Cache, ingredients: Ingredients) -> tuple[bool, str]:
+    if not cache.holds(key := key_of(ingredients)):
+        return False, cache.explain(ingredients)
+    if damage := _damage(cache, key):
+        return False, f"entry {key} is damaged: {damage}"
+    return True, f"entry {key}"

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import typing
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         how: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "NAME")}
         if field.name.endswith("_dir"):
             how["metavar"] = "DIR"
+        elif dataclasses.is_dataclass(kind):
+            how = {"type": _json, "metavar": "JSON"}
         elif kind is bool:
             how = {"action": argparse.BooleanOptionalAction}
         elif field.default == ():
@@ -29,6 +32,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         flag = "--" + field.name.replace("_", "-")
         group.add_argument(flag, help=field.metadata["help"] + default, **how)
     group.add_argument("--enforce-eager", action="store_true", help="The same as --no-compile.")
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
 
 
 def engine_settings(options: argparse.Namespace) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Holds an answer to a JSON schema, through llguidance."""
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import llguidance
@@ -42,9 +42,14 @@ class JsonGrammar:
             raise ValueError(f"the JSON schema cannot be enforced: {matcher.get_error()}")
         return [cls(matcher.deep_copy()) for _ in range(count)]
 
-    def allowed(self) -> bytes:
-        mask: bytes = self._matcher.compute_bitmask()
-        return mask
+    def allowed(self, drafts: Sequence[int] = ()) -> list[bytes]:
+        masks = [self._matcher.compute_bitmask()]
+        ahead = self._matcher.deep_copy() if drafts else self._matcher
+        for token in drafts:
+            if not ahead.try_consume_tokens([token]) or ahead.is_error():
+                break
+            masks.append(ahead.compute_bitmask())
+        return masks
 
     def accept(self, token: int) -> str | None:
         if self._matcher.is_error() or not self._matcher.consume_token(token):

@@ -1,6 +1,7 @@
 """A causal language model as two functions of tensors: the body and the head."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,8 +38,9 @@ class _FinishedBody(nn.Module):
 class Decoder:
     """Rows of many requests run as one sequence, and only attention tells them apart."""
 
-    def __init__(self, model: Any, *, lora: bool) -> None:
-        self.model = model
+    def __init__(self, model: Any, *, lora: bool, taps: Sequence[int] = ()) -> None:
+        """`taps` numbers the layers, in order, whose inputs `body` also gives."""
+        self.model, self.taps = model, tuple(taps)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.vocab_size: int = model.config.vocab_size
@@ -58,6 +60,11 @@ class Decoder:
         self.targets = find_targets(model, short, long, lora=lora)
         self.routing = long.routing
         self.layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self.width: int = self.targets.head.weight.shape[1]
+        if taps and len(self.layers) != model.config.num_hidden_layers:
+            raise ValueError(f"the hidden states of {type(model).__name__}'s layers cannot be read")
+        for index, module in enumerate(self.layers if taps else ()):
+            module.register_forward_pre_hook(_tap(self.taps.count(index)), with_kwargs=True)
         self._pool = torch.empty(0)
         self._adapted: dict[str, Any] = {}
 
@@ -113,15 +120,17 @@ class Decoder:
         embeddings: Tensor,
         norm_tiles: Tensor,
     ) -> Tensor:
-        """Each row's final hidden state. Writes each row's key and value to the cache."""
+        """Each row's final hidden state, then its taps. Writes its key and value to the cache."""
+        tapped: list[Tensor] = []
         with ApplyLoRA(self._pool, spans, scales, OwnWeights(is_embedded, embeddings, norm_tiles)):
             hidden: Tensor = self.model.base_model(
                 input_ids=resolve_tokens(token_ids, sampled)[None],
                 position_ids=positions.long()[None],
                 use_cache=False,
                 attend=PagedAttention(slots, pages, decodes, prefills),
+                **({"tapped": tapped} if self.taps else {}),
             )[0]
-        return hidden[0]
+        return torch.cat([hidden, *tapped], dim=-1)[0] if self.taps else hidden[0]
 
     def head(self, hidden: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
         """Logits. `spans` is for these rows, which need not be all of the step's."""
@@ -136,6 +145,16 @@ class Decoder:
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._headless.forward(inputs_embeds=hidden[None]).logits
         return logits[0]
+
+
+def _tap(times: int) -> Any:
+    """A layer's hook, which takes the list that `body` hands down out of the layer's arguments."""
+
+    def hook(_: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        options["tapped"].extend([args[0]] * times)
+        return args, {name: value for name, value in options.items() if name != "tapped"}
+
+    return hook
 
 
 def resolve_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:

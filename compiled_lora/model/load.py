@@ -22,11 +22,19 @@ _TEXT_MODEL_KEYS = {
 
 
 @contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
+def reading(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot load {what}: {error}") from error
+
+
+@contextlib.contextmanager
+def seeded(config: EngineConfig, device: torch.device) -> Iterator[None]:
+    """For making random weights on the device."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(config.seed)
+        yield
 
 
 def _source(config: EngineConfig) -> dict[str, Any]:
@@ -57,7 +65,7 @@ def choose_dtype(name: str, model_config: Any, device: torch.device) -> torch.dt
 
 def load_config(config: EngineConfig) -> Any:
     """The checkpoint's config, which for a multimodal one holds the text model's."""
-    with _reading(f"the model {config.model!r}"):
+    with reading(f"the model {config.model!r}"):
         model_config = transformers.AutoConfig.from_pretrained(config.model, **_source(config))
     configs = (model_config, model_config.get_text_config())
     if features := {feature: None for part in configs for feature in unsupported_features(part)}:
@@ -96,10 +104,9 @@ def _load(
     # A setting for training, which would make the model return and score its routers' logits.
     if getattr(model_config, "output_router_logits", False):
         model_config.output_router_logits = False
-    with _reading(f"the model {config.model!r}"):
+    with reading(f"the model {config.model!r}"):
         if config.load_format == "dummy":
-            with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
-                torch.manual_seed(config.seed)
+            with seeded(config, device):
                 remote = config.trust_remote_code
                 model = auto.from_config(model_config, trust_remote_code=remote, **options)
         else:
@@ -124,7 +131,7 @@ def load_reference(config: EngineConfig, device: torch.device, dtype: torch.dtyp
 def load_tokenizer(config: EngineConfig) -> Any:
     name = config.tokenizer or config.model
     source = _source(config) | ({"revision": None} if config.tokenizer else {})
-    with _reading(f"the tokenizer of {name!r} (skip_tokenizer_init=True does without one)"):
+    with reading(f"the tokenizer of {name!r} (skip_tokenizer_init=True does without one)"):
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **source)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError("it is not backed by the `tokenizers` library")

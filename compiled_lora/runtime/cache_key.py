@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 import platform
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from ..compiler.cache import Ingredients
 from ..config import EngineConfig
 from ..model import load
+from ..model.lineup import load_lineup
 
 _PACKAGE = Path(__file__).parents[1]
 # Fine-tuning changes these, and a forward pass does not read them.
@@ -30,7 +31,9 @@ _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "transformers.js
 _INCIDENTAL_ENDINGS = ("_version", "_path", "_name")
 
 
-def ingredients(config: EngineConfig, model: Any, device: torch.device) -> Ingredients:
+def ingredients(
+    config: EngineConfig, model: Any, device: torch.device, taps: Sequence[int]
+) -> Ingredients:
     """`model` may be on the meta device."""
     shapes = [(name, tuple(p.shape), p.dtype) for name, p in model.named_parameters()]
     return {
@@ -40,6 +43,7 @@ def ingredients(config: EngineConfig, model: Any, device: torch.device) -> Ingre
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": _describe(device),
         "enable_lora": str(config.enable_lora),
+        "tapped layers": str(list(taps)),
         "disabled_passes": str(sorted(set(config.disabled_passes))),
         "python": "{}.{}".format(*sys.version_info),
         "torch": f"{torch.__version__} {torch.version.git_version[:10]}",
@@ -51,13 +55,13 @@ def ingredients(config: EngineConfig, model: Any, device: torch.device) -> Ingre
     }
 
 
-def ingredients_without_weights(config: EngineConfig) -> Ingredients:
+def ingredients_without_weights(config: EngineConfig) -> list[Ingredients]:
+    """The model's, and then its draft's if it has one."""
     device, model_config = load.choose_device(config.device), load.load_config(config)
     dtype = load.choose_dtype(config.dtype, model_config, device)
     hollow = dataclasses.replace(config, load_format="dummy")
-    return ingredients(
-        config, load.load_model(hollow, model_config, torch.device("meta"), dtype), device
-    )
+    lineup = load_lineup(hollow, model_config, torch.device("meta"), dtype)
+    return [ingredients(member.config, member.model, device, member.taps) for member in lineup]
 
 
 def _flatten(prefix: str, fields: dict[Any, Any]) -> dict[str, str]:

@@ -20,7 +20,9 @@ from .runner import Runner
 def programs_for(
     config: EngineConfig, cache: Cache, decoder: Decoder, limits: Limits, stats: CompileStats
 ) -> dict[str, Program]:
-    on_gpu = decoder.device.type == "cuda"
+    """Adds to `stats`, whose `cache_key` stays the first model's while every model is stored."""
+    on_gpu, compiled_before = decoder.device.type == "cuda", stats.pieces_compiled
+    is_first = not (stats.pieces_compiled or stats.pieces_loaded)
 
     def build() -> Files:
         files = _compile(config, decoder, limits, stats)
@@ -41,10 +43,15 @@ def programs_for(
         loaded = load(build())
     else:
         with stats.phase("cache"):
-            key = cache_key.ingredients(config, decoder.model, decoder.device)
+            key = cache_key.ingredients(config, decoder.model, decoder.device, decoder.taps)
             loaded = cache.fetch(key, build, load)
-            stats.cache_key = key_of(key) if cache.holds(key_of(key)) else None
-    stats.pieces_loaded, stats.fusions = loaded.pieces - stats.pieces_compiled, loaded.fusions
+            if not cache.holds(key_of(key)):
+                stats.cache_key = None
+            elif is_first:
+                stats.cache_key = key_of(key)
+    stats.pieces_loaded += loaded.pieces - (stats.pieces_compiled - compiled_before)
+    for name, rewrites in loaded.fusions.items():
+        stats.fusions[name] = stats.fusions.get(name, 0) + rewrites
     return loaded.programs
 
 
@@ -57,13 +64,12 @@ def _compile(config: EngineConfig, decoder: Decoder, limits: Limits, stats: Comp
 
     # Example inputs that do not depend on the engine's limits, so neither does the code.
     fixed = dataclasses.replace(
-        limits, step_tokens=TOKENS, step_sequences=2, sequence_tokens=PAGE_SIZE
+        limits, step_tokens=TOKENS, step_sequences=2, sequence_tokens=PAGE_SIZE, sequence_drafts=0
     )
     runner = Runner(decoder, fixed)
     staged, _ = runner.stage(warmup.dummy_plan(runner, TOKENS, 2, adapted=True))
     inputs = {name: tensor.clone() for name, tensor in staged.inputs.items()}
-    width = decoder.targets.head.weight.shape[1]
-    hidden = torch.zeros(TOKENS, width, dtype=decoder.dtype, device=decoder.device)
+    hidden = torch.zeros(TOKENS, decoder.width, dtype=decoder.dtype, device=decoder.device)
     head_inputs = {"hidden": hidden, "spans": inputs["spans"], "scales": inputs["scales"]}
     sources = {
         "body": Source(decoder.body, inputs, decoder.layers),

@@ -15,7 +15,7 @@ _MOST_PADDING = 256
 class GraphKey(NamedTuple):
     shape: Shape
     whole: bool
-    """One graph from token ids to logits, for steps that only decode. Otherwise piecewise."""
+    """One graph up to the logits, for steps that only decode or verify. Otherwise piecewise."""
 
 
 class GraphTable:
@@ -24,7 +24,7 @@ class GraphTable:
     def __init__(self, limits: Limits) -> None:
         self._tiles = limits.step_tiles
         self._sizes = {
-            True: _up_to(_DECODE_SIZES, limits.step_sequences),
+            True: _up_to(_DECODE_SIZES, limits.step_samples),
             False: _up_to((*_MIXED_SIZES, limits.step_tokens), limits.step_tokens),
         }
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
 import psutil
 import torch
@@ -20,21 +21,25 @@ _GRAPH_BYTES = 2**29
 """For the driver's own copies of the CUDA graphs."""
 
 
-def free_bytes(config: EngineConfig, decoder: Decoder, step_bytes: int) -> int:
+def free_bytes(config: EngineConfig, decoders: Sequence[Decoder], step_bytes: int) -> int:
     """What may be spent. `step_bytes` is the most that a step needs for its activations."""
-    share = config.gpu_memory_utilization
-    if decoder.device.type == "cpu":
+    share, device = config.gpu_memory_utilization, decoders[0].device
+    if device.type == "cpu":
         return int(psutil.virtual_memory().available * (0.25 if share is None else share))
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(decoder.device)
-    weights = sum(weight.nbytes for weight in decoder.model.parameters())
+    free, total = torch.cuda.mem_get_info(device)
+    weights = sum({w.data_ptr(): w.nbytes for d in decoders for w in d.model.parameters()}.values())
     allowed = min(int(total * (0.9 if share is None else share)) - weights, free)
     # The graphs' pool holds a second set of activations.
     graphs = step_bytes + _GRAPH_BYTES if config.compile and config.cuda_graphs else 0
     return allowed - step_bytes - graphs
 
 
-def size_pools(config: EngineConfig, decoder: Decoder, limits: Limits, free: int) -> Limits:
+def size_pools(
+    config: EngineConfig, decoders: Sequence[Decoder], limits: Limits, free: int
+) -> Limits:
+    """The first decoder takes the adapters. All have as many pages."""
+    decoder, page_bytes = decoders[0], sum(each.page_bytes for each in decoders)
     itemsize, kv_bytes = decoder.dtype.itemsize, config.kv_cache_memory_bytes
     if not config.enable_lora:
         pool_size = 0
@@ -55,7 +60,7 @@ def size_pools(config: EngineConfig, decoder: Decoder, limits: Limits, free: int
         )
 
     # One page takes padding's writes.
-    pages = min(max(kv_bytes // decoder.page_bytes - 1, 0), _MAX_PAGES)
+    pages = min(max(kv_bytes // page_bytes - 1, 0), _MAX_PAGES)
     room = pages * limits.page_size
     if room < (config.max_model_len or 1):
         advice = (

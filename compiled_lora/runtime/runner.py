@@ -37,6 +37,18 @@ class Launched(NamedTuple):
         )
 
 
+class Forward(NamedTuple):
+    """The body's run over a plan. Valid until the next, of this model or its draft."""
+
+    inputs: Mapping[str, Tensor]
+    sample_rows: Tensor
+    rows: int
+    """Without padding."""
+    hidden: Tensor
+    logits: Tensor | None
+    """Of every row, if the step's graph includes the head."""
+
+
 class Runner:
     """Owns the KV cache and the adapter pool, which `limits` sizes."""
 
@@ -46,6 +58,9 @@ class Runner:
         self.decoder = decoder
         self.limits = limits
         self._staging = Staging(limits, decoder.targets.embedding.weight)
+        self.sampled = self._staging.sampled
+        self.keep_taps: Callable[[Tensor, Tensor], None] | None = None
+        """Is given each step's slots, and the decoder's taps for them."""
         sites = len(decoder.targets.sites)
         self.pool = TilePool(limits.pool_size, sites, decoder.dtype, decoder.device)
         decoder.attach_pool(self.pool.tiles, self.pool.table)
@@ -67,8 +82,9 @@ class Runner:
             def step(attend: Attend, inputs: Any = inputs, whole: bool = key.whole) -> Any:
                 if not whole:
                     return [self._body(attend, **inputs)]
-                hidden, spans = self._body(**inputs), inputs["spans"]
-                return [hidden, self._head(hidden=hidden, spans=spans, scales=inputs["scales"])]
+                output, spans = self._body(**inputs), inputs["spans"]
+                hidden = output[:, : self.decoder.width].contiguous()
+                return [output, self._head(hidden=hidden, spans=spans, scales=inputs["scales"])]
 
             self._graphs[key] = recorder.capture(step, inputs)
         return sum(len(captured.graphs) for captured in self._graphs.values())
@@ -78,7 +94,7 @@ class Runner:
         self.pool.select(plan.adapters)
         tokens = sum(len(span.tokens) for span in plan.spans)
         shape = Shape(tokens, sum(placement.adapter.tiles for placement in plan.adapters))
-        decode_only = tokens == len(plan.spans) == len(plan.samples) and not plan.scores
+        decode_only = self._staging.only_decodes(plan) and not plan.scores
         key = self._table.find(shape, decode_only) if self._graphs else None
         staged = self._staging.stage(plan, key.shape if key else shape)
         # After the inputs, which would otherwise queue behind them for the copy engine.
@@ -88,30 +104,49 @@ class Runner:
             vocabulary.embed(self.decoder, self.pool, edit, staged.inputs)
         return staged, key
 
+    def forward(
+        self, plan: Plan, fill: Callable[[Mapping[str, Tensor]], None] | None = None
+    ) -> Forward:
+        """`fill` may add to the inputs once they are on the device."""
+        (inputs, sample_rows), key = self.stage(plan)
+        if fill:
+            fill(inputs)
+        output, *logits = self._graphs[key].replay(inputs) if key else [self._body(**inputs)]
+        rows, width = sum(len(span.tokens) for span in plan.spans), self.decoder.width
+        if self.keep_taps:
+            self.keep_taps(inputs["slots"][:rows], output[:rows, width:])
+        return Forward(inputs, sample_rows, rows, output[:, :width], logits[0] if logits else None)
+
+    def logits(self, forward: Forward, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden states and logits of these rows, which are in order."""
+        inputs, _, count, hidden, logits = forward
+        if logits is not None and len(rows) == count:
+            return hidden[:count], logits[:count]
+        hidden = hidden.index_select(0, rows)
+        if logits is not None:
+            return hidden, logits.index_select(0, rows)
+        spans = inputs["spans"].index_select(0, rows)
+        return hidden, self._head(hidden=hidden, spans=spans, scales=inputs["scales"])
+
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
-        (inputs, sample_rows), key = self.stage(plan)
-        hidden, *logits = self._graphs[key].replay(inputs) if key else [self._body(**inputs)]
+        forward = self.forward(plan)
 
         def logits_of(rows: Tensor, edits: Sequence[tuple[Edit, slice]]) -> Tensor:
-            if logits:
-                own, shared = hidden, logits[0][: len(rows)]
-            else:
-                own, spans = hidden.index_select(0, rows), inputs["spans"].index_select(0, rows)
-                shared = self._head(hidden=own, spans=spans, scales=inputs["scales"])
-            return vocabulary.edit_logits(self.decoder, self.pool, edits, own, shared)
+            hidden, shared = self.logits(forward, rows)
+            return vocabulary.edit_logits(self.decoder, self.pool, edits, hidden, shared)
 
         scores = [self._score(plan, score, logits_of) for score in plan.scores]
         tokens, logprobs = None, None
         if plan.samples:
             edits = [(e, e.samples) for e in plan.edits if e.samples.stop > e.samples.start]
-            tokens, logprobs = self._sample(plan, logits_of(sample_rows, edits))
-        done = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
+            tokens, logprobs = self._sample(plan, logits_of(forward.sample_rows, edits))
+        done = torch.cuda.current_stream().record_event() if forward.hidden.is_cuda else None
         return Launched(done, tokens, logprobs, scores)
 
     def _sample(self, plan: Plan, logits: Tensor) -> tuple[Tensor, PendingLogprobs | None]:
-        tokens = sample(logits, plan.samples, self._staging.sampled)
-        self._staging.sampled[: len(tokens)] = tokens
+        tokens = sample(logits, plan.samples, self.sampled)
+        self.sampled[: len(tokens)] = tokens
         tops = [s.params.logprobs for s in plan.samples if s.params.logprobs is not None]
         return to_host(tokens), start_logprobs(logits, tokens, max(tops)) if tops else None
 

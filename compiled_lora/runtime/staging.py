@@ -30,16 +30,17 @@ class Staging:
 
     def __init__(self, limits: Limits, embedding: Tensor) -> None:
         device = embedding.device
-        self._sequences = limits.step_sequences
-        self._most_pages = limits.step_sequences * -(-limits.sequence_tokens // PAGE_SIZE)
+        self._samples, self._short = limits.step_samples, limits.sequence_drafts + 1
+        pages = limits.step_sequences * -(-limits.sequence_tokens // PAGE_SIZE)
+        self._most_pages = pages + limits.step_samples  # made-up steps have a span for each sample
         largest = self._layout(Shape(limits.step_tokens, limits.step_tiles))
         self._buffer = torch.zeros(largest["pages"].stop, dtype=torch.int32, device=device)
-        self.sampled = torch.zeros(limits.step_sequences, dtype=torch.int64, device=device)
+        self.sampled = torch.zeros(limits.step_samples, dtype=torch.int64, device=device)
         """The previous step's tokens."""
         self._embeddings = embedding.new_empty(limits.step_tokens, embedding.shape[1])
 
     def _layout(self, shape: Shape) -> dict[str, slice]:
-        tokens, sequences = shape.tokens, min(shape.tokens, self._sequences)
+        tokens, samples = shape.tokens, min(shape.tokens, self._samples)
         lengths = {
             "token_ids": tokens,
             "positions": tokens,
@@ -48,18 +49,21 @@ class Staging:
             "norm_tiles": tokens,
             "spans": 2 * tokens,
             "scales": shape.tiles,
-            "sample_rows": sequences,
-            "decodes": 4 * sequences,
-            "prefills": 4 * (sequences + tokens // SPAN_TOKENS),
+            "sample_rows": samples,
+            "decodes": 4 * min(tokens, samples * self._short),
+            "prefills": 4 * (samples + tokens // SPAN_TOKENS),
             "pages": self._most_pages,  # last, since only the part in use is copied
         }
         # Each starts on 16 bytes, as the compiled kernels expect.
         starts = itertools.accumulate((-(-n // 4) * 4 for n in lengths.values()), initial=0)
         return {name: slice(at, at + n) for (name, n), at in zip(lengths.items(), starts)}  # noqa: B905
 
+    def only_decodes(self, plan: Plan) -> bool:
+        return all(len(span.tokens) <= self._short for span in plan.spans)
+
     def stage(self, plan: Plan, shape: Shape, *, pad_decodes: bool = False) -> Staged:
         """Padding is zeros: token 0 with no adapter, which writes to page 0 and sees nothing."""
-        columns, layout = _columns(plan), self._layout(shape)
+        columns, layout = _columns(plan, self._short), self._layout(shape)
         size = layout["pages"].start + len(columns["pages"])
         host = torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         cells = host.numpy()
@@ -79,7 +83,8 @@ class Staging:
         return Staged(views, sample_rows)
 
 
-def _columns(plan: Plan) -> dict[str, np.ndarray]:
+def _columns(plan: Plan, short: int) -> dict[str, np.ndarray]:
+    """Each row of a span of up to `short` tokens attends as a decode, so it needs no prefill."""
     token_ids, page_ids = array("i"), array("i")
     decodes: list[int] = []
     prefills: list[int] = []
@@ -87,8 +92,9 @@ def _columns(plan: Plan) -> dict[str, np.ndarray]:
     for tokens, position, pages, tiles, adapted_from in plan.spans:
         row, count, first_page = len(token_ids), len(tokens), len(page_ids)
         spans += (row, count, position, first_page, *tiles, adapted_from)
-        if count == 1:
-            decodes += (row, 1, position, first_page)
+        if count <= short:
+            for done in range(count):
+                decodes += (row + done, 1, position + done, first_page)
         else:
             for done in range(0, count, SPAN_TOKENS):
                 prefills += (

@@ -25,7 +25,7 @@ def dummy_plan(runner: Runner, tokens: int, sequences: int, *, adapted: bool) ->
     longest = runner.limits.sequence_tokens
     lengths = [1] * (sequences - 1)
     while (missing := tokens - sum(lengths)) > 0:
-        if len(lengths) == runner.limits.step_sequences:
+        if len(lengths) == runner.limits.step_samples:
             if lengths[0] == longest:
                 break
             missing += lengths.pop(0)
@@ -46,12 +46,10 @@ def _kernel_plans(runner: Runner) -> Iterator[Plan]:
         if tokens <= limits.step_tokens:
             for adapted in (True, False) if runner.decoder.targets.sites else (False,):
                 # As many requests as can be, which takes the head through its settings too.
-                yield dummy_plan(
-                    runner, tokens, min(tokens, limits.step_sequences), adapted=adapted
-                )
+                yield dummy_plan(runner, tokens, min(tokens, limits.step_samples), adapted=adapted)
     # Prefill attention, and decode with so many requests that no context is split.
-    yield dummy_plan(runner, min(2, limits.step_tokens), 1, adapted=False)
-    yield dummy_plan(runner, limits.step_sequences, limits.step_sequences, adapted=False)
+    yield dummy_plan(runner, min(limits.sequence_drafts + 2, limits.step_tokens), 1, adapted=False)
+    yield dummy_plan(runner, limits.step_samples, limits.step_samples, adapted=False)
 
 
 def _tier_starts(decoder: Decoder) -> list[int]:
@@ -71,7 +69,9 @@ def build_kernels(decoder: Decoder, limits: Limits, programs: Mapping[str, Progr
     from ..ops.kernels import gpu
 
     most = _tier_starts(decoder)[-1]
-    widest = dataclasses.replace(limits, step_tokens=most, step_sequences=most, sequence_tokens=2)
+    widest = dataclasses.replace(
+        limits, step_tokens=most, step_sequences=most, sequence_tokens=2, sequence_drafts=0
+    )
     runner = Runner(decoder, widest, programs)
     with gpu.building() as kernels:
         for plan in _kernel_plans(runner):
@@ -84,7 +84,7 @@ def measure_step(runner: Runner) -> int:
     for plan in _kernel_plans(runner):
         runner.launch(plan)
     limits = runner.limits
-    plan = dummy_plan(runner, limits.step_tokens, limits.step_sequences, adapted=True)
+    plan = dummy_plan(runner, limits.step_tokens, limits.step_samples, adapted=True)
     samples = [s._replace(params=_EVERYTHING, prompt=[0], output=[0]) for s in plan.samples]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -16,6 +16,7 @@ class PagePool:
         """Published pages that nobody holds, least recently used first."""
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._proposed: set[int] = set()
 
     @property
     def available(self) -> int:
@@ -30,7 +31,14 @@ class PagePool:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
         self._holders[page] = 1
+        self._proposed.discard(page)
         return page
+
+    def claim_for_proposer(self, page: int) -> bool:
+        """True for the first to ask, which must then have the proposer fill its own such page."""
+        is_first = page not in self._proposed
+        self._proposed.add(page)
+        return is_first
 
     def publish(self, page: int, key: bytes) -> None:
         if self._page_of.setdefault(key, page) == page:

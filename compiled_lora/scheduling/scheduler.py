@@ -5,6 +5,7 @@ sequence ends, which is safe because the device runs steps in order.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..step import Edit, Limits, Mix, Placement, Plan, Result, Sample, Score, Span
@@ -12,22 +13,31 @@ from .pages import PagePool
 from .queue import Queue
 from .residency import Fetch, Residency, tiles_of
 from .sequence import Sequence
+from .speculation import Speculation
 
 
 class _Launched(NamedTuple):
     """Whose samples and scores a plan holds, in order."""
 
-    sampled: list[Sequence]
+    sampled: list[tuple[Sequence, int]]
+    """Each with its number of drafts."""
     scored: list[Sequence]
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, fetch: Fetch, *, prefix_caching: bool = True) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        fetch: Fetch,
+        speculation: Speculation | None = None,
+        *,
+        prefix_caching: bool = True,
+    ) -> None:
         self.limits = limits
         self.pages = PagePool(limits.pages)
         self.residency = Residency(limits, fetch)
         self.preemptions = 0
-        self._prefix_caching = prefix_caching
+        self._prefix_caching, self._speculation = prefix_caching, speculation
         self._waiting = Queue(self.residency)
         self._running: list[Sequence] = []
         """Oldest first."""
@@ -58,6 +68,13 @@ class Scheduler:
                 self._waiting.remove(sequence)
         sequence.finish_reason, sequence.stop_reason = reason, stop_reason
 
+    def needs_result(self) -> bool:
+        """Whether to `commit` before the next `schedule`, since drafts follow known tokens."""
+        if not (self._speculation and self._launched):
+            return False
+        running = self._running
+        return any(s.drafts for s in running) or self._speculation.would_draft(running)
+
     def schedule(self) -> Plan | None:
         """Plan the next step. At most one earlier plan may still await `commit`."""
         work: list[tuple[Sequence, int]] = []
@@ -70,6 +87,8 @@ class Scheduler:
                 self._reserve(sequence, count)
                 work.append((sequence, count))
                 budget -= count
+        # Not those admitted below, whose shared prefix may be written only in this very step.
+        decoding = [s for s, _ in work if s.is_decoding] if self._speculation else []
         places = self.limits.step_sequences - len(self._running)
         is_open = budget and self.preemptions == preemptions
         for sequence in self._waiting.ready(places if is_open else 0, is_idle=not work):
@@ -80,6 +99,8 @@ class Scheduler:
             work.append((sequence, count))
             if not (budget := budget - count):
                 break
+        if self._speculation:
+            self._speculation.draft(decoding, len(work), budget, self.pages)
         return self._plan(work) if work else None
 
     def end_failed(self) -> list[Sequence]:
@@ -89,20 +110,46 @@ class Scheduler:
             self.finish(sequence, "error", str(error))
         return [sequence for sequence, _ in failed]
 
-    def commit(self, result: Result) -> list[Sequence]:
-        """Apply the oldest launched plan's result. Returns the sequences that gained a token."""
+    def commit(self, result: Result, on_token: Callable[[Sequence], object] = id) -> None:
+        """Apply the oldest launched plan's result. `on_token` may `finish` its sequence."""
         sampled, scored = self._launched.popleft()
         for sequence, logprobs in zip(scored, result.scores, strict=True):
             sequence.prompt_logprobs += logprobs
-        advanced = []
-        for index, (sequence, token) in enumerate(zip(sampled, result.tokens, strict=True)):
+        first = 0
+        for sequence, drafts in sampled:
             if sequence.finish_reason is None:
-                advanced.append(sequence)
-                if sequence.params.logprobs is not None:
-                    sequence.logprobs.append(result.logprobs[index])
-                if reasons := sequence.accept(token):
-                    self.finish(sequence, *reasons)
-        return advanced
+                accepted = self._take_tokens(sequence, result, first, drafts, on_token)
+                if drafts and self._speculation:
+                    self._speculation.settle(sequence, accepted)
+            first += drafts + 1
+
+    def _take_tokens(
+        self,
+        sequence: Sequence,
+        result: Result,
+        first: int,
+        drafts: int,
+        on_token: Callable[[Sequence], object],
+    ) -> int:
+        """Take samples while they bear out the drafts. Returns how many did.
+
+        A draft is thus accepted with the probability that the model gives it, and is otherwise
+        replaced by a draw from the rest: rejection sampling, for a proposer that is certain.
+        """
+        accepted = 0
+        while True:
+            token = result.tokens[first + accepted]
+            if sequence.params.logprobs is not None:
+                sequence.logprobs.append(result.logprobs[first + accepted])
+            if reasons := sequence.accept(token):
+                self.finish(sequence, *reasons)
+            on_token(sequence)
+            if accepted == drafts or token != sequence.drafts[accepted]:
+                return accepted
+            accepted += 1
+            if sequence.finish_reason:
+                return accepted
+            sequence.accept_draft()
 
     def _missing_pages(self, tokens: int, pages: int) -> int:
         return -(-tokens // self.limits.page_size) - pages
@@ -129,7 +176,7 @@ class Scheduler:
         self._running.append(sequence)
         self.pages.hold(prefix)
         sequence.pages.extend(prefix)
-        sequence.cached = len(prefix) * self.limits.page_size
+        sequence.cached, sequence.published = len(prefix) * self.limits.page_size, len(prefix)
         if sequence.reused is None:
             sequence.reused = sequence.cached
         return True
@@ -151,19 +198,20 @@ class Scheduler:
         while len(sequence.pages) * size < end:
             sequence.pages.append(self.pages.allocate())
         # Others may use a page in the step that fills it: each layer writes before it attends.
-        # A page that ends in a placeholder is published a step later, hence the - 1.
-        if self._prefix_caching:
-            for index in range(
-                max(sequence.cached - 1, 0) // size, min(end, sequence.known) // size
-            ):
-                self.pages.publish(sequence.pages[index], sequence.page_key(index, size))
+        # One that ends in a placeholder or a draft waits until that token is known.
+        while (
+            self._prefix_caching
+            and (index := sequence.published) < min(end, sequence.known) // size
+        ):
+            self.pages.publish(sequence.pages[index], sequence.page_key(index, size))
+            sequence.published += 1
 
     def _suspend(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
         self.pages.release(sequence.pages)
         self.residency.release(sequence.mix)
         del sequence.pages[:]
-        sequence.cached = 0
+        sequence.cached = sequence.proposer_cached = 0
 
     def _plan(self, work: list[tuple[Sequence, int]]) -> Plan:
         """Lay the work out in rows, ordered by adapter so that a block of rows uses few tiles."""
@@ -185,15 +233,16 @@ class Scheduler:
             for sequence, count in members:
                 start, end = sequence.cached, sequence.cached + count
                 tokens, pages = sequence.tokens[start:end], sequence.pages[:]
+                tokens.extend(sequence.drafts)
                 spans.append(Span(tokens, start, pages, tiles, sequence.adapted_from))
                 sequence.cached = end
                 if sequence.unscored and (score := sequence.start_score(row - start)):
                     scores.append(score)
                     launched.scored.append(sequence)
-                row += count
                 if end == len(sequence.tokens):
-                    samples.append(sequence.start_sample(row - 1, len(samples)))
-                    launched.sampled.append(sequence)
+                    samples += sequence.start_samples(row + count - 1, len(samples))
+                    launched.sampled.append((sequence, len(sequence.drafts)))
+                row += len(tokens)
             if editing := [(self.residency.placement(a), s) for a, s in mix if a.vocab_size]:
                 edits.append(
                     Edit(editing, slice(first_row, row), slice(first_sample, len(samples)))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ..stats import Acceptance
+
 _PREFIX = "compiled_lora:"
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _READINGS = {
@@ -19,12 +21,22 @@ _READINGS = {
     "lora_evictions_total": "Adapters evicted from the device pool.",
     "lora_waits_total": "Sequences that had to wait for room for their adapters.",
 }
+_SPECULATION = {
+    "num_drafts": "Times that a request's drafts were verified.",
+    "num_draft_tokens": "Drafted tokens.",
+    "num_accepted_tokens": "Drafted tokens that were accepted.",
+}
 
 
 class Metrics:
-    def __init__(self, model: str, readings: Callable[[], Mapping[str, float]]) -> None:
+    def __init__(
+        self,
+        model: str,
+        readings: Callable[[], Mapping[str, float]],
+        acceptance: Mapping[str | None, Acceptance],
+    ) -> None:
         self.registry = CollectorRegistry()
-        self._model, self._readings = model, readings
+        self._model, self._readings, self._acceptance = model, readings, acceptance
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
@@ -54,4 +66,10 @@ class Metrics:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(_PREFIX + name, _READINGS[name], labels=["model_name"])
             family.add_metric([self._model], value)
+            yield family
+        for name, text in _SPECULATION.items():
+            labels = ["model_name", "lora_name"]
+            family = CounterMetricFamily(f"{_PREFIX}spec_decode_{name}", text, labels=labels)
+            for adapter, counts in self._acceptance.items():
+                family.add_metric([self._model, adapter or ""], getattr(counts, name))
             yield family

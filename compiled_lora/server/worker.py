@@ -46,7 +46,9 @@ class Worker:
         self._outbox: queue.SimpleQueue[Reply | list[Progress]] = queue.SimpleQueue()
         self._open: dict[str, _Open] = {}
         self._names = Names(setup, self._engine.add_lora, self._remove_soon)
-        self._metrics = Metrics(setup.model_names[0], self._engine._readings)
+        self._metrics = Metrics(
+            setup.model_names[0], self._engine._readings, self._engine._acceptance
+        )
 
     def run(self) -> None:
         """Until the HTTP process sends None, or goes."""

@@ -11,7 +11,7 @@ from compiled_lora.runtime import cache_key
 
 def ingredients(model, **settings):
     config = EngineConfig(model=str(model), device="cpu", **settings)
-    return cache_key.ingredients_without_weights(config)
+    return cache_key.ingredients_without_weights(config)[0]
 
 
 def changed(before, after):

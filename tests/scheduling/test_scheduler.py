@@ -8,10 +8,12 @@ from concurrent.futures import Future
 import pytest
 
 from compiled_lora import AdapterError, SamplingParams
+from compiled_lora.scheduling.draft_policy import DraftPolicy
 from compiled_lora.scheduling.residency import check_fits
 from compiled_lora.scheduling.scheduler import Scheduler
 from compiled_lora.scheduling.sequence import Sequence
-from compiled_lora.step import Adapter, Limits, Result
+from compiled_lora.scheduling.speculation import Speculation
+from compiled_lora.step import Adapter, Draft, Limits, Result
 
 LIMITS = Limits(
     step_tokens=24,
@@ -23,6 +25,7 @@ LIMITS = Limits(
     page_size=4,
     pages=16,
     pool_size=100,
+    sequence_drafts=3,
 )
 ADAPTERS = [Adapter(bytes([i]), 20 + 6 * i, 1 + i % 3, None) for i in range(6)]
 
@@ -69,6 +72,34 @@ class Device:
             tokens.append(next_token([token for token, _ in context], keys))
         self.sampled[: len(tokens)] = tokens
         return Result(tokens, scores=[list(score.targets) for score in plan.scores])
+
+
+class Proposer:
+    """Mostly right for the base model. Checks that its own cache holds what it is told it does."""
+
+    longest = 36
+
+    def __init__(self, rng):
+        self.rng, self.slots = rng, {}
+
+    def propose(self, contexts):
+        return [self.draft(*context) for context in contexts]
+
+    def draft(self, tokens, pages, cached, wanted):
+        text, size = list(tokens), LIMITS.page_size
+        assert cached < len(text) <= min(len(pages) * size, self.longest) - wanted
+        for _ in range(wanted):
+            text.append(next_token(text, []) if self.rng.random() < 0.8 else 4)
+        for position in range(len(text) - 1):
+            slot = pages[position // size], position % size
+            assert position >= cached or self.slots[slot] == text[: position + 1]
+            self.slots[slot] = text[: position + 1]
+        return Draft(text[len(tokens) :], len(text) - 1)
+
+
+def shifting_cost(rng):
+    """Drafting starts and stops, so steps overlap and do not."""
+    return lambda _, drafts, __: 1 + drafts * rng.choice([0, 0, 9])
 
 
 class Host:
@@ -152,13 +183,15 @@ def assert_answered(sequence):
             assert sequence.prompt_logprobs == tokens[1 : sequence.prompt_length]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_traffic_is_answered_and_leaves_everything_free(seed):
     rng, device = random.Random(seed), Device()
     host = Host(rng)
     for lora_id in range(6):
         host.load(lora_id)
-    scheduler = Scheduler(LIMITS, host.fetch, prefix_caching=seed % 4 > 0)
+    policy = DraftPolicy(3, shifting_cost(rng) if seed % 3 else None)
+    speculation = Speculation(Proposer(rng), policy, LIMITS) if seed >= 20 else None
+    scheduler = Scheduler(LIMITS, host.fetch, speculation, prefix_caching=seed % 4 > 0)
     sequences, previous = [], None
     for step in range(5000):
         if step < 400 and rng.random() < 0.3:
@@ -172,6 +205,8 @@ def test_random_traffic_is_answered_and_leaves_everything_free(seed):
             scheduler.finish(rng.choice(unfinished), "abort")
         if step >= 400 and not unfinished:
             break
+        if scheduler.needs_result():
+            previous = scheduler.commit(previous)
         plan = scheduler.schedule()
         scheduler.end_failed()
         result = plan and device.run(plan)
@@ -182,6 +217,7 @@ def test_random_traffic_is_answered_and_leaves_everything_free(seed):
     for sequence in sequences:
         assert_answered(sequence)
     assert scheduler.preemptions > 0
+    assert any(sequence.acceptance.num_accepted_tokens for sequence in sequences) == (seed >= 20)
     assert any(sequence.reused for sequence in sequences) == (seed % 4 > 0)
     assert scheduler.pages.available == LIMITS.pages
     host.ids.clear()
