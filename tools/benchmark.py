@@ -29,6 +29,7 @@ from tools.workloads import (
     experts_touched,
     mixed,
     prefill,
+    verify,
 )
 
 STARTS = ("cold start s", "warm start s")
@@ -51,6 +52,7 @@ def _decodes(*cases: tuple[int, int]) -> dict[str, Row]:
     return {f"decode b{b} a{a}": Row(partial(decode, size=b, adapters=a)) for b, a in cases}
 
 
+_FOUR_DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
 DENSE = {
     **_decodes((1, 0), (1, 1), (8, 8), (32, 8), (32, 32), (128, 32)),
     "decode b32 a32 mixed ranks": Row(partial(decode, size=32, adapters=32, ranks=MIXED_RANKS)),
@@ -60,6 +62,7 @@ DENSE = {
     "decode b1 a1 at 8,000": Row(
         partial(decode, size=1, adapters=1, prompt=7904), {"max_model_len": 8192}
     ),
+    "verify 4 drafts b1 a1": Row(verify, {"speculative_config": _FOUR_DRAFTS}),
 }
 SPARSE = {
     name: row._replace(settings={"max_loras": 4, "max_lora_rank": 16})

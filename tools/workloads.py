@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from compiled_lora import LLM, LoRARequest, SamplingParams
+from compiled_lora.decoding.ngram import NgramProposer
 from tools.shapes import SHAPES, linears
 
 SETTINGS: dict[str, Any] = {
@@ -112,6 +113,20 @@ def decode(
     short, long = batch(size, prompt, 32, loras), batch(size, prompt, 160, loras)
     seconds(llm, short)
     return 1e3 * (seconds(llm, long, 3) - seconds(llm, short, 3)) / (160 - 32)
+
+
+def verify(llm: LLM, space: Workspace) -> float:
+    """`decode` for one request whose every step has a full set of drafts, all of them wrong."""
+    look_up = NgramProposer._continue
+
+    def wrong_drafts(proposer: NgramProposer, tokens: Any, count: int) -> list[int]:
+        look_up(proposer, tokens, count)
+        return [1] * count
+
+    with mock.patch.object(NgramProposer, "_continue", wrong_drafts):
+        milliseconds = decode(llm, space, size=1, adapters=1)
+    assert [counts.rate for counts in llm.speculation_stats.values()] == [0]
+    return milliseconds
 
 
 def prefill(llm: LLM, space: Workspace, adapters: int) -> float:
