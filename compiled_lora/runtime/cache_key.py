@@ -106,7 +106,8 @@ def _triton_version() -> str:
 def _describe(device: torch.device) -> str:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        return f"{card.name}, {card.multi_processor_count} processors"
+        # Inductor writes the device's number into the code that it generates.
+        return f"{device}, {card.name}, {card.multi_processor_count} processors"
     # Inductor builds for the instructions of this very processor, and this C library.
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else [platform.processor()]

@@ -1,6 +1,7 @@
 import importlib.metadata
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,6 +57,13 @@ def test_the_device_and_the_libraries_change_it(llama, monkeypatch):
     monkeypatch.setattr(torch.version, "git_version", "other")
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "other")
     assert changed(before, ingredients(llama.model)) == {"device", "torch", "transformers"}
+
+
+def test_a_second_gpu_of_the_same_kind_has_its_own(monkeypatch):
+    card = SimpleNamespace(name="H100", multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    first, second = (cache_key._describe(torch.device("cuda", index)) for index in (0, 1))
+    assert first != second
 
 
 def test_the_modelling_source_changes_it(llama, monkeypatch, tmp_path):
