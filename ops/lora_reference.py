@@ -29,9 +29,17 @@ def base_outputs(
 ) -> list[Tensor]:
     """Only a GPU's library has an `out_dtype` other than x's."""
     if out_dtype is None or out_dtype == x.dtype:
-        return [F.linear(x, w, biases[s] if biases else None) for s, w in enumerate(weights)]
+        return [_product(x, w, biases[s] if biases else None) for s, w in enumerate(weights)]
     products = [torch.mm(x, weight.T, out_dtype=out_dtype) for weight in weights]
     return [y.add_(biases[s]) if biases else y for s, y in enumerate(products)]
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (x.is_cpu and x.dtype == torch.float32 and 2 <= len(x) <= 64):
+        return F.linear(x, weight, bias)
+    # For a few rows, MKL is up to twice as fast with the weight as its first operand.
+    y = torch.mm(weight, x.T).T.contiguous()
+    return y if bias is None else y.add_(bias)
 
 
 def linear(
