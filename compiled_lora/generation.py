@@ -105,11 +105,8 @@ class Generation:
         return deltas
 
     def _prompt_scores(self) -> list[dict[int, Logprob] | None] | None:
-        first, top, ids = (
-            self.sequences[0],
-            self._params.prompt_logprobs,
-            self._submission.token_ids,
-        )
+        first, top = self.sequences[0], self._params.prompt_logprobs
+        ids = self._submission.token_ids
         if top is not None and self._prompt_logprobs is None and first.known > len(ids):
             scored = zip(ids[1:], first.prompt_logprobs, strict=True)
             self._prompt_logprobs = [None, *(self._entries(t, found, top) for t, found in scored)]

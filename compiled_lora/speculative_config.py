@@ -41,9 +41,9 @@ class SpeculativeConfig:
 
     @property
     def lookup_lengths(self) -> range:
-        """Longest first. As in vLLM, a bound that is left out equals the other."""
+        """As in vLLM, a bound that is left out equals the other."""
         low, high = self.prompt_lookup_min, self.prompt_lookup_max
-        return range(high or low or _DEFAULT_LOOKUP, (low or high or _DEFAULT_LOOKUP) - 1, -1)
+        return range(low or high or _DEFAULT_LOOKUP, (high or low or _DEFAULT_LOOKUP) + 1)
 
     def __post_init__(self) -> None:
         if self.method not in tuple(_OWN_SETTINGS):

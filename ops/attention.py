@@ -72,10 +72,8 @@ class _Batch(NamedTuple):
 @functools.lru_cache(2)
 def _batches(contents: bytes, window: int) -> list[_Batch]:
     """Cached by contents, since every layer of a step asks the same."""
-    spans, batches = (
-        torch.from_numpy(np.frombuffer(contents, np.int32).reshape(-1, 4).astype(np.int64)),
-        [],
-    )
+    spans = torch.from_numpy(np.frombuffer(contents, np.int32).reshape(-1, 4).astype(np.int64))
+    batches = []
     for tokens in filter(None, spans[:, 1].unique().tolist()):
         alike, offsets = spans[spans[:, 1] == tokens], torch.arange(tokens)
         longest = int(alike[:, 2].max()) + tokens

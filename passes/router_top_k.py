@@ -24,10 +24,9 @@ def router_top_k(graph: fx.Graph) -> Outcome:
         if node.kwargs or value(scores).dim() != 2 or dim not in (-1, 1) or not largest:
             outcome.miss(node, None, "it does not take the largest of each row of a matrix")
         else:
-            node.target, node.args = (
-                torch.ops.compiled_lora.top_k.default,
-                (_logits(scores) or scores, k, _logits(scores) is not None),
-            )
+            logits = _logits(scores)
+            node.target = torch.ops.compiled_lora.top_k.default
+            node.args = (logits or scores, k, logits is not None)
             erase_unused(graph, scores)
             outcome.rewrites += 1
     return outcome

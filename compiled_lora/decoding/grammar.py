@@ -28,12 +28,10 @@ class JsonGrammar:
     ) -> list["JsonGrammar"]:
         if not eos:
             raise ValueError("a JSON schema needs a model with an end-of-sequence token")
-        tables, key = (
-            _tables.setdefault(tokenizer, {}),
-            (max(vocab_size, len(tokenizer)), *sorted(eos)),
-        )
-        if key not in tables:
-            tables[key] = llguidance.hf.from_tokenizer(tokenizer, key[0], list(key[1:]))
+        tables = _tables.setdefault(tokenizer, {})
+        size, ends = max(vocab_size, len(tokenizer)), sorted(eos)
+        if (key := (size, *ends)) not in tables:
+            tables[key] = llguidance.hf.from_tokenizer(tokenizer, size, ends)
         # With free whitespace, a model may fill its whole answer with it.
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         rules = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), defaults=spacing)

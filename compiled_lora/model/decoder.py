@@ -122,14 +122,10 @@ class Decoder:
     ) -> Tensor:
         """Each row's final hidden state, then its taps. Writes its key and value to the cache."""
         tapped: list[Tensor] = []
+        options = {"tapped": tapped} if self.taps else {}
         with ApplyLoRA(self._pool, spans, scales, OwnWeights(is_embedded, embeddings, norm_tiles)):
-            hidden: Tensor = self.model.base_model(
-                input_ids=resolve_tokens(token_ids, sampled)[None],
-                position_ids=positions.long()[None],
-                use_cache=False,
-                attend=PagedAttention(slots, pages, decodes, prefills),
-                **({"tapped": tapped} if self.taps else {}),
-            )[0]
+            attend = PagedAttention(slots, pages, decodes, prefills)
+            hidden = self._run_layers(token_ids, sampled, positions, attend, **options)
         return torch.cat([hidden, *tapped], dim=-1)[0] if self.taps else hidden[0]
 
     def head(self, hidden: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
@@ -141,6 +137,24 @@ class Decoder:
         """The logits that these rows of a head would give."""
         with SwapHead(self.targets.head.weight, weight, bias):
             return self._logits(hidden)
+
+    def _run_layers(
+        self,
+        token_ids: Tensor,
+        sampled: Tensor,
+        positions: Tensor,
+        attend: PagedAttention,
+        **options: Any,
+    ) -> Tensor:
+        """Hidden states as [1, rows, width]. The model hands `options` down to its layers."""
+        hidden: Tensor = self.model.base_model(
+            input_ids=resolve_tokens(token_ids, sampled)[None],
+            position_ids=positions.long()[None],
+            use_cache=False,
+            attend=attend,
+            **options,
+        )[0]
+        return hidden
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._headless.forward(inputs_embeds=hidden[None]).logits

@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from ..ops.layout import PAGE_SIZE
 from .attention import PagedAttention
-from .decoder import Decoder, resolve_tokens
+from .decoder import Decoder
 
 
 class _Layer(llama.LlamaDecoderLayer):
@@ -95,11 +95,5 @@ class EagleDecoder(Decoder):
         **_: Tensor,
     ) -> Tensor:
         """`embeddings` holds each row's features."""
-        hidden: Tensor = self.model.base_model(
-            input_ids=resolve_tokens(token_ids, sampled)[None],
-            position_ids=positions.long()[None],
-            use_cache=False,
-            attend=PagedAttention(slots, pages, decodes, prefills),
-            features=embeddings[None],
-        )[0]
-        return hidden[0]
+        attend = PagedAttention(slots, pages, decodes, prefills)
+        return self._run_layers(token_ids, sampled, positions, attend, features=embeddings[None])[0]

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -110,29 +111,22 @@ async def _generate(
     engine: EngineClient, setup: Setup, request: Request, body: Generate
 ) -> Response:
     stream = await engine.open(body.job(setup.model_names[0]))
-    answer, watcher = (
-        Answer(body, stream),
-        asyncio.create_task(_close_when_done(engine, request, stream)),
-    )
+    answer, cleanup = Answer(body, stream), contextlib.ExitStack()
+    cleanup.callback(asyncio.create_task(_close_on_disconnect(engine, request, stream)).cancel)
+    cleanup.callback(engine.close, stream)
 
     async def events() -> AsyncIterator[str]:
-        try:
+        with cleanup:
             async for event in answer.events():
                 yield event
-        finally:
-            engine.close(stream)
-            watcher.cancel()
 
     if body.stream:
         return StreamingResponse(events(), media_type="text/event-stream")
-    try:
+    with cleanup:
         return JSONResponse(await answer.whole())
-    finally:
-        engine.close(stream)
-        watcher.cancel()
 
 
-async def _close_when_done(engine: EngineClient, request: Request, stream: Stream) -> None:
+async def _close_on_disconnect(engine: EngineClient, request: Request, stream: Stream) -> None:
     """With the body read, the next message says that the client has gone."""
     await request.receive()
     engine.close(stream)

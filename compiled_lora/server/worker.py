@@ -37,6 +37,10 @@ class _Open:
     last_token: float | None = None
 
 
+def _request_id(number: int, prompt: int) -> str:
+    return f"{number}-{prompt}"
+
+
 class Worker:
     def __init__(self, setup: Setup, connection: Connection) -> None:
         config = EngineConfig.from_arguments(setup.model, setup.settings)
@@ -75,7 +79,7 @@ class Worker:
         parts += [(self._names.find(name, "adapters"), scale) for name, scale in job.mix]
         mix = LoRAMix(parts) if parts else None
         requests = [
-            Request(f"{number}-{index}", prompt, job.params, mix, job.json_schema)
+            Request(_request_id(number, index), prompt, job.params, mix, job.json_schema)
             for index, prompt in enumerate(job.prompts)
         ]
         try:
@@ -94,7 +98,7 @@ class Worker:
 
     def abort(self, _: int, number: int, prompts: int) -> None:
         def abort() -> None:
-            ids = [f"{number}-{index}" for index in range(prompts)]
+            ids = [_request_id(number, index) for index in range(prompts)]
             self._engine.abort_request(ids)
             for request_id in ids:
                 if self._open.pop(request_id, None):
