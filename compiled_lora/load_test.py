@@ -5,13 +5,21 @@ import itertools
 import json
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
+
+
+class Planned(NamedTuple):
+    due: float
+    """Seconds since the run began."""
+    model: str
+    prompt: Sequence[int]
+    max_tokens: int
 
 
 class Traffic(NamedTuple):
@@ -22,6 +30,15 @@ class Traffic(NamedTuple):
     vocab_size: int
     zipf: bool
     seed: int
+
+    def plan(self, models: Sequence[str]) -> Iterator[Planned]:
+        rng, due = random.Random(self.seed), 0.0
+        weights = [1 / rank if self.zipf else 1 for rank in range(1, len(models) + 1)]
+        for _ in range(self.requests):
+            model = rng.choices(models, weights)[0]
+            prompt = rng.choices(range(self.vocab_size), k=rng.randint(*self.input_tokens))
+            yield Planned(due, model, prompt, rng.randint(*self.output_tokens))
+            due += rng.expovariate(self.rate) if self.rate else 0
 
 
 @dataclass
@@ -35,12 +52,15 @@ class Record:
     error: str | None = None
 
 
-def run(url: str, key: str | None, models: Sequence[str] | None, traffic: Traffic) -> list[Record]:
-    return asyncio.run(_run(url.rstrip("/").removesuffix("/v1"), key, models, traffic))
+def run(
+    url: str, key: str | None, plan: Callable[[Sequence[str]], Iterable[Planned]]
+) -> list[Record]:
+    """`plan` is given the models that the server lists."""
+    return asyncio.run(_run(url.rstrip("/").removesuffix("/v1"), key, plan))
 
 
 async def _run(
-    url: str, key: str | None, models: Sequence[str] | None, traffic: Traffic
+    url: str, key: str | None, plan: Callable[[Sequence[str]], Iterable[Planned]]
 ) -> list[Record]:
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {key}"} if key else None,
@@ -49,32 +69,26 @@ async def _run(
     ) as session:
         try:
             async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
-                models = models or [card["id"] for card in (await response.json())["data"]]
+                models = [card["id"] for card in (await response.json())["data"]]
         except aiohttp.ClientError as error:
             raise ValueError(f"{url} does not list its models: {error}") from error
-        rng, due, plans = random.Random(traffic.seed), 0.0, []
-        weights = [1 / rank if traffic.zipf else 1 for rank in range(1, len(models) + 1)]
-        for _ in range(traffic.requests):
-            body = {
-                "model": rng.choices(models, weights)[0],
-                "prompt": rng.choices(
-                    range(traffic.vocab_size), k=rng.randint(*traffic.input_tokens)
-                ),
-                "max_tokens": rng.randint(*traffic.output_tokens),
-                "temperature": 0,
-                "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            }
-            plans.append((due, body))
-            due += rng.expovariate(traffic.rate) if traffic.rate else 0
-        began, route = time.perf_counter(), f"{url}/v1/completions"
-        return await asyncio.gather(*(_send(session, route, began, *plan) for plan in plans))
+        planned, route = list(plan(models)), f"{url}/v1/completions"
+        began = time.perf_counter()
+        return await asyncio.gather(*(_send(session, route, began, each) for each in planned))
 
 
-async def _send(session: Any, url: str, began: float, due: float, body: dict[str, Any]) -> Record:
-    await asyncio.sleep(began + due - time.perf_counter())
-    record = Record(body["model"], time.perf_counter() - began)
+async def _send(session: Any, url: str, began: float, request: Planned) -> Record:
+    body = {
+        "model": request.model,
+        "prompt": request.prompt,
+        "max_tokens": request.max_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    await asyncio.sleep(began + request.due - time.perf_counter())
+    record = Record(request.model, time.perf_counter() - began)
     try:
         async with session.post(url, json=body) as response:
             if response.status != 200:

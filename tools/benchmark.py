@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compiled_lora import LLM
+from tools.serving import mixed_over_http
 from tools.shapes import SHAPES
 from tools.workloads import (
     MIXED_RANKS,
@@ -33,6 +34,7 @@ from tools.workloads import (
 )
 
 STARTS = ("cold start s", "warm start s")
+OVER_HTTP = "mixed over HTTP tok/s"
 _FIRST_ANSWER = """
 import json, sys
 from compiled_lora import LLM, LoRARequest, SamplingParams
@@ -112,14 +114,17 @@ def main() -> None:
     results: dict[str, Any] = {"device": torch.cuda.get_device_name()}
     with tempfile.TemporaryDirectory() as folder:
         space, cache = Workspace(options.shape, Path(folder)), Path(folder, "cache")
-        known = [*STARTS, *rows_of(space)]
+        known = [*STARTS, *rows_of(space), *[OVER_HTTP] * (rows_of(space) is DENSE)]
         if unknown := set(options.rows or ()) - set(known):
             parser.error(f"no row is named {unknown.pop()!r}; there are {known}")
         names = [name for name in rows_of(space) if name in (options.rows or known)]
         starts = STARTS if set(STARTS) & set(options.rows or known) else ()
+        served = {OVER_HTTP} & set(options.rows or known)
+        extra = {"cache_dir": cache, "disabled_passes": options.disabled_passes}
         for name, value in itertools.chain(
             ((name, start_seconds(space, cache)) for name in starts),
-            measure(space, names, cache_dir=cache, disabled_passes=options.disabled_passes),
+            measure(space, names, **extra),
+            ((name, mixed_over_http(space, SETTINGS | extra)) for name in served),
         ):
             results[name] = value
             print(f"{name:30} {value:10.2f}", flush=True)

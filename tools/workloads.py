@@ -136,8 +136,8 @@ def prefill(llm: LLM, space: Workspace, adapters: int) -> float:
     return 1e3 * seconds(llm, jobs, 5)
 
 
-def mixed(llm: LLM, space: Workspace, adapters: int) -> float:
-    """Output tokens a second over 512 uneven requests, with adapters drawn by Zipf's law."""
+def mixed_jobs(space: Workspace, adapters: int) -> tuple[list[Job], list[Job]]:
+    """A warm-up, and 512 uneven requests with adapters drawn by Zipf's law."""
     rng, picker = random.Random(0), random.Random(1)
     weights = [1 / (i + 1) for i in range(adapters)]
     jobs = [
@@ -148,7 +148,13 @@ def mixed(llm: LLM, space: Workspace, adapters: int) -> float:
         )
         for _ in range(512)
     ]
-    seconds(llm, [Job(job.prompt[:64], 4, job.adapter) for job in jobs])
+    return [Job(job.prompt[:64], 4, job.adapter) for job in jobs], jobs
+
+
+def mixed(llm: LLM, space: Workspace, adapters: int) -> float:
+    """Output tokens a second."""
+    warm_up, jobs = mixed_jobs(space, adapters)
+    seconds(llm, warm_up)
     return sum(job.max_tokens for job in jobs) / seconds(llm, jobs)
 
 

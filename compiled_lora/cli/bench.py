@@ -52,7 +52,9 @@ def run(options: argparse.Namespace) -> None:
         seed=options.seed,
     )
     key = options.api_key or os.environ.get("OPENAI_API_KEY")
-    records = load_test.run(options.base_url, key, options.models, traffic)
+    records = load_test.run(
+        options.base_url, key, lambda all_: traffic.plan(options.models or all_)
+    )
     summary = load_test.summarise(records)
     for name, value in summary.items():
         print(f"{name:32} {value:12,.2f}")
