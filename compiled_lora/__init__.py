@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from .errors import AdapterError
 from .outputs import CompletionOutput, Logprob, RequestOutput
+from .quick_start import importing_the_engine
 from .request import LoRAMix, LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # LLM needs torch, which takes seconds to import; `--help` must not wait for it.
     if name == "LLM":
-        from .llm import LLM
-
+        with importing_the_engine():
+            from .llm import LLM
         return LLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,6 +16,7 @@ from .generation import Generation, Submission
 from .intake import Intake
 from .model import load
 from .outputs import RequestOutput
+from .quick_start import collector_paused
 from .request import Adapters, Chat, LoRARequest, Prompt, SamplingParams
 from .runtime.runner import Launched
 from .runtime.startup import start
@@ -47,7 +48,7 @@ class Engine:
     def __init__(self, config: EngineConfig, stats: CompileStats) -> None:
         self._config = config
         self._device = load.choose_device(config.device)
-        with self._on_device():
+        with collector_paused(), self._on_device():
             with stats.phase("load config and tokenizer"):
                 model_config = load.load_config(config)
                 tokenizer = None if config.skip_tokenizer_init else load.load_tokenizer(config)

@@ -48,7 +48,7 @@ def engine_settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def start_llm(options: argparse.Namespace, *, needs_text: bool = True, **overrides: Any) -> "LLM":
-    from ..llm import LLM
+    from .. import LLM
 
     settings = engine_settings(options) | overrides
     if not needs_text and "tokenizer" not in settings:

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib
 import json
 import time
 from typing import Any
@@ -27,7 +26,8 @@ def run(options: argparse.Namespace) -> None:
     root = Cache(config.cache_dir).root
     # So far the process has only started Python, so its CPU time is its age.
     began = time.perf_counter() - time.process_time()
-    importlib.import_module("..llm", __package__)
+    from .. import LLM  # noqa: F401 (timed here)
+
     imported = time.perf_counter() - began
     with start_llm(options, needs_text=False) as llm:
         stats, total = llm.compile_stats, time.perf_counter() - began

@@ -7,12 +7,14 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, fx
+
+from ..quick_start import StandIn
 
 
 @contextlib.contextmanager
@@ -161,8 +163,12 @@ def load_piece(data: bytes) -> Callable[..., Any]:
     import torch._inductor.config
     from torch._inductor.standalone_compile import AOTCompiledArtifact
 
+    # torch would import all of Inductor, only to see that nobody watches the code or its calls.
+    graph = StandIn("torch._inductor.graph", GraphLowering=SimpleNamespace(save_output_code=None))
+    debug = StandIn("torch._inductor.debug", RECORD_GRAPH_EXECUTION=False)
+    vars(torch._inductor).setdefault("debug", debug)
     # With nothing to build, a pool of compile workers would only cost its start-up.
-    with torch._inductor.config.patch(compile_threads=1):
+    with torch._inductor.config.patch(compile_threads=1), graph.answering_imports():
         return AOTCompiledArtifact.deserialize(data)
 
 

@@ -1,6 +1,7 @@
 """Divides the free memory between the KV cache and the adapter pool."""
 
 import dataclasses
+import gc
 import logging
 from collections.abc import Sequence
 
@@ -26,6 +27,7 @@ def free_bytes(config: EngineConfig, decoders: Sequence[Decoder], step_bytes: in
     share, device = config.gpu_memory_utilization, decoders[0].device
     if device.type == "cpu":
         return int(psutil.virtual_memory().available * (0.25 if share is None else share))
+    gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     weights = sum({w.data_ptr(): w.nbytes for d in decoders for w in d.model.parameters()}.values())

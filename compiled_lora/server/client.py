@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..quick_start import importing_the_engine
 from .messages import ApiError, Call, Job, Progress, Reply, Setup
 
 _DEAD = "the engine has died; the server's log has the cause"
@@ -25,7 +26,8 @@ def _run_worker(setup: Setup, connection: Connection) -> None:
         signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("compiled_lora").setLevel(logging.INFO)
-    from .worker import Worker
+    with importing_the_engine():
+        from .worker import Worker
 
     try:
         worker = Worker(setup, connection)

@@ -14,7 +14,8 @@ def main(model, adapter, settings):
     params = SamplingParams(temperature=0, max_tokens=5, logprobs=0)
     outputs = llm.generate(prompts, params, lora_request=[lora, lora, None], use_tqdm=False)
     answers = [(o.outputs[0].token_ids, o.outputs[0].cumulative_logprob) for o in outputs]
-    print(json.dumps(dataclasses.asdict(llm.compile_stats) | {"answers": answers}))
+    report = {"answers": answers, "imported Inductor": "torch._inductor.lowering" in sys.modules}
+    print(json.dumps(dataclasses.asdict(llm.compile_stats) | report))
 
 
 if __name__ == "__main__":

@@ -35,5 +35,6 @@ def test_a_warm_start_needs_no_compiler_and_gives_the_same_output(tmp_path, devi
     warm = json.loads(finish(start(moved, empty | no_compilers, max_num_seqs=300)))
     assert counters(warm) == (0, 0, 4)
     assert warm["answers"] == cold["answers"] != dummy["answers"]
+    assert not warm["imported Inductor"]
     assert warm["fusions"] == cold["fusions"]
     assert not list(empty["TRITON_CACHE_DIR"].rglob("*.cubin"))

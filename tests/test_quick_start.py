@@ -1,0 +1,44 @@
+import gc
+import sys
+
+import pytest
+
+from compiled_lora import quick_start
+
+
+@pytest.fixture
+def slow(tmp_path, monkeypatch):
+    (tmp_path / "slow_module.py").write_text("other = 2\ndef double(x): return 2 * x\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(quick_start, "_UNUSED", {"slow_module": "double"})
+    yield
+    sys.modules.pop("slow_module", None)
+
+
+def test_an_unused_function_is_imported_when_it_is_called(slow):
+    with quick_start.importing_the_engine():
+        from slow_module import double
+    assert "slow_module" not in sys.modules
+    assert double(4) == 8
+
+
+def test_any_other_name_comes_from_the_real_module(slow):
+    with quick_start.importing_the_engine():
+        from slow_module import other
+    assert other == sys.modules["slow_module"].other == 2
+
+
+def test_the_collector_is_left_as_it_was_found():
+    with quick_start.collector_paused():
+        with quick_start.collector_paused():
+            pass
+        assert not gc.isenabled()
+    assert gc.isenabled()
+    assert not gc.get_freeze_count()
+    gc.freeze()
+    try:
+        with quick_start.collector_paused():
+            pass
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
