@@ -1,6 +1,7 @@
 """A split graph as plain data, and the loop that runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, TypeAlias
 
@@ -37,6 +38,21 @@ class Program:
     def bound(self, state: Mapping[str, Tensor]) -> "Program":
         """With the weights and caches, which stay the same from step to step."""
         return Program(self.calls, self.pieces, state)
+
+    def abridged(self) -> "Program":
+        """Without the layers that repeat others. It launches the same kernels, for no result."""
+        calls: dict[Hashable, Call] = {}
+        stand_ins: dict[Any, str] = {}
+        for before, call in itertools.pairwise([self.calls[-1], *self.calls]):
+            # Attention takes its shapes from the piece before it.
+            constants = tuple("" if isinstance(a, str) else a for a in call.arguments)
+            kind = (call.target, constants, before.target if call.target == ATTENTION else None)
+            if kind in calls and call is not self.calls[-1]:
+                stand_ins.update(zip(call.results, calls[kind].results, strict=True))
+            else:
+                arguments = [stand_ins.get(a, a) for a in call.arguments]
+                calls[None if kind in calls else kind] = Call(call.target, arguments, call.results)
+        return Program(list(calls.values()), self.pieces, self.state)
 
     def __call__(self, attend: Attend = paged_attention, **inputs: Tensor) -> Tensor:
         """The first input has a row for each token."""

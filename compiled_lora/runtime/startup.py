@@ -94,7 +94,7 @@ def _warm_up(
         with stats.phase("build kernels"):
             warmup.build_kernels(decoder, limits, None)
     with stats.phase("warm up"):
-        return warmup.measure_step(Runner(decoder, limits, programs))
+        return warmup.measure_step(decoder, limits, programs)
 
 
 def _speculation(

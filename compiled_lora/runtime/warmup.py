@@ -72,18 +72,23 @@ def build_kernels(decoder: Decoder, limits: Limits, programs: Mapping[str, Progr
     widest = dataclasses.replace(
         limits, step_tokens=most, step_sequences=most, sequence_tokens=2, sequence_drafts=0
     )
-    runner = Runner(decoder, widest, programs)
+    runner = Runner(decoder, widest, _abridged(programs))
     with gpu.building() as kernels:
         for plan in _kernel_plans(runner):
             runner.launch(plan)
     gpu.load(kernels, decoder.device)
 
 
-def measure_step(runner: Runner) -> int:
+def _abridged(programs: Mapping[str, Program] | None) -> dict[str, Program]:
+    return {name: program.abridged() for name, program in (programs or {}).items()}
+
+
+def measure_step(decoder: Decoder, limits: Limits, programs: Mapping[str, Program] | None) -> int:
     """Run every kernel once, then the largest step with all of sampling. Returns its peak bytes."""
+    runner = Runner(decoder, limits, _abridged(programs))
     for plan in _kernel_plans(runner):
         runner.launch(plan)
-    limits = runner.limits
+    runner = Runner(decoder, limits, programs)
     plan = dummy_plan(runner, limits.step_tokens, limits.step_samples, adapted=True)
     samples = [s._replace(params=_EVERYTHING, prompt=[0], output=[0]) for s in plan.samples]
     torch.cuda.reset_peak_memory_stats()
