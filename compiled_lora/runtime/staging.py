@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..ops.layout import PAGE_SIZE, SPAN_TOKENS
 from ..step import Limits, Plan
+
+_REMEMBERED_SHAPES = 256
 
 
 class Shape(NamedTuple):
@@ -38,6 +40,7 @@ class Staging:
         self.sampled = torch.zeros(limits.step_samples, dtype=torch.int64, device=device)
         """The previous step's tokens."""
         self._embeddings = embedding.new_empty(limits.step_tokens, embedding.shape[1])
+        self._sections: dict[Shape, tuple[dict[str, slice], dict[str, Tensor]]] = {}
 
     def _layout(self, shape: Shape) -> dict[str, slice]:
         tokens, samples = shape.tokens, min(shape.tokens, self._samples)
@@ -63,66 +66,72 @@ class Staging:
 
     def stage(self, plan: Plan, shape: Shape, *, pad_decodes: bool = False) -> Staged:
         """Padding is zeros: token 0 with no adapter, which writes to page 0 and sees nothing."""
-        columns, layout = _columns(plan, self._short), self._layout(shape)
+        columns, (layout, views) = _columns(plan, self._short), self._sections_of(shape)
         size = layout["pages"].start + len(columns["pages"])
         host = torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         cells = host.numpy()
         cells.fill(0)
         for name, values in columns.items():
-            cells[layout[name].start : layout[name].start + values.size] = values.ravel()
+            cells[layout[name].start : layout[name].start + len(values)] = values
         self._buffer[:size].copy_(host, non_blocking=True)
 
-        views = {name: self._buffer[section] for name, section in layout.items()}
-        decodes = shape.tokens if pad_decodes else len(columns["decodes"])
-        views["decodes"] = views["decodes"].view(-1, 4)[:decodes]
-        views["prefills"] = views["prefills"].view(-1, 4)[: len(columns["prefills"])]
-        views["spans"] = views["spans"].view(-1, 2)
-        views["scales"] = views["scales"].view(torch.float32)
-        sample_rows = views.pop("sample_rows")[: len(plan.samples)]
-        views |= {"sampled": self.sampled, "embeddings": self._embeddings[: shape.tokens]}
-        return Staged(views, sample_rows)
+        decodes, prefills = (len(columns[name]) // 4 for name in ("decodes", "prefills"))
+        inputs = views | {
+            "decodes": views["decodes"][: shape.tokens if pad_decodes else decodes],
+            "prefills": views["prefills"][:prefills],
+        }
+        return Staged(inputs, inputs.pop("sample_rows")[: len(plan.samples)])
+
+    def _sections_of(self, shape: Shape) -> tuple[dict[str, slice], dict[str, Tensor]]:
+        """Remembered, since the device stands idle meanwhile in a step that verifies drafts."""
+        if shape not in self._sections:
+            if len(self._sections) == _REMEMBERED_SHAPES:
+                self._sections.clear()
+            layout = self._layout(shape)
+            views = {name: self._buffer[section] for name, section in layout.items()}
+            views |= {name: views[name].view(-1, 4) for name in ("decodes", "prefills")}
+            views["spans"] = views["spans"].view(-1, 2)
+            views["scales"] = views["scales"].view(torch.float32)
+            views |= {"sampled": self.sampled, "embeddings": self._embeddings[: shape.tokens]}
+            self._sections[shape] = layout, views
+        return self._sections[shape]
 
 
-def _columns(plan: Plan, short: int) -> dict[str, np.ndarray]:
+def _columns(plan: Plan, short: int) -> dict[str, Any]:
     """Each row of a span of up to `short` tokens attends as a decode, so it needs no prefill."""
-    token_ids, page_ids = array("i"), array("i")
-    decodes: list[int] = []
-    prefills: list[int] = []
-    spans: list[int] = []
-    for tokens, position, pages, tiles, adapted_from in plan.spans:
+    token_ids, page_ids, decodes, prefills, spans = (array("i") for _ in range(5))
+    scales, replacing = array("f"), set()
+    for (adapter, _), scale in zip(plan.adapters, plan.scales, strict=True):
+        if adapter.replaced:
+            replacing.add(len(scales))
+        scales.fromlist([scale] * adapter.tiles)
+    for tokens, position, pages, (first, last), adapted_from in plan.spans:
         row, count, first_page = len(token_ids), len(tokens), len(page_ids)
-        spans += (row, count, position, first_page, *tiles, adapted_from)
+        # A mix starts with its one adapter that replaces weights, if it has one.
+        norm_tile = first + 1 if first in replacing and first < last else 0
+        spans.fromlist([count, position - row, first_page, first, last, adapted_from, norm_tile])
         if count <= short:
             for done in range(count):
-                decodes += (row + done, 1, position + done, first_page)
+                decodes.fromlist([row + done, 1, position + done, first_page])
         else:
             for done in range(0, count, SPAN_TOKENS):
-                prefills += (
-                    row + done,
-                    min(count - done, SPAN_TOKENS),
-                    position + done,
-                    first_page,
-                )
+                length = min(count - done, SPAN_TOKENS)
+                prefills.fromlist([row + done, length, position + done, first_page])
         token_ids.extend(tokens)
         page_ids.extend(pages)
-    table = np.array(spans).reshape(-1, 7)
-    of_row = np.repeat(table, table[:, 1], axis=0)
-    positions = np.arange(len(of_row)) - of_row[:, 0] + of_row[:, 2]
-    page_of_row = np.asarray(page_ids)[of_row[:, 3] + positions // PAGE_SIZE]
-    counts = [placement.adapter.tiles for placement in plan.adapters]
-    scales = np.array(plan.scales, np.float32).repeat(counts)
-    first, last = of_row[:, 4], of_row[:, 5]
-    # A mix starts with its one adapter that replaces weights, if it has one.
-    replaces = np.repeat([bool(p.adapter.replaced) for p in plan.adapters] + [False], [*counts, 1])
+    table = np.asarray(spans).reshape(-1, 7)
+    of_row = table.repeat(table[:, 0], axis=0)
+    positions = np.arange(len(of_row), dtype=np.int32) + of_row[:, 1]
+    page_of_row = np.asarray(page_ids)[of_row[:, 2] + positions // PAGE_SIZE]
     return {
-        "norm_tiles": (first + 1) * (replaces[first] & (first < last)),
-        "token_ids": np.asarray(token_ids),
+        "norm_tiles": of_row[:, 6],
+        "token_ids": token_ids,
         "positions": positions,
         "slots": page_of_row * PAGE_SIZE + positions % PAGE_SIZE,
-        "spans": of_row[:, 4:6] * (positions >= of_row[:, 6])[:, None],
-        "scales": scales.view(np.int32),
-        "sample_rows": np.array([sample.row for sample in plan.samples]),
-        "decodes": np.array(decodes).reshape(-1, 4),
-        "prefills": np.array(prefills).reshape(-1, 4),
-        "pages": np.asarray(page_ids),
+        "spans": (of_row[:, 3:5] * (positions >= of_row[:, 5])[:, None]).ravel(),
+        "scales": array("i", scales.tobytes()),
+        "sample_rows": array("i", [sample.row for sample in plan.samples]),
+        "decodes": decodes,
+        "prefills": prefills,
+        "pages": page_ids,
     }
