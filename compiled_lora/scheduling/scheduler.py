@@ -5,8 +5,8 @@ sequence ends, which is safe because the device runs steps in order.
 """
 
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
 from ..step import Edit, Limits, Mix, Placement, Plan, Result, Sample, Score, Span
 from .pages import PagePool
@@ -22,6 +22,21 @@ class _Launched(NamedTuple):
     sampled: list[tuple[Sequence, int]]
     """Each with its number of drafts."""
     scored: list[Sequence]
+
+
+_Work: TypeAlias = list[tuple[Sequence, int]]
+"""Sequences, each with its number of tokens."""
+
+
+def _spread(groups: dict[Mix, _Work]) -> Iterator[tuple[Mix, _Work]]:
+    """An order in which each block of rows has as many tiles, since a kernel waits for its last."""
+    sizes = [(sum(n for _, n in work), tiles_of(mix), mix) for mix, work in groups.items()]
+    all_rows, all_tiles = (sum(size[i] for size in sizes) for i in (0, 1))
+    left, lead = deque(sorted(sizes, key=lambda size: -size[1] / size[0])), 0
+    while left:
+        rows, tiles, mix = left.pop() if lead > 0 else left.popleft()
+        lead += tiles * all_rows - rows * all_tiles
+        yield mix, groups[mix]
 
 
 class Scheduler:
@@ -77,7 +92,7 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """Plan the next step. At most one earlier plan may still await `commit`."""
-        work: list[tuple[Sequence, int]] = []
+        work: _Work = []
         budget, preemptions = self.limits.step_tokens, self.preemptions
         for sequence in self._running:
             if budget and not sequence.must_wait:
@@ -213,9 +228,9 @@ class Scheduler:
         del sequence.pages[:]
         sequence.cached = sequence.proposer_cached = 0
 
-    def _plan(self, work: list[tuple[Sequence, int]]) -> Plan:
+    def _plan(self, work: _Work) -> Plan:
         """Lay the work out in rows, ordered by adapter so that a block of rows uses few tiles."""
-        groups: dict[Mix, list[tuple[Sequence, int]]] = {}
+        groups: dict[Mix, _Work] = {}
         for item in work:
             groups.setdefault(item[0].mix, []).append(item)
         spans: list[Span] = []
@@ -225,7 +240,7 @@ class Scheduler:
         scales: list[float] = []
         edits: list[Edit] = []
         launched, row, tiles = _Launched([], []), 0, (0, 0)
-        for mix, members in groups.items():
+        for mix, members in _spread(groups):
             tiles = (tiles[1], tiles[1] + tiles_of(mix))
             adapters += (self.residency.placement(adapter) for adapter, _ in mix)
             scales += (scale for _, scale in mix)

@@ -230,7 +230,18 @@ def test_rows_are_ordered_by_adapter():
     scheduler = Scheduler(LIMITS, at_once)
     for index in (0, 1, 0, 1):
         scheduler.add(Sequence([index], SamplingParams(), ((ADAPTERS[index], 1.0),), max_length=9))
-    assert [span.tiles for span in scheduler.schedule().spans] == [(0, 1), (0, 1), (1, 3), (1, 3)]
+    assert [span.tiles for span in scheduler.schedule().spans] == [(0, 2), (0, 2), (2, 3), (2, 3)]
+
+
+def test_rare_adapters_are_spread_between_popular_ones():
+    room = {"step_tokens": 64, "step_sequences": 64, "pages": 64, "step_tiles": 64}
+    scheduler = Scheduler(dataclasses.replace(LIMITS, step_adapters=None, **room), at_once)
+    for index, requests in enumerate([12] * 4 + [1] * 16):
+        mix = ((Adapter(bytes([index]), 1, 1, None), 1.0),)
+        for _ in range(requests):
+            scheduler.add(Sequence([index], SamplingParams(), mix, max_length=9))
+    tiles = [span.tiles for span in scheduler.schedule().spans]
+    assert max(len(set(tiles[first : first + 16])) for first in range(0, 64, 16)) <= 6
 
 
 def run_step(scheduler):
