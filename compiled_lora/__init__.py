@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .errors import AdapterError
+from .errors import AdapterError, RankError
 from .outputs import CompletionOutput, Logprob, RequestOutput
 from .quick_start import importing_the_engine
 from .request import LoRAMix, LoRARequest, SamplingParams
@@ -17,6 +17,7 @@ __all__ = [
     "LoRAMix",
     "LoRARequest",
     "Logprob",
+    "RankError",
     "RequestOutput",
     "SamplingParams",
 ]

@@ -33,8 +33,8 @@ class Catalog:
         self, config: EngineConfig, targets: Targets, limits: Limits, tokenizer: Any
     ) -> None:
         self._enabled, self._limits = config.enable_lora, limits
-        weight = targets.head.weight
-        self.tiers = Tiers(_budget(config), weight.dtype, weight.device)
+        weight = targets.embedding.weight
+        self.tiers = Tiers(_budget(config), weight.dtype, weight.device, targets.ranks)
         self.registry = Registry(targets, limits.pool_size, self.tiers, tokenizer)
         self._pinned_ids: frozenset[int] = frozenset()
 

@@ -78,6 +78,11 @@ class EngineConfig:
         None, "Temporary disk space for adapters beyond that: by default a quarter of what is free."
     )
 
+    tensor_parallel_size: int = _setting(1, "Ranks that share the model, each with its own GPU.")
+    distributed_timeout_seconds: int = _setting(
+        600, "How long one of those ranks may keep the others waiting."
+    )
+
     speculative_config: SpeculativeConfig | None = dataclasses.field(
         default=None, metadata={"help": "Draft ahead: method, num_speculative_tokens, model, ..."}
     )
@@ -94,14 +99,21 @@ class EngineConfig:
                 settings[name] = str(settings[name]).removeprefix("torch.")
         if settings.pop("enforce_eager", False) and settings.setdefault("compile", False):
             raise ValueError("enforce_eager=True contradicts compile=True")
-        # vLLM's name for what we lack is accepted at the value that asks for nothing.
-        if settings.get("tensor_parallel_size") == 1:
-            del settings["tensor_parallel_size"]
         if (speculative := settings.get("speculative_config")) is not None:
             settings["speculative_config"] = SpeculativeConfig.from_mapping(speculative)
         if unknown := settings.keys() - {field.name for field in dataclasses.fields(cls)}:
             raise ValueError(f"settings that are not supported: {', '.join(sorted(unknown))}")
         return cls(**settings)
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.tensor_parallel_size > 1
+
+    @property
+    def torchrun_rank(self) -> int | None:
+        """None unless torchrun has started this process as one of the ranks."""
+        is_started = self.is_parallel and "TORCHELASTIC_RUN_ID" in os.environ
+        return int(os.environ["RANK"]) if is_started else None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,14 +1,11 @@
 """The step loop: schedule a plan, launch it, and commit the result of the step before."""
 
-import contextlib
 import dataclasses
 import logging
 import random
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
-
-import torch
 
 from .catalog import Catalog, Choice
 from .config import EngineConfig
@@ -18,12 +15,11 @@ from .model import load
 from .outputs import RequestOutput
 from .quick_start import collector_paused
 from .request import Adapters, Chat, LoRARequest, Prompt, SamplingParams
-from .runtime.runner import Launched
-from .runtime.startup import start
+from .runtime.executor import Executor
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
 from .stats import Acceptance, CompileStats
-from .step import Adapter
+from .step import Adapter, Pending
 
 logger = logging.getLogger(__name__)
 
@@ -42,21 +38,21 @@ class Request(NamedTuple):
 class Engine:
     """`LLM.llm_engine`. Use it from one thread at a time, but for `add_lora` and `list_loras`."""
 
-    _launched: Launched | None
+    _launched: Pending | None
     _pinned: frozenset[Adapter]
 
     def __init__(self, config: EngineConfig, stats: CompileStats) -> None:
         self._config = config
-        self._device = load.choose_device(config.device)
-        with collector_paused(), self._on_device():
+        with collector_paused():
             with stats.phase("load config and tokenizer"):
                 model_config = load.load_config(config)
                 tokenizer = None if config.skip_tokenizer_init else load.load_tokenizer(config)
-            self._runner, self._speculation = start(config, model_config, self._device, stats)
+            self._executor = Executor(config, model_config, stats)
+        self._runner, self._speculation = self._executor.runner, self._executor.speculation
         decoder, limits = self._runner.decoder, self._runner.limits
         eos_tokens = load.eos_tokens(decoder.model)
         self._intake = Intake(tokenizer, decoder.vocab_size, limits.sequence_tokens, eos_tokens)
-        self._catalog = Catalog(config, decoder.targets, limits, tokenizer)
+        self._catalog = Catalog(config, self._executor.targets, limits, tokenizer)
         self._seeds = random.Random(config.seed)
         self._acceptance: dict[str | None, Acceptance] = {}
         self._reset()
@@ -162,9 +158,9 @@ class Engine:
             previous, is_early = self._launched, self._scheduler.needs_result()
             if is_early:
                 self._commit(previous, advanced)
-            with self._on_device():
+            with self._executor.on_device():
                 plan = self._scheduler.schedule()
-                self._launched = self._runner.launch(plan) if plan else None
+                self._launched = self._executor.launch(plan) if plan else None
             if not (plan or previous):
                 self._scheduler.residency.wait_for_a_fetch(_FETCH_WAIT)
             for sequence in self._scheduler.end_failed():
@@ -182,7 +178,7 @@ class Engine:
             self._reset()
             raise
 
-    def _commit(self, launched: Launched | None, advanced: dict[Generation, None]) -> None:
+    def _commit(self, launched: Pending | None, advanced: dict[Generation, None]) -> None:
         def read_token(sequence: Sequence) -> None:
             generation = self._owners[sequence]
             if stop := generation.read_token(sequence):
@@ -237,10 +233,6 @@ class Engine:
         """Let go of the device's memory, even if a caller still holds this object."""
         self._speculation = None
         self._reset()
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        self._executor.close()
         self._catalog.tiers.close()
-        del self._runner, self._catalog
-
-    def _on_device(self) -> contextlib.AbstractContextManager[object]:
-        return torch.cuda.device(self._device.index if self._device.type == "cuda" else -1)
+        del self._executor, self._runner, self._catalog

@@ -15,6 +15,10 @@ class AdapterError(ValueError):
         return cls(f"cannot serve adapter {adapter}:" + "".join(f"\n  - {r}" for r in reasons))
 
 
+class RankError(RuntimeError):
+    """A rank of tensor parallelism has died or hung. The engine takes no more work."""
+
+
 @contextlib.contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
     try:

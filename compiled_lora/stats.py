@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class CompileStats:
-    """Counts since the engine's construction."""
+    """Counts since the engine's construction. The first four are summed over its ranks."""
 
     traces: int = 0
     pieces_compiled: int = 0
@@ -23,6 +23,13 @@ class CompileStats:
     """The compile cache's entry for this engine; None if it could not be stored, or has none."""
     seconds: dict[str, float] = field(default_factory=dict)
     """For each phase of start-up, its wall time, less that of the phases inside it."""
+
+    def add_rank(self, other: "CompileStats") -> None:
+        self.traces += other.traces
+        self.pieces_compiled += other.pieces_compiled
+        self.pieces_loaded += other.pieces_loaded
+        self.graphs_captured += other.graphs_captured
+        self.cache_key = other.cache_key and self.cache_key
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

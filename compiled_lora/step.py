@@ -18,7 +18,7 @@ class Adapter:
     key: bytes
     """Hash of the contents."""
     size: int
-    """Elements that it takes in the device pool."""
+    """Elements that it takes in the device pool, on each rank."""
     tiles: int
     """Rank tiles of its highest-ranked linear."""
     layout: Any
@@ -165,6 +165,12 @@ class Result:
     logprobs: Sequence[TokenLogprobs] = ()
     """One for each sample, if any of them asked."""
     scores: Sequence[Sequence[TokenLogprobs]] = ()
+
+
+class Pending(Protocol):
+    """A step that may still be running."""
+
+    def result(self) -> Result: ...
 
 
 @dataclass(frozen=True)

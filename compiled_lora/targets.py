@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .split import Split
+
 
 class Site(NamedTuple):
     """A weight that has a column in the table of tiles."""
@@ -19,6 +21,15 @@ class Site(NamedTuple):
     """Where its N rows start among the parameter's."""
     transposed: bool = False
     """Whether checkpoints hold the parameter as [K, N]."""
+    split: Split | None = None
+    """How the ranks of tensor parallelism divide `weight`."""
+    by_expert: Sequence[Tensor] = ()
+    """If any, each expert's values, and `weight` gives only the shape."""
+
+    def values(self, expert: int | None) -> Tensor:
+        if expert is None:
+            return self.weight
+        return self.by_expert[expert] if self.by_expert else self.weight[expert]
 
     @property
     def bias_name(self) -> str:
@@ -38,6 +49,9 @@ class Targets:
     """Each module's own parameters, in order."""
     rename: Callable[[str], str]
     """From a parameter's name in any release of transformers to its name in this one."""
+    ranks: int = 1
+    shares: Sequence[Site] = ()
+    """With tensor parallelism, `sites` as one rank has them."""
 
     def parameter(self, name: str) -> Tensor | None:
         module, _, own = name.rpartition(".")

@@ -50,7 +50,7 @@ def verify(model: str, settings: dict[str, Any], lora: LoRARequest, text: str | 
     with LLM(model, **settings) as llm:
         runner = llm.llm_engine._runner
         device, dtype = runner.decoder.device, runner.decoder.dtype
-        reading = read_adapter(lora, runner.decoder.targets, runner.limits.pool_size)
+        reading = read_adapter(lora, llm.llm_engine._executor.targets, runner.limits.pool_size)
         del runner
         tokens = _prompt(llm, reading, text)
         cells, ours = _scores(llm, tokens, lora)

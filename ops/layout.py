@@ -26,6 +26,11 @@ def tile_count(rank: int) -> int:
     return -(-rank // TILE_RANK)
 
 
+def share_start(rank: int, size: int, length: int) -> int:
+    """Shares have one size, so the last reach back if that does not divide the length."""
+    return min(rank * size, length - size)
+
+
 def shrunk_width(scales: Tensor) -> int:
     width: Any = torch.sym_min(scales.shape[0] * TILE_RANK, MAX_RANK)
     return width  # type: ignore[no-any-return]

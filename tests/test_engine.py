@@ -160,7 +160,7 @@ def test_an_interrupted_step_leaves_no_unwritten_page_to_be_reused(llama, eager,
     ("settings", "message"),
     [
         ({"quantization": "awq"}, "not supported: quantization"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
         ({"compile": True, "enforce_eager": True}, "contradicts"),
         ({"dtype": "int8"}, "dtype"),
         ({"device": "tpu"}, "device"),

@@ -89,7 +89,7 @@ class _Matcher:
             if pair.bias is not None:
                 self._bias(index)[cells] += pair.bias.float() * pair.scale
             if pair.magnitude is not None:
-                gain = dora_gain(self._saved_weights.get(index, site.weight)[cells], pair)
+                gain = dora_gain(self._saved_weights.get(index, site.values(expert))[rows], pair)
                 if change.gain is None:
                     change.gain = torch.zeros(site.weight.shape[:-1])
                 change.gain[cells] = gain

@@ -18,11 +18,13 @@ from .deltas import Deltas
 from .keys import Ledger
 from .matching import match
 from .packing import Packer
+from .sharing import share_of
 
 
 class Reading(NamedTuple):
     adapter: Adapter
     values: Tensor
+    """Each rank's share, end to end."""
     folder: Path
     placed: dict[str, str]
     """Where each tensor of the file went."""
@@ -35,7 +37,7 @@ def refusal(request: LoRARequest, *reasons: str) -> AdapterError:
 @torch.no_grad()
 def read_adapter(request: LoRARequest, targets: Targets, pool_size: int) -> Reading:
     reasons: list[str] = []
-    ledger, base = Ledger(), targets.head.weight
+    ledger, base = Ledger(), targets.embedding.weight
     try:
         folder = files.locate(request.lora_path)
         if parsed := settings.parse(files.read_config(folder), reasons):
@@ -49,27 +51,30 @@ def read_adapter(request: LoRARequest, targets: Targets, pool_size: int) -> Read
     if reasons or parsed is None:
         raise refusal(request, *reasons)
 
-    packer = Packer(deltas, targets.sites, base.dtype)
+    shares = (share_of(deltas, targets.sites, rank) for rank in range(targets.ranks))
+    packers = [Packer(share, targets.shares or targets.sites, base.dtype) for share in shares]
+    packer = packers[0]
     if packer.size > pool_size:
         raise refusal(request, too_large(packer.size, pool_size))
-    values = host_memory.zeros(packer.size, base.dtype, base.device)
-    packer.fill(values)
-    if name := packer.non_finite(values):
-        raise refusal(
-            request, f"it has weights that are NaN or infinite in {base.dtype}, at {name}"
-        )
+    values = host_memory.zeros(packer.size * targets.ranks, base.dtype, base.device)
+    for own, part in zip(packers, values.chunk(targets.ranks), strict=True):
+        own.fill(part)
+        if name := own.non_finite(part):
+            reason = f"it has weights that are NaN or infinite in {base.dtype}, at {name}"
+            raise refusal(request, reason)
 
     solitary = "DoRA" if parsed.dora else "activated LoRA" if parsed.invocation else None
     traits = (deltas.vocab_size, parsed.invocation, solitary, sorted(deltas.replaced))
     digest = hashlib.sha256(repr((traits, packer.layout.blocks)).encode())
     digest.update(packer.layout.starts.data)
     digest.update(host_memory.as_bytes(values))
+    has_vocabulary = deltas.blocks or deltas.vocab_size != len(targets.head.weight)
     adapter = Adapter(
         digest.digest(),
         packer.size,
         len(packer.layout.starts),
         packer.layout,
-        vocab_size=deltas.vocab_size if deltas.blocks or deltas.vocab_size != len(base) else None,
+        vocab_size=deltas.vocab_size if has_vocabulary else None,
         invocation=parsed.invocation,
         solitary=solitary,
         replaced=frozenset(deltas.replaced),

@@ -23,7 +23,10 @@ class Budget(NamedTuple):
 class Tiers:
     """Safe on any thread. Only `add` waits for the disk."""
 
-    def __init__(self, budget: Budget, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, budget: Budget, dtype: torch.dtype, device: torch.device, ranks: int
+    ) -> None:
+        self._ranks = ranks
         self._budget, self._dtype, self._device = budget, dtype, device
         self._lock, self._disk_lock = threading.Lock(), threading.Lock()
         self._host: OrderedDict[Adapter, Tensor] = OrderedDict()
@@ -73,7 +76,7 @@ class Tiers:
         values = None
         with self._disk_lock:
             if adapter in self.disk:
-                values = host_memory.zeros(adapter.size, self._dtype, self._device)
+                values = host_memory.zeros(adapter.size * self._ranks, self._dtype, self._device)
                 self.disk.read_into(adapter, host_memory.as_bytes(values))
         values = source() if values is None else values
         self._keep(adapter, values)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from ..errors import RankError
 from . import bench, cache, dump, generate, serve, verify, warmup
 
 _COMMANDS = (generate, serve, bench, verify, warmup, cache, dump)
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # The reader has gone, as `head` does; Python would complain again while exiting.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (ValueError, OSError) as error:
+    except (RankError, ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

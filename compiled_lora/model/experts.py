@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from ..ops.collectives import sum_shares
 from ..ops.experts import expert_routes
 from .attention import IMPLEMENTATION
 
@@ -35,7 +36,8 @@ def _forward(
     inner = linear(hidden_states, first)
     inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
     outputs: Tensor = linear(inner, second).unflatten(0, top_k_index.shape)
-    return (outputs.float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    total = (outputs.float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    return sum_shares(total) if hasattr(module, "sums") else total
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)

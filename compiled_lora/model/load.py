@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -114,13 +114,21 @@ def _load(
                 config.model,
                 config=model_config,
                 output_loading_info=True,
-                key_mapping=_TEXT_MODEL_KEYS if is_multimodal else None,
+                key_mapping=key_mapping(whole),
                 **options,
                 **_source(config),
             )
-            if missing := sorted(report["missing_keys"]):
-                raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")
+            refuse_missing(report["missing_keys"])
     return model.to(device).eval().requires_grad_(False)
+
+
+def key_mapping(model_config: Any) -> dict[str, str] | None:
+    return None if model_config is model_config.get_text_config() else _TEXT_MODEL_KEYS
+
+
+def refuse_missing(names: Collection[str]) -> None:
+    if names:
+        raise ValueError(f"it lacks {len(names)} weights, such as {min(names)}")
 
 
 def load_reference(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Any:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..ops import collectives  # noqa: F401 (registers the ops)
 from ..ops.layout import TILE_RANK
 from ..ops.lora import lora_expand, lora_shrink
 
@@ -111,7 +112,7 @@ def _is_replaceable(value: object) -> bool:
 
 
 class SwapHead(TorchFunctionMode):
-    """Runs the head's linear with another weight and bias."""
+    """Runs the head's linear with another weight and bias, which every rank has whole."""
 
     def __init__(self, old: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -122,4 +123,6 @@ class SwapHead(TorchFunctionMode):
     ) -> Any:
         if func is F.linear and args[1] is self._old:
             return func(args[0], *self._new)
+        if func is torch.ops.compiled_lora.join_shares.default:
+            return args[0]
         return func(*args, **(kwargs or {}))

@@ -43,6 +43,7 @@ def ingredients(
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": _describe(device),
         "enable_lora": str(config.enable_lora),
+        "tensor_parallel_size": str(config.tensor_parallel_size if config.is_parallel else None),
         "tapped layers": str(list(taps)),
         "disabled_passes": str(sorted(set(config.disabled_passes))),
         "python": "{}.{}".format(*sys.version_info),

@@ -26,11 +26,13 @@ def free_bytes(config: EngineConfig, decoders: Sequence[Decoder], step_bytes: in
     """What may be spent. `step_bytes` is the most that a step needs for its activations."""
     share, device = config.gpu_memory_utilization, decoders[0].device
     if device.type == "cpu":
-        return int(psutil.virtual_memory().available * (0.25 if share is None else share))
+        available = psutil.virtual_memory().available / config.tensor_parallel_size
+        return int(available * (0.25 if share is None else share))
     gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    weights = sum({w.data_ptr(): w.nbytes for d in decoders for w in d.model.parameters()}.values())
+    storages = [w.untyped_storage() for d in decoders for w in d.model.parameters()]
+    weights = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     allowed = min(int(total * (0.9 if share is None else share)) - weights, free)
     # The graphs' pool holds a second set of activations.
     graphs = step_bytes + _GRAPH_BYTES if config.compile and config.cuda_graphs else 0

@@ -12,6 +12,8 @@ from ..compiler.program import Attend, Program
 from ..decoding.logprobs import PendingLogprobs, start_logprobs
 from ..decoding.sample import sample
 from ..model.decoder import Decoder
+from ..ops.collectives import among
+from ..ranks.group import Group
 from ..step import Edit, Limits, Plan, Result, Score
 from ..transfer import to_device, to_host
 from . import vocabulary
@@ -53,9 +55,14 @@ class Runner:
     """Owns the KV cache and the adapter pool, which `limits` sizes."""
 
     def __init__(
-        self, decoder: Decoder, limits: Limits, programs: Mapping[str, Program] | None = None
+        self,
+        decoder: Decoder,
+        limits: Limits,
+        programs: Mapping[str, Program] | None = None,
+        group: Group | None = None,
     ) -> None:
-        self.decoder = decoder
+        """With a `group`, all its ranks must capture and launch the same plans in one order."""
+        self.decoder, self._group = decoder, group
         self.limits = limits
         self._staging = Staging(limits, decoder.targets.embedding.weight)
         self.sampled = self._staging.sampled
@@ -86,8 +93,12 @@ class Runner:
                 hidden = output[:, : self.decoder.width].contiguous()
                 return [output, self._head(hidden=hidden, spans=spans, scales=inputs["scales"])]
 
-            self._graphs[key] = recorder.capture(step, inputs)
+            with among(self._group):
+                self._graphs[key] = recorder.capture(step, inputs)
         return sum(len(captured.graphs) for captured in self._graphs.values())
+
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
 
     def stage(self, plan: Plan) -> tuple[Staged, GraphKey | None]:
         """Put the plan's adapters and inputs on the device, padded for its graph if it has one."""
@@ -130,6 +141,10 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
+        with among(self._group):
+            return self._launch(plan)
+
+    def _launch(self, plan: Plan) -> Launched:
         forward = self.forward(plan)
 
         def logits_of(rows: Tensor, edits: Sequence[tuple[Edit, slice]]) -> Tensor:
@@ -146,6 +161,8 @@ class Runner:
 
     def _sample(self, plan: Plan, logits: Tensor) -> tuple[Tensor, PendingLogprobs | None]:
         tokens = sample(logits, plan.samples, self.sampled)
+        if self._group:
+            self._group.spread(tokens)
         self.sampled[: len(tokens)] = tokens
         tops = [s.params.logprobs for s in plan.samples if s.params.logprobs is not None]
         return to_host(tokens), start_logprobs(logits, tokens, max(tops)) if tops else None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -21,11 +21,13 @@ from ..model.decoder import Decoder
 from ..model.lineup import load_lineup
 from ..ops.layout import MAX_RANK, PAGE_SIZE, TILE_RANK
 from ..passes import check_names
+from ..ranks.group import Group
 from ..scheduling.draft_policy import DraftPolicy
 from ..scheduling.speculation import Speculation
 from ..speculative_config import SpeculativeConfig
 from ..stats import CompileStats
 from ..step import Limits, Proposer
+from ..targets import Targets
 from . import memory, warmup
 from .compilation import programs_for
 from .costs import step_seconds
@@ -38,11 +40,20 @@ logger = logging.getLogger(__name__)
 class Started(NamedTuple):
     runner: Runner
     speculation: Speculation | None
+    targets: Targets
+    """Of the whole model, not of a rank's share."""
 
 
 def start(
-    config: EngineConfig, model_config: Any, device: torch.device, stats: CompileStats
+    config: EngineConfig,
+    model_config: Any,
+    device: torch.device,
+    stats: CompileStats,
+    group: Group | None = None,
 ) -> Started:
+    """Ranks work alone until their pools are sized."""
+    if rank := group.rank if group else 0:
+        config = dataclasses.replace(config, debug_dump_dir=None)
     cache = Cache(config.cache_dir) if config.compile else None
     check_names(config.disabled_passes)
     if device.type == "cuda":
@@ -52,7 +63,7 @@ def start(
     limits = _step_limits(config, device, _positions(model_config))
     with stats.phase("load weights"):
         dtype = load.choose_dtype(config.dtype, model_config, device)
-        lineup = load_lineup(config, model_config, device, dtype)
+        lineup = load_lineup(config, model_config, device, dtype, rank)
         decoders = [member.decoder() for member in lineup]
     if sites := decoders[0].targets.sites:
         limits = dataclasses.replace(limits, pool_size=blank_adapter(sites, dtype).adapter.size)
@@ -71,20 +82,35 @@ def start(
             )
             if recorder:
                 step_bytes += _warm_up(decoder, own, programs[-1], stats)
+    if group:
+        with stats.phase("connect ranks"):
+            group.connect(device)
     with stats.phase("allocate"):
         free = memory.free_bytes(config, decoders, step_bytes)
         limits = memory.size_pools(config, decoders, limits, free)
+        limits = _smallest(group.exchange(limits)) if group else limits
         runners = [
-            Runner(decoder, _limits_for(decoder, limits), compiled)
-            for decoder, compiled in zip(decoders, programs, strict=True)
+            Runner(decoder, _limits_for(decoder, limits), compiled, None if index else group)
+            for index, (decoder, compiled) in enumerate(zip(decoders, programs, strict=True))
         ]
     if recorder and config.compile and config.cuda_graphs:
         with stats.phase("capture graphs"), recorder.stream():
             for runner in runners:
                 plan = warmup.dummy_plan(runner, 1, 1, adapted=False)
                 stats.graphs_captured += runner.capture_graphs(recorder, plan)
-    speculative = config.speculative_config
-    return Started(runners[0], _speculation(speculative, *runners) if speculative else None)
+    if group:
+        for other in group.exchange(stats)[1:]:
+            stats.add_rank(other)
+    speculative, whole, targets = config.speculative_config, lineup[0].whole, decoders[0].targets
+    speculation = _speculation(speculative, *runners) if speculative and not rank else None
+    return Started(runners[0], speculation, whole.targets(targets) if whole else targets)
+
+
+def _smallest(limits: Sequence[Limits]) -> Limits:
+    sizes = ("pages", "pool_size", "sequence_tokens")
+    return dataclasses.replace(
+        limits[0], **{n: min(getattr(each, n) for each in limits) for n in sizes}
+    )
 
 
 def _warm_up(

@@ -31,7 +31,7 @@ _Work: TypeAlias = list[tuple[Sequence, int]]
 def _spread(groups: dict[Mix, _Work]) -> Iterator[tuple[Mix, _Work]]:
     """An order in which each block of rows has as many tiles, since a kernel waits for its last."""
     sizes = [(sum(n for _, n in work), tiles_of(mix), mix) for mix, work in groups.items()]
-    all_rows, all_tiles = (sum(size[i] for size in sizes) for i in (0, 1))
+    all_rows, all_tiles = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
     left, lead = deque(sorted(sizes, key=lambda size: -size[1] / size[0])), 0
     while left:
         rows, tiles, mix = left.pop() if lead > 0 else left.popleft()

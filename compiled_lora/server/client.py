@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..errors import RankError
 from ..quick_start import importing_the_engine
 from .messages import ApiError, Call, Job, Progress, Reply, Setup
 
@@ -31,7 +32,7 @@ def _run_worker(setup: Setup, connection: Connection) -> None:
 
     try:
         worker = Worker(setup, connection)
-    except (ApiError, ValueError, OSError) as error:
+    except (ApiError, RankError, ValueError, OSError) as error:
         connection.send(Reply(0, ApiError(400, getattr(error, "message", str(error)))))
         return
     try:
@@ -116,13 +117,23 @@ class EngineClient:
             raise ApiError(429, "the queue is full: try again later")
         self._room -= stream.sequences
         self._streams[stream.number] = stream
+        starting = asyncio.create_task(self._start(stream))
         try:
-            stream.prompts = await self.call("generate", job, number=stream.number)
+            await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            # An abort that came before the start would find nothing to abort.
+            starting.add_done_callback(lambda task: task.exception())
+            starting.add_done_callback(lambda _: self.close(stream))
+            raise
+        return stream
+
+    async def _start(self, stream: Stream) -> None:
+        try:
+            stream.prompts = await self.call("generate", stream.job, number=stream.number)
         except ApiError:
             stream.unfinished = 0
             self.close(stream)
             raise
-        return stream
 
     def close(self, stream: Stream) -> None:
         """Aborts what has not finished. Closing twice is harmless."""

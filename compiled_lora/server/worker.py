@@ -1,5 +1,6 @@
 """The engine's process. One thread steps; others tokenise, read adapters and talk to HTTP's."""
 
+import contextlib
 import gc
 import logging
 import queue
@@ -64,7 +65,7 @@ class Worker:
         self._outbox.put(Reply(0, self._engine._intake.max_length))
         while True:
             while not (self._engine.has_unfinished_requests() and self._between_steps.empty()):
-                if (action := self._between_steps.get()) is None:
+                if (action := self._next_action()) is None:
                     return
                 action()
             if progress := self._step():
@@ -121,6 +122,13 @@ class Worker:
         return self._on_step_thread(
             lambda: prometheus_client.generate_latest(self._metrics.registry)
         )
+
+    def _next_action(self) -> Callable[[], object] | None:
+        """A rank that dies while the server is idle ends the process too."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._between_steps.get(timeout=1)
+            self._engine._executor.check()
 
     def _step(self) -> list[Progress]:
         advanced, now, progress = self._engine._advance(), time.monotonic(), []

@@ -1,0 +1,112 @@
+"""Split models and adapters against PEFT."""
+
+import json
+import logging
+import shutil
+
+import pytest
+import torch
+
+from compiled_lora import LLM, LoRAMix
+from compiled_lora.config import EngineConfig
+from compiled_lora.model import load
+from compiled_lora.model.shares import load_share
+from tests.adapters.test_experts import write_by_hand
+from tests.adapters.test_kinds import make_kinds, prompt_for
+from tests.models import FAMILIES, Oracle, generate, make_model, make_requests, ours, scored
+from tests.parallel.conftest import TWO
+
+pytestmark = pytest.mark.usefixtures("ranks_on_threads")
+EAGER = TWO | {"compile": False}
+LENGTHS = [5, 130, 1, 64, 33]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_peft(tiny, family):
+    setup = tiny(family)
+    with LLM(setup.model, **EAGER) as llm:
+        for output in generate(llm, [*setup.loras, None], LENGTHS):
+            setup.oracle.assert_matches(output)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_every_kind_of_adapter(tmp_path, tied):
+    setup = make_kinds(tmp_path, tied)
+    prompts = [prompt_for(name, seed) for seed, name in enumerate(setup.loras)]
+    with LLM(setup.model, **EAGER) as llm:
+        outputs = llm.generate(prompts, scored(6), lora_request=[*setup.loras.values()])
+    for output in outputs:
+        setup.oracle.assert_matches(output)
+
+
+def test_fewer_kv_heads_than_ranks_and_a_vocabulary_that_does_not_divide(tmp_path):
+    model = make_model(tmp_path / "model", "qwen2", vocab_size=307)
+    loras, oracle = make_requests(model, tmp_path), Oracle(model)
+    with LLM(model, **EAGER | {"tensor_parallel_size": 4}) as llm:
+        for output in generate(llm, [*loras, None], LENGTHS):
+            oracle.assert_matches(output)
+
+
+def test_an_adapter_with_a_tensor_for_each_expert(tiny, tmp_path):
+    setup = tiny("olmoe")
+    lora, merged = write_by_hand(setup.model, tmp_path, use_dora=True)
+    with LLM(setup.model, **EAGER) as llm:
+        (output,) = generate(llm, [lora], [60])
+    expected = Oracle(merged).for_output(output, None)
+    torch.testing.assert_close(ours(output), expected, atol=2e-3, rtol=0)
+
+
+def test_adapters_come_back_from_disk_into_a_small_pool(llama):
+    loras = [*llama.loras, LoRAMix([(llama.loras[0], 0.5)])] * 2
+    with LLM(
+        llama.model, **EAGER | {"max_loras": 1, "max_lora_rank": 48, "max_cpu_loras": 1}
+    ) as llm:
+        outputs = generate(llm, loras, range(3, 13))
+        assert llm.llm_engine._readings()["lora_evictions_total"]
+    for split, whole in zip(outputs, generate(llama.engine(), loras, range(3, 13)), strict=True):
+        torch.testing.assert_close(ours(split), ours(whole), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_oss"])
+def test_a_rank_holds_its_share_and_logs_the_rest(tiny, caplog, family, load_format):
+    config = EngineConfig(model=str(tiny(family).model), load_format=load_format)
+    arguments = (load.load_config(config), torch.device("cpu"), torch.float16)
+    whole = load.load_model(config, *arguments)
+    with caplog.at_level(logging.INFO, "compiled_lora"):
+        two = EngineConfig(**vars(config) | {"tensor_parallel_size": 2})
+        share, split = load_share(two, *arguments, rank=0)
+    assert "every rank holds all of the norms and of model.embed_tokens.weight" in caplog.text
+    for name, parameter in share.named_parameters():
+        expected = whole.get_parameter(name)
+        is_halved = name in split.splits and not name.endswith("down_proj_bias")
+        assert parameter.nbytes * (1 + is_halved) == expected.nbytes
+        assert parameter.isfinite().all()
+    assert "lm_head.weight" in split.splits
+    assert any("down_proj" in name for name in split.splits)
+    torch.testing.assert_close(dict(share.named_buffers()), dict(whole.named_buffers()))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "cause"),
+    [
+        (3, {}, "the 4 attention heads do not divide by 3"),
+        (2, {"intermediate_size": 111}, "the 111 outputs of model.layers.0.mlp.gate_proj"),
+        (2, {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48}, "3 heads of"),
+    ],
+)
+def test_what_cannot_be_split_is_refused(tmp_path, ranks, overrides, cause):
+    model = make_model(tmp_path, **overrides)
+    with pytest.raises(ValueError, match=f"cannot be split over {ranks} ranks: .*{cause}"):
+        LLM(model, **EAGER | {"tensor_parallel_size": ranks})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"num_hidden_layers": 4}, "lacks 9 weights"), ({"intermediate_size": 56}, "another shape")],
+)
+def test_a_checkpoint_that_does_not_fit_its_config_is_refused(llama, tmp_path, change, cause):
+    path = shutil.copytree(llama.model, tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=cause):
+        LLM(path.parent, **EAGER)
