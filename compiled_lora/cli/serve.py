@@ -6,9 +6,9 @@ from typing import Any
 
 from ..config import EngineConfig
 from ..errors import check_integer, needing_extra
-from ..server.messages import Setup
+from ..server.messages import Front, Setup
 from .adapter_flags import add_adapter_flags, parse_adapters
-from .engine_flags import add_engine_flags, engine_settings
+from .engine_flags import add_engine_flags, engine_settings, start_llm
 
 
 def register(commands: Any) -> None:
@@ -34,28 +34,29 @@ def register(commands: Any) -> None:
         metavar="N",
         help="Most answers running or waiting; more get a 429. Default: 4096.",
     )
+    add("--replicas", type=int, metavar="N", help="Run so many engines on Ray Serve.")
     add_engine_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     settings, names = engine_settings(options), options.served_model_name or [options.model]
-    EngineConfig.from_arguments(options.model, settings)
+    if EngineConfig.from_arguments(options.model, settings).torchrun_rank:
+        start_llm(options)  # runs rank 0's steps, and ends the process
     check_integer("--max-queued-requests", options.max_queued_requests, 1)
     adapters = parse_adapters(options.lora_modules, names)
     keys = options.api_key or [key for key in [os.environ.get("VLLM_API_KEY")] if key]
     if not all(keys):
         raise ValueError("--api-key must not be empty")
-    allowed = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in (
-        "1",
-        "true",
-    )
+    allowed = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower()
     with needing_extra("serve"):
+        from ..server.cluster import serve_replicas
         from ..server.run import serve
-    serve(
-        Setup(options.model, settings, names, list(adapters.items()), options.lora_root),
-        options.host,
-        options.port,
-        keys,
-        updating=options.allow_runtime_lora_updating or allowed,
-        most_sequences=options.max_queued_requests,
-    )
+    setup = Setup(options.model, settings, names, list(adapters.items()), options.lora_root)
+    updating = options.allow_runtime_lora_updating or allowed in ("1", "true")
+    front = Front(options.host, options.port, keys, updating, options.max_queued_requests)
+    if options.replicas is None:
+        serve(setup, front)
+        return
+    check_integer("--replicas", options.replicas, 1)
+    with needing_extra("ray"):
+        serve_replicas(setup, front, options.replicas)

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, Final, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any, Final, Protocol, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
@@ -13,8 +13,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from .client import EngineClient, Stream
-from .messages import ApiError, Setup
+from .client import Stream
+from .messages import ApiError, Front, Job, Setup
 from .protocol import Body, ChatCompletion, Completion, Generate, LoadAdapter, UnloadAdapter
 from .responses import Answer, error_body
 
@@ -22,13 +22,24 @@ MAX_BODY_BYTES: Final = 2**22
 _B = TypeVar("_B", bound=Body)
 
 
-def make_app(engine: EngineClient, setup: Setup, keys: Sequence[str], *, updating: bool) -> FastAPI:
-    """With `updating`, adapters may be loaded and unloaded."""
+class Backend(Protocol):
+    """One engine, as `client.EngineClient` has it, or several."""
 
+    is_alive: bool
+    max_model_len: int
+
+    async def call(self, method: str, *arguments: Any) -> Any: ...
+
+    async def open(self, job: Job) -> Stream: ...
+
+    def close(self, stream: Stream) -> None: ...
+
+
+def make_app(engine: Backend, setup: Setup, front: Front) -> FastAPI:
     async def authorise(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        known = [secrets.compare_digest(given.encode(), key.encode()) for key in keys]
-        if keys and not (scheme.lower() == "bearer" and any(known)):
+        known = [secrets.compare_digest(given.encode(), key.encode()) for key in front.keys]
+        if known and not (scheme.lower() == "bearer" and any(known)):
             raise ApiError(401, "send the API key as 'Authorization: Bearer KEY'")
 
     app, started = FastAPI(openapi_url=None), int(time.time())
@@ -65,7 +76,7 @@ def make_app(engine: EngineClient, setup: Setup, keys: Sequence[str], *, updatin
     async def chat(request: Request) -> Response:
         return await _generate(engine, setup, request, await _read(request, ChatCompletion))
 
-    if updating:
+    if front.updating:
 
         @guarded.post("/load_lora_adapter")
         async def load(request: Request) -> Response:
@@ -107,9 +118,7 @@ async def _read(request: Request, kind: type[_B]) -> _B:
     return kind.parse(bytes(data))
 
 
-async def _generate(
-    engine: EngineClient, setup: Setup, request: Request, body: Generate
-) -> Response:
+async def _generate(engine: Backend, setup: Setup, request: Request, body: Generate) -> Response:
     stream = await engine.open(body.job(setup.model_names[0]))
     answer, cleanup = Answer(body, stream), contextlib.ExitStack()
     cleanup.callback(asyncio.create_task(_close_on_disconnect(engine, request, stream)).cancel)
@@ -126,7 +135,7 @@ async def _generate(
         return JSONResponse(await answer.whole())
 
 
-async def _close_on_disconnect(engine: EngineClient, request: Request, stream: Stream) -> None:
+async def _close_on_disconnect(engine: Backend, request: Request, stream: Stream) -> None:
     """With the body read, the next message says that the client has gone."""
     await request.receive()
     engine.close(stream)

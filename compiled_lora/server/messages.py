@@ -27,6 +27,17 @@ class Setup(NamedTuple):
     lora_root: str | None
 
 
+class Front(NamedTuple):
+    """The settings of the HTTP side."""
+
+    host: str
+    port: int
+    keys: Sequence[str]
+    updating: bool
+    """Whether adapters may be loaded and unloaded."""
+    most_sequences: int
+
+
 class Job(NamedTuple):
     """One HTTP request's work. Choice i is answer i % n of prompt i // n."""
 

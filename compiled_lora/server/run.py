@@ -5,21 +5,17 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Sequence
 
 import uvicorn
 
 from .app import make_app
 from .client import EngineClient
-from .messages import Setup
+from .messages import Front, Setup
 
 logger = logging.getLogger(__name__)
 
 
-def serve(
-    setup: Setup, host: str, port: int, keys: Sequence[str], *, updating: bool, most_sequences: int
-) -> None:
-    # Bound first, so that a port in use shows before the model has loaded.
+def bind(host: str, port: int) -> socket.socket:
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )
@@ -28,9 +24,15 @@ def serve(
         listener.bind((host, port))
     except (OSError, OverflowError) as error:
         raise ValueError(f"cannot listen on {host}:{port}: {error}") from error
+    return listener
+
+
+def serve(setup: Setup, front: Front) -> None:
+    # Bound first, so that a port in use shows before the model has loaded.
+    listener = bind(front.host, front.port)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    engine = EngineClient(setup, most_sequences)
-    app = make_app(engine, setup, keys, updating=updating)
+    engine = EngineClient(setup, front.most_sequences)
+    app = make_app(engine, setup, front)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
 
     def stop(*_: object) -> None:
