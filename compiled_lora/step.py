@@ -3,9 +3,12 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 from .request import SamplingParams
+
+MOST_PADDING: Final = 256
+"""A step that would need as many rows of padding runs at its own size."""
 
 _VERIFIED_ROWS = 512
 """Beyond this many rows a step is bound by arithmetic, and their logits would take gigabytes."""
@@ -188,6 +191,8 @@ class Limits:
     """Pages that requests may hold. They are numbered from 1; page 0 takes padding's writes."""
     pool_size: int
     sequence_drafts: int = 0
+    padded_sizes: Sequence[int] = ()
+    """Rising. A step with a prompt costs as much as the next of these that holds its rows."""
 
     @property
     def step_samples(self) -> int:

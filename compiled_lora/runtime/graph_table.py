@@ -3,13 +3,12 @@
 import bisect
 from typing import NamedTuple
 
-from ..step import Limits
+from ..step import MOST_PADDING, Limits
 from .staging import Shape
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1025, 128))
 # Beyond the last, only a full step has a graph: chunked prefill makes many of those.
 _MIXED_SIZES = (16, 32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
-_MOST_PADDING = 256
 
 
 class GraphKey(NamedTuple):
@@ -28,6 +27,10 @@ class GraphTable:
             False: _up_to((*_MIXED_SIZES, limits.step_tokens), limits.step_tokens),
         }
 
+    @property
+    def mixed_sizes(self) -> list[int]:
+        return self._sizes[False]
+
     def keys(self) -> list[GraphKey]:
         """Largest first."""
         keys = {
@@ -42,7 +45,7 @@ class GraphTable:
         for whole in (True, False) if decode_only else (False,):
             sizes = self._sizes[whole]
             index = bisect.bisect_left(sizes, shape.tokens)
-            if index < len(sizes) and sizes[index] - shape.tokens < _MOST_PADDING:
+            if index < len(sizes) and sizes[index] - shape.tokens < MOST_PADDING:
                 return GraphKey(Shape(sizes[index], self._tiles if shape.tiles else 0), whole)
         return None
 

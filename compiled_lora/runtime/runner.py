@@ -1,5 +1,6 @@
 """Launches a plan without waiting for the device."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -95,6 +96,7 @@ class Runner:
 
             with among(self._group):
                 self._graphs[key] = recorder.capture(step, inputs)
+        self.limits = dataclasses.replace(self.limits, padded_sizes=self._table.mixed_sizes)
         return sum(len(captured.graphs) for captured in self._graphs.values())
 
     def drop_graphs(self) -> None:

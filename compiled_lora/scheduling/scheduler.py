@@ -8,12 +8,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from ..step import Edit, Limits, Mix, Placement, Plan, Result, Sample, Score, Span
+from ..step import MOST_PADDING, Edit, Limits, Mix, Placement, Plan, Result, Sample, Score, Span
 from .pages import PagePool
 from .queue import Queue
 from .residency import Fetch, Residency, tiles_of
 from .sequence import Sequence
 from .speculation import Speculation
+
+_LARGE_BATCH = 128
+"""From here on a place that stands idle for a step costs less than padding does."""
+_MOST_TRIMS = 6
 
 
 class _Launched(NamedTuple):
@@ -96,7 +100,7 @@ class Scheduler:
         budget, preemptions = self.limits.step_tokens, self.preemptions
         for sequence in self._running:
             if budget and not sequence.must_wait:
-                count = min(len(sequence.tokens) - sequence.cached, budget)
+                count = self._next_count(sequence, budget)
                 if not self._make_room(sequence, count):
                     break
                 self._reserve(sequence, count)
@@ -109,7 +113,7 @@ class Scheduler:
         for sequence in self._waiting.ready(places if is_open else 0, is_idle=not work):
             if not self._admit(sequence):
                 break
-            count = min(len(sequence.tokens) - sequence.cached, budget)
+            count = self._next_count(sequence, budget)
             self._reserve(sequence, count)
             work.append((sequence, count))
             if not (budget := budget - count):
@@ -165,6 +169,23 @@ class Scheduler:
             if sequence.finish_reason:
                 return accepted
             sequence.accept_draft()
+
+    def _next_count(self, sequence: Sequence, budget: int) -> int:
+        """All that is not cached, unless the end of a prompt would only cost a step its padding.
+
+        While a large batch is full and others wait, that end can share a step with their prompts.
+        """
+        count, limits = min(len(sequence.tokens) - sequence.cached, budget), self.limits
+        if count == 1 or sequence is not self._running[-1] or sequence.trims == _MOST_TRIMS:
+            return count
+        if not (self._waiting and len(self._running) == limits.step_sequences >= _LARGE_BATCH):
+            return count
+        before = limits.step_tokens - budget
+        sizes = [size for size in limits.padded_sizes if before < size <= before + count]
+        if not sizes or not 0 < before + count - sizes[-1] < MOST_PADDING:
+            return count
+        sequence.trims += 1
+        return sizes[-1] - before
 
     def _missing_pages(self, tokens: int, pages: int) -> int:
         return -(-tokens // self.limits.page_size) - pages

@@ -48,6 +48,8 @@ class Sequence:
         """Prompt tokens that the prefix cache supplied at first admission."""
         self.unscored = 0 if params.prompt_logprobs is None else self.prompt_length - 1
         """Prompt tokens whose log-probabilities no plan has asked for yet."""
+        self.trims = 0
+        """Steps that have run less of its prompt than they could."""
         self.in_flight = 0
         """The last of `tokens` that are placeholders for samples still on the device."""
 

@@ -275,3 +275,22 @@ def test_an_upload_runs_beside_a_step_that_does_not_need_it():
     add(scheduler, ADAPTERS[1], 9)
     plans += [run_step(scheduler), run_step(scheduler)]
     assert [(len(plan.uploads), len(plan.adapters)) for plan in plans] == [(1, 1), (1, 1), (0, 2)]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "rows"),
+    [(2, [160, 128, 128, 128, 128, 128, 127 + 12]), (1, [127 + 50, *[128] * 6])],
+)
+def test_a_full_batch_puts_off_the_end_of_a_prompt_while_others_wait(waiting, rows):
+    room = {
+        "step_tokens": 256,
+        "step_sequences": 128,
+        "pages": 9999,
+        "padded_sizes": (128, 160, 256),
+    }
+    scheduler = Scheduler(dataclasses.replace(LIMITS, **room), at_once)
+    for lengths in ([1] * 127, [50] * waiting):
+        for length in lengths:
+            scheduler.add(Sequence([7] * length, SamplingParams(), max_length=99))
+        plans = [run_step(scheduler) for _ in range(7 if length > 1 else 1)]
+    assert [sum(len(span.tokens) for span in plan.spans) for plan in plans] == rows
