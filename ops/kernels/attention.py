@@ -65,7 +65,7 @@ def _visit_pages(
     return total, peak, mass
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["follows_prefill"])
 def attention_kernel(
     out: tl.tensor,
     log_masses: tl.tensor,
@@ -76,6 +76,7 @@ def attention_kernel(
     spans: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
+    follows_prefill: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -93,9 +94,13 @@ def attention_kernel(
     In prefill, a program's rows are tokens of one query head, and parts divide the span's tokens.
     In decode, its rows are the query heads that share one KV head, and parts divide the context;
     with `log_masses`, each part writes a partial result for `merge_kernel`.
+
+    A decode that `follows_prefill` runs beside it, since that one has waited for the same inputs
+    and writes other rows. It waits at its end, so that its own end stands for both.
     """
     if DEPENDENT:
-        tl.extra.cuda.gdc_wait()
+        if not follows_prefill:
+            tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     WIDTH: tl.constexpr = KV_HEADS if DECODE else HEADS
@@ -114,6 +119,8 @@ def attention_kernel(
         token, head, valid = skipped + m, m * 0 + column, skipped + m < tokens
         length = position + tl.minimum(tokens, skipped + BLOCK_M)
     if skipped >= tokens:
+        if DEPENDENT:
+            tl.extra.cuda.gdc_wait()
         return
 
     cells = (row + token).to(tl.int64) * HEADS + head
@@ -151,6 +158,8 @@ def attention_kernel(
         tl.store(log_masses + cells, peak + tl.log2(mass), valid)
     result = (total / mass[:, None]).to(out.dtype.element_ty)
     tl.store(out + cells[:, None] * DIM + d[None, :], result, present)
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -221,7 +230,7 @@ def attend(
         blocks = _fit(gpu, row_bytes, SPAN_TOKENS if q.element_size() == 2 else 32)
         gpus.launch(
             attention_kernel, (len(prefills) * heads, SPAN_TOKENS // blocks["BLOCK_M"]), gpu,
-            out, None, q, keys, values, pages, prefills, softmax.sinks, scale,
+            out, None, q, keys, values, pages, prefills, softmax.sinks, scale, 0,
             DECODE=False, **constants, **blocks,
         )  # fmt: skip
     if not len(decodes):
@@ -238,6 +247,7 @@ def attend(
     gpus.launch(
         attention_kernel, (programs, parts), gpu,
         partials, log_masses, q, keys, values, pages, decodes, softmax.sinks, scale,
+        min(len(prefills), 1),
         DECODE=True, **constants, **blocks,
     )  # fmt: skip
     if parts > 1:
