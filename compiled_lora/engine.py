@@ -1,11 +1,13 @@
 """The step loop: schedule a plan, launch it, and commit the result of the step before."""
 
 import dataclasses
+import gc
 import logging
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from collections.abc import Sequence as Items
-from typing import Any, NamedTuple
+
+import torch
 
 from .catalog import Catalog, Choice
 from .config import EngineConfig
@@ -14,7 +16,7 @@ from .intake import Intake
 from .model import load
 from .outputs import RequestOutput
 from .quick_start import collector_paused
-from .request import Adapters, Chat, LoRARequest, Prompt, SamplingParams
+from .request import Adapters, LoRARequest, Prompt, Request, SamplingParams
 from .runtime.executor import Executor
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
@@ -25,14 +27,6 @@ logger = logging.getLogger(__name__)
 
 _FETCH_WAIT = 0.02
 """Seconds that an idle step waits for an adapter, before new requests get a turn."""
-
-
-class Request(NamedTuple):
-    request_id: str
-    prompt: Prompt | Chat
-    params: SamplingParams
-    adapters: Adapters
-    json_schema: Mapping[str, Any] | None = None
 
 
 class Engine:
@@ -236,3 +230,5 @@ class Engine:
         self._executor.close()
         self._catalog.tiers.close()
         del self._executor, self._runner, self._catalog
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,23 +1,32 @@
 """The offline interface."""
 
-import gc
 import itertools
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
-import torch
 from tqdm import tqdm
 
 from .config import EngineConfig
-from .engine import Engine, Request
 from .outputs import RequestOutput
-from .request import Adapters, Chat, Prompt, SamplingParams
+from .quick_start import gpu_waking, importing_the_engine
+from .request import Adapters, Chat, Prompt, Request, SamplingParams
 from .stats import Acceptance, CompileStats
+
+if TYPE_CHECKING:
+    from .engine import Engine
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _T = TypeVar("_T")
+
+
+def start_engine(config: EngineConfig, stats: CompileStats) -> "Engine":
+    """torch and transformers are imported here, so that the GPU can start up meanwhile."""
+    with gpu_waking("cpu" if config.torchrun_rank else config.device):
+        with stats.phase("import"), importing_the_engine():
+            from .engine import Engine
+        return Engine(config, stats)
 
 
 class LLM:
@@ -25,14 +34,14 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self.compile_stats = CompileStats()
-        self._engine: Engine | None = Engine(
+        self._engine: Engine | None = start_engine(
             EngineConfig.from_arguments(model, settings), self.compile_stats
         )
         self._request_ids = map(str, itertools.count())
         self._lock = threading.Lock()
 
     @property
-    def llm_engine(self) -> Engine:
+    def llm_engine(self) -> "Engine":
         if self._engine is None:
             raise ValueError("this LLM is closed")
         return self._engine
@@ -79,8 +88,6 @@ class LLM:
             engine, self._engine = self._engine, None
             if engine is not None:
                 engine._close()
-        gc.collect()
-        torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
         return self

@@ -1,10 +1,12 @@
-"""Keeps Python's own work out of start-up: garbage collection, and imports that we never use."""
+"""Shortens start-up: no garbage collection, no import that we never use, no wait for the driver."""
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -63,6 +65,33 @@ def importing_the_engine() -> Iterator[None]:
             stand_in = StandIn(module, **{function: _on_first_call(module, function)})
             stack.enter_context(stand_in.answering_imports())
         yield
+
+
+@contextlib.contextmanager
+def gpu_waking(device: str) -> Iterator[None]:
+    """Start NVIDIA's driver on a thread. torch then finds it ready, or reports what is wrong."""
+    kind, _, number = device.partition(":")
+    # Once torch is there, the program may have chosen a GPU, and little is left to import.
+    if kind == "cpu" or "torch" in sys.modules:
+        yield
+        return
+    handle = ctypes.c_int()
+
+    def wake() -> ctypes.CDLL:
+        driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        if (
+            driver.cuInit(0)
+            or driver.cuDeviceGet(ctypes.byref(handle), int(number or 0))
+            or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle)
+        ):
+            raise OSError
+        return driver
+
+    with ThreadPoolExecutor(1) as thread:
+        woken = thread.submit(wake)
+        yield
+    if not woken.exception() and not sys.modules["torch"].cuda.is_initialized():
+        woken.result().cuDevicePrimaryCtxRelease_v2(handle)
 
 
 def _on_first_call(module: str, function: str) -> Callable[..., Any]:

@@ -148,3 +148,11 @@ def scaled_requests(adapters: Adapters) -> tuple[tuple[LoRARequest, float], ...]
         case LoRAMix():
             return adapters.adapters
     raise ValueError(f"lora_request must be a LoRARequest, a LoRAMix or None, not {adapters!r}")
+
+
+class Request(NamedTuple):
+    request_id: str
+    prompt: Prompt | Chat
+    params: SamplingParams
+    adapters: Adapters
+    json_schema: Mapping[str, Any] | None = None

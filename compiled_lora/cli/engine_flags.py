@@ -4,12 +4,10 @@ import argparse
 import dataclasses
 import json
 import typing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..config import EngineConfig
-
-if TYPE_CHECKING:
-    from ..llm import LLM
+from ..llm import LLM
 
 _FIELDS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
 
@@ -47,9 +45,7 @@ def engine_settings(options: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 
-def start_llm(options: argparse.Namespace, *, needs_text: bool = True, **overrides: Any) -> "LLM":
-    from .. import LLM
-
+def start_llm(options: argparse.Namespace, *, needs_text: bool = True, **overrides: Any) -> LLM:
     settings = engine_settings(options) | overrides
     if not needs_text and "tokenizer" not in settings:
         settings.setdefault("skip_tokenizer_init", True)

@@ -26,16 +26,12 @@ def run(options: argparse.Namespace) -> None:
     root = Cache(config.cache_dir).root
     # So far the process has only started Python, so its CPU time is its age.
     began = time.perf_counter() - time.process_time()
-    from .. import LLM  # noqa: F401 (timed here)
-
-    imported = time.perf_counter() - began
     with start_llm(options, needs_text=False) as llm:
         stats, total = llm.compile_stats, time.perf_counter() - began
     if stats.cache_key is None:
         raise ValueError(f"the compiled code could not be stored in {root}")
 
-    seconds = {"import": 0.0, **stats.seconds}
-    seconds["import"] += imported
+    seconds = dict(stats.seconds)
     seconds["other"] = total - sum(seconds.values())
     if options.json:
         report = {"seconds": seconds, "total_seconds": total, "cache_dir": str(root)}

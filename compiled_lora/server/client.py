@@ -15,7 +15,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ..errors import RankError
-from ..quick_start import importing_the_engine
 from .messages import ApiError, Call, Job, Progress, Reply, Setup
 
 _DEAD = "the engine has died; the server's log has the cause"
@@ -27,8 +26,7 @@ def _run_worker(setup: Setup, connection: Connection) -> None:
         signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("compiled_lora").setLevel(logging.INFO)
-    with importing_the_engine():
-        from .worker import Worker
+    from .worker import Worker
 
     try:
         worker = Worker(setup, connection)

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..adapters import files
 from ..request import LoRARequest
 from .messages import ApiError, Setup
 
@@ -78,6 +77,8 @@ class Names:
             raise ApiError(400, f"the name {name!r} is taken{advice}", "lora_name")
 
     def _register(self, name: str, path: str) -> None:
+        from ..adapters import files  # it imports torch, which the engine's start must do first
+
         try:
             files.locate(path)
         except files.UnreadableError as error:

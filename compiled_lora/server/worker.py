@@ -10,18 +10,20 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import prometheus_client
 
 from ..config import EngineConfig
-from ..engine import Engine, Request
-from ..generation import Generation
-from ..request import LoRAMix
+from ..llm import start_engine
+from ..request import LoRAMix, Request
 from ..stats import CompileStats
 from .messages import ApiError, Call, Job, Progress, Reply, Setup
 from .metrics import Metrics
 from .names import Names
+
+if TYPE_CHECKING:
+    from ..generation import Generation
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def _request_id(number: int, prompt: int) -> str:
 class Worker:
     def __init__(self, setup: Setup, connection: Connection) -> None:
         config = EngineConfig.from_arguments(setup.model, setup.settings)
-        self._engine, self._setup = Engine(config, CompileStats()), setup
+        self._engine, self._setup = start_engine(config, CompileStats()), setup
         self._connection = connection
         self._between_steps: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[Reply | list[Progress]] = queue.SimpleQueue()
@@ -141,7 +143,7 @@ class Worker:
                 del self._open[generation.request_id]
         return progress
 
-    def _measure(self, generation: Generation, entry: _Open, now: float) -> None:
+    def _measure(self, generation: "Generation", entry: _Open, now: float) -> None:
         metrics, previous, entry.last_token = self._metrics, entry.last_token, now
         if previous is None:
             metrics.first_token.observe(now - entry.arrived)

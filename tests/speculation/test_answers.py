@@ -8,7 +8,7 @@ import torch
 
 from compiled_lora import LLM, LoRAMix, SamplingParams
 from compiled_lora.decoding.ngram import NgramProposer
-from compiled_lora.engine import Request
+from compiled_lora.request import Request
 from compiled_lora.runtime import runner
 from compiled_lora.step import Draft
 from tests.models import VOCAB, generate, random_prompt, scored
