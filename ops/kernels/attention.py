@@ -99,7 +99,7 @@ def attention_kernel(
     and writes other rows. It waits at its end, so that its own end stands for both.
     """
     if DEPENDENT:
-        if not follows_prefill:
+        if follows_prefill == 0:
             tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -226,8 +226,9 @@ def attend(
     constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
 
     if len(prefills):
-        # Without tensor cores, a float32 block of 128 rows does not fit the registers.
-        blocks = _fit(gpu, row_bytes, SPAN_TOKENS if q.element_size() == 2 else 32)
+        # Two programs of 64 rows share a processor, so one's softmax hides behind the other's
+        # products. Without tensor cores, float32 needs more registers.
+        blocks = _fit(gpu, row_bytes, 64 if q.element_size() == 2 else 32)
         gpus.launch(
             attention_kernel, (len(prefills) * heads, SPAN_TOKENS // blocks["BLOCK_M"]), gpu,
             out, None, q, keys, values, pages, prefills, softmax.sinks, scale, 0,
