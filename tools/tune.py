@@ -22,7 +22,7 @@ DENSE_TIERS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 
 TIERS: dict[Op, Sequence[int]] = {
     "linear": DENSE_TIERS,
     "swiglu": DENSE_TIERS,
-    "gate": (4, 16, 64, 256, 1024, 8192),
+    "gate": (4, 8, 16, 64, 256, 1024, 8192),
     "experts": (1, 4, 16, 64, 512),
 }
 # For each width of output, linears (inputs, slices) of the kind that decoders have.
@@ -35,7 +35,11 @@ WIDTHS: dict[Op, dict[int, list[tuple[int, tuple[int, ...]]]]] = {
         **_MLPS,
     },
     "swiglu": _MLPS,
-    "gate": {32: [(4096, (8,)), (2880, (32,))], 256: [(2048, (128,)), (7168, (256,))]},
+    "gate": {
+        32: [(4096, (8,)), (2880, (32,))],
+        128: [(2048, (128,)), (2880, (128,))],
+        256: [(7168, (256,))],
+    },
     "experts": {0: [(2048, (768, 768)), (768, (2048,))]},
 }
 
