@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import triton
-from triton.runtime import cache, driver
+from triton.runtime import _async_compile, cache, driver
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ def building() -> Iterator[list[Any]]:
             yield kernels
     finally:
         _built.reset(token)
+        _async_compile.active_mode.set(None)  # Triton leaves it set if a build is interrupted
     kernels[:] = {k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels}
 
 
