@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol, TypeVar
-from unittest import mock
 
 import torch
 import torch.distributed
@@ -23,6 +22,7 @@ _FOREVER = timedelta(days=3650)
 _MESSAGE_BYTES = 2**12
 """A longer message takes a second broadcast."""
 _REFUSAL = "refusal"
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class Place(NamedTuple):
@@ -86,9 +86,7 @@ class Group:
         with self.waiting():
             self._device = self._control = self._gloo(limit)
             if device.type == "cuda":
-                # By default NCCL's watchdog ends the whole process, which is the caller's.
-                with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):
-                    self._device = dist.ProcessGroupNCCL(*self._address("nccl"), limit)
+                self._device = self._nccl(limit)
             # NCCL connects and allocates on first use, which must come before any capture.
             probe = torch.zeros(1, device=device)
             self.add_up(probe)
@@ -171,6 +169,17 @@ class Group:
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = limit
         return dist.ProcessGroupGloo(*self._address("gloo"), options)
+
+    def _nccl(self, limit: timedelta) -> Any:
+        """By default its watchdog ends the whole process, which is the caller's."""
+        # Only this variable may be touched, since the backend's new threads are reading others.
+        is_ours = _ERROR_HANDLING not in os.environ
+        os.environ.setdefault(_ERROR_HANDLING, "0")
+        try:
+            return dist.ProcessGroupNCCL(*self._address("nccl"), limit)
+        finally:
+            if is_ours:
+                del os.environ[_ERROR_HANDLING]
 
     def _watch(self) -> None:
         while not (self._failure or self._closed.wait(_POLL_SECONDS)):

@@ -30,7 +30,7 @@ def assert_same_as_one_rank_and_peft(llm, setup):
         assert output.outputs[0].token_ids == expected.outputs[0].token_ids
         torch.testing.assert_close(ours(output), ours(expected), atol=1e-3, rtol=0)
         setup.oracle.assert_matches(output)
-    assert llm.speculation_stats[None].rate == 1
+    assert any(counts.num_drafts for counts in llm.speculation_stats.values())
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -42,6 +42,7 @@ def test_two_compiled_ranks_with_adapters_and_drafts(tiny, family, tmp_path):
     for compiled in (2 * pieces, 0):
         with LLM(setup.model, **settings) as llm:
             assert_same_as_one_rank_and_peft(llm, setup)
+            assert llm.speculation_stats[None].rate == 1
             stats, (follower,) = llm.compile_stats, followers()
         assert not is_running(follower)
         # One rank compiles the target for both, and rank 0 alone has the draft.
@@ -54,9 +55,9 @@ def test_two_compiled_ranks_with_adapters_and_drafts(tiny, family, tmp_path):
 def test_nccl_as_a_group_of_one_with_collectives_in_graphs(tiny, family):
     setup = tiny(family)
     settings = TWO | {"device": "cuda", "dtype": "float32", "tensor_parallel_size": 1}
-    settings |= {"max_num_seqs": 16, "speculative_config": drafting_with(setup.model)}
-    settings |= {"gpu_memory_utilization": 0.05}
-    is_target = property(lambda config: config.speculative_config is not None)
+    lookup = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
+    lookup |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    settings |= {"max_num_seqs": 16, "speculative_config": lookup, "gpu_memory_utilization": 0.02}
     add_up, captured = Group.add_up, []
 
     def noting(group, tensor):
@@ -65,7 +66,7 @@ def test_nccl_as_a_group_of_one_with_collectives_in_graphs(tiny, family):
 
     setup.engine()
     with (
-        mock.patch.object(EngineConfig, "is_parallel", is_target),
+        mock.patch.object(EngineConfig, "is_parallel", True),
         mock.patch.object(Group, "add_up", noting),
         LLM(setup.model, **settings) as llm,
     ):
