@@ -5,13 +5,12 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import psutil
-
 from .adapters.mixing import make_mix
 from .adapters.registry import Lease, Registry
 from .adapters.tiers import Budget, Tiers
 from .config import EngineConfig
 from .errors import AdapterError
+from .host import available_memory
 from .request import Adapters, LoRARequest, scaled_requests
 from .scheduling.residency import check_fits
 from .step import Adapter, Limits, Mix
@@ -90,7 +89,7 @@ class Catalog:
 def _budget(config: EngineConfig) -> Budget:
     host, disk = config.lora_host_memory_bytes, config.lora_disk_bytes
     if host is None:
-        host = int(psutil.virtual_memory().available * _HOST_SHARE)
+        host = int(available_memory() * _HOST_SHARE)
     if disk is None:
         disk = int(shutil.disk_usage(tempfile.gettempdir()).free * _DISK_SHARE)
     return Budget(host, config.max_cpu_loras, disk)

@@ -51,7 +51,7 @@ class Intake:
         if len(tokens) >= self.max_length:
             raise ValueError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room for an answer "
-                f"within max_model_len ({self.max_length})"
+                f"within max_model_len ({self.max_length}): shorten it, or raise max_model_len"
             )
         return text, tokens
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Final
 
 import huggingface_hub
-import psutil
 import safetensors.torch
 import torch
 from huggingface_hub.errors import HFValidationError
+
+from ..host import available_memory
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -112,5 +113,5 @@ def _check_archive(path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             _check_count(path, len(archive.infolist()))
             size = sum(member.file_size for member in archive.infolist())
-    if size > psutil.virtual_memory().available // 2:
+    if size > available_memory() // 2:
         raise UnreadableError(f"{path} holds {size:,} bytes, over half of the free memory")

@@ -34,4 +34,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (RankError, ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -60,7 +60,8 @@ def build(
     passes = Pipeline([*disabled_passes, *(GPU_ONLY if on_cpu else ())])
     if on_cpu and not internals.has_cpp_compiler():
         raise ValueError(
-            "compiling for the CPU needs a C++ compiler: install g++, or pass compile=False"
+            "compiling for the CPU needs a C++ compiler: install g++, "
+            "or pass compile=False (--no-compile)"
         )
     with stats.phase("trace"), dump.bytecode() if dump else nullcontext():
         graphs = {name: trace(s.function, s.inputs, state, s.layers) for name, s in sources.items()}

@@ -2,13 +2,17 @@
 
 import contextlib
 import copy
+import dataclasses
+import os
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from ..config import DTYPES, EngineConfig
+from ..host import available_memory, gib
 from .attention import IMPLEMENTATION
 from .experts import is_experts
 from .support import unsupported_features
@@ -66,16 +70,44 @@ def choose_dtype(name: str, model_config: Any, device: torch.device) -> torch.dt
 def load_config(config: EngineConfig) -> Any:
     """The checkpoint's config, which for a multimodal one holds the text model's."""
     with reading(f"the model {config.model!r}"):
-        model_config = transformers.AutoConfig.from_pretrained(config.model, **_source(config))
+        try:
+            model_config = transformers.AutoConfig.from_pretrained(config.model, **_source(config))
+        except (OSError, ValueError) as error:
+            raise ValueError(_why_no_config(config.model, error)) from error
     configs = (model_config, model_config.get_text_config())
     if features := {feature: None for part in configs for feature in unsupported_features(part)}:
         raise ValueError(f"{config.model!r} uses what is not supported: {', '.join(features)}")
     return model_config
 
 
+def _why_no_config(name: str, error: Exception) -> str:
+    folder, cause = Path(name), str(error).strip().partition("\n")[0]
+    if not os.path.isdir(folder) and isinstance(error, OSError):  # noqa: PTH112 (any name will do)
+        return (
+            "there is no such folder, and the Hub gave no model of that name: check the name, "
+            f"and set HF_TOKEN if the model is gated ({cause})"
+        )
+    if (folder / "config.json").exists() or not folder.is_dir():
+        return str(error)
+    if (folder / "adapter_config.json").exists():
+        return "it is an adapter: name its base model, and pass this with --lora-modules"
+    return "the folder has no config.json"
+
+
+def check_room(model: Any) -> None:
+    """For the CPU, where memory that is not there is granted, and the process then killed."""
+    if (size := sum(p.nbytes for p in model.parameters())) > (room := available_memory()):
+        raise ValueError(
+            f"there is too little memory: the weights take {gib(size)} in {model.dtype}, and "
+            f"{gib(room)} is free: choose a smaller model or a 16-bit dtype"
+        )
+
+
 def load_model(
     config: EngineConfig, model_config: Any, device: torch.device, dtype: torch.dtype
 ) -> Any:
+    if device.type == "cpu":
+        check_room(load_hollow(config, model_config, dtype))
     try:
         model = _load(config, model_config, device, dtype, IMPLEMENTATION)
     except KeyError as error:
@@ -86,6 +118,12 @@ def load_model(
     if any(map(is_experts, model.modules())):
         model.config._experts_implementation = IMPLEMENTATION
     return model
+
+
+def load_hollow(config: EngineConfig, model_config: Any, dtype: torch.dtype) -> Any:
+    """Its parameters have shapes and no values."""
+    dummy = dataclasses.replace(config, load_format="dummy")
+    return load_model(dummy, model_config, torch.device("meta"), dtype)
 
 
 def _load(

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..config import EngineConfig
+from ..host import gib
 from ..split import Split
 from ..targets import Site, Targets
 from . import load
@@ -67,8 +68,7 @@ class Whole(NamedTuple):
 def load_share(
     config: EngineConfig, model_config: Any, device: torch.device, dtype: torch.dtype, rank: int
 ) -> tuple[Any, Whole]:
-    ranks, hollow = config.tensor_parallel_size, dataclasses.replace(config, load_format="dummy")
-    model = load.load_model(hollow, model_config, torch.device("meta"), dtype)
+    ranks, model = config.tensor_parallel_size, load.load_hollow(config, model_config, dtype)
     try:
         splits = split_modules(model, ranks)
     except ValueError as error:
@@ -85,6 +85,8 @@ def load_share(
         _assign(model, name, split.cut(model.get_parameter(name), rank))
     if rank == 0:
         _log_replicated(model, splits)
+    if device.type == "cpu":
+        load.check_room(model)
 
     saved: dict[str, Tensor | ByExpert] = {}
     if config.load_format == "dummy":
@@ -157,5 +159,5 @@ def _read(
 def _log_replicated(model: Any, splits: Splits) -> None:
     whole = {name: p for name, p in model.named_parameters() if name not in splits}
     kinds = {re.sub(r"\.\d+\.", ".*.", name): None for name, p in whole.items() if p.dim() > 1}
-    gib = sum(parameter.nbytes for parameter in whole.values()) / 2**30
-    logger.info("every rank holds all of the norms and of %s: %.3g GiB", ", ".join(kinds), gib)
+    size = gib(sum(parameter.nbytes for parameter in whole.values()))
+    logger.info("every rank holds all of the norms and of %s: %s", ", ".join(kinds), size)

@@ -5,11 +5,11 @@ import gc
 import logging
 from collections.abc import Sequence
 
-import psutil
 import torch
 
 from ..adapters.packing import packed_size
 from ..config import EngineConfig
+from ..host import available_memory, gib
 from ..model.decoder import Decoder
 from ..step import Limits
 
@@ -26,8 +26,7 @@ def free_bytes(config: EngineConfig, decoders: Sequence[Decoder], step_bytes: in
     """What may be spent. `step_bytes` is the most that a step needs for its activations."""
     share, device = config.gpu_memory_utilization, decoders[0].device
     if device.type == "cpu":
-        available = psutil.virtual_memory().available / config.tensor_parallel_size
-        return int(available * (0.25 if share is None else share))
+        return int(_own_ram(config) * (0.25 if share is None else share))
     gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
@@ -39,12 +38,17 @@ def free_bytes(config: EngineConfig, decoders: Sequence[Decoder], step_bytes: in
     return allowed - step_bytes - graphs
 
 
+def _own_ram(config: EngineConfig) -> int:
+    return available_memory() // config.tensor_parallel_size
+
+
 def size_pools(
     config: EngineConfig, decoders: Sequence[Decoder], limits: Limits, free: int
 ) -> Limits:
     """The first decoder takes the adapters. All have as many pages."""
     decoder, page_bytes = decoders[0], sum(each.page_bytes for each in decoders)
     itemsize, kv_bytes = decoder.dtype.itemsize, config.kv_cache_memory_bytes
+    is_gpu = decoder.device.type == "cuda"
     if not config.enable_lora:
         pool_size = 0
     elif config.max_loras and config.max_lora_rank:
@@ -56,11 +60,11 @@ def size_pools(
             pool_size = max(min(pool_size, (free - kv_bytes) // itemsize // 16 * 16), least)
     if kv_bytes is None:
         kv_bytes = free - pool_size * itemsize
-    elif decoder.device.type == "cuda" and kv_bytes + pool_size * itemsize > free:
+    elif kv_bytes + pool_size * itemsize > (most := free if is_gpu else _own_ram(config)):
         raise ValueError(
-            f"kv_cache_memory_bytes ({_gib(kv_bytes)}) and the adapter pool "
-            f"({_gib(pool_size * itemsize)}) exceed the {_gib(free)} left after the weights: "
-            "lower them or raise gpu_memory_utilization"
+            f"kv_cache_memory_bytes ({gib(kv_bytes)}) and the adapter pool "
+            f"({gib(pool_size * itemsize)}) exceed the {gib(most)} left after the weights: "
+            f"lower them{' or raise gpu_memory_utilization' * is_gpu}"
         )
 
     # One page takes padding's writes.
@@ -72,16 +76,13 @@ def size_pools(
             if config.kv_cache_memory_bytes
             else "raise gpu_memory_utilization, or lower max_loras or max_lora_rank"
         )
+        advice = f"lower max_model_len, or {advice}" if room else advice
         raise ValueError(
-            f"a KV cache of {_gib(kv_bytes)} holds {room} tokens, and one request may need "
-            f"{limits.sequence_tokens}: lower max_model_len or {advice}"
+            f"a KV cache of {gib(kv_bytes)} holds {room} tokens, and one request may need "
+            f"{limits.sequence_tokens}: {advice}"
         )
     if room < limits.sequence_tokens:
         logger.warning("max_model_len is %d, since the KV cache holds no more tokens", room)
-    logger.info("KV cache: %d tokens; adapter pool: %s", room, _gib(pool_size * itemsize))
+    logger.info("KV cache: %d tokens; adapter pool: %s", room, gib(pool_size * itemsize))
     longest = min(limits.sequence_tokens, room)
     return dataclasses.replace(limits, pages=pages, pool_size=pool_size, sequence_tokens=longest)
-
-
-def _gib(size: int) -> str:
-    return f"{max(size, 0) / 2**30:.3g} GiB"

@@ -29,6 +29,7 @@ from ..stats import CompileStats
 from ..step import Limits, Proposer
 from ..targets import Targets
 from . import memory, warmup
+from .advice import advising
 from .compilation import programs_for
 from .costs import step_seconds
 from .proposers import EagleProposer, ModelProposer
@@ -44,6 +45,7 @@ class Started(NamedTuple):
     """Of the whole model, not of a rank's share."""
 
 
+@advising()
 def start(
     config: EngineConfig,
     model_config: Any,

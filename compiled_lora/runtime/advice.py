@@ -1,0 +1,27 @@
+"""Says what to do about the failures of start-up that are the machine's, and not faults of ours."""
+
+import contextlib
+from collections.abc import Iterator
+
+_MEMORY = (
+    "there is too little memory: choose a smaller model or a 16-bit dtype, lower "
+    "max_num_batched_tokens, free the device, or raise tensor_parallel_size"
+)
+# By their text, since torch and Triton raise plain RuntimeErrors, and Inductor wraps them.
+_ADVICE = {
+    "out of memory": _MEMORY,
+    "can't allocate memory": _MEMORY,
+    "Failed to find C compiler": "Triton needs a C compiler: install gcc, or bring a warm cache",
+    "Python.h: No such file": "compiling needs Python's headers: install python3-dev",
+}
+
+
+@contextlib.contextmanager
+def advising() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        for symptom, advice in _ADVICE.items():
+            if symptom in str(error):
+                raise ValueError(advice) from error
+        raise
