@@ -4,7 +4,7 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from typing import Any
 
-from .decoding.text import Detokenizer
+from .decoding.text import Detokenizer, token_bytes
 from .outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from .request import Adapters, scaled_requests
 from .scheduling.sequence import Sequence
@@ -98,7 +98,7 @@ class Generation:
                     self._logprobs[sequence][sent[0] :],
                     reason,
                     sequence.stop_reason,
-                    [(e[t] if e else Logprob(0, 0, self._decode(t)), e or {}) for t, e in prompt],
+                    [(e[t] if e else self._logprob(t, 0, 0), e or {}) for t, e in prompt],
                     self.sequences[0].reused or 0,
                 )
             )
@@ -140,12 +140,12 @@ class Generation:
     def _entries(self, token: int, found: TokenLogprobs, top: int) -> dict[int, Logprob]:
         ranked = zip(found.top_ids[:top], found.top_logprobs, range(1, top + 1), strict=False)
         return {
-            id_: Logprob(logprob, rank, self._decode(id_))
+            id_: self._logprob(id_, logprob, rank)
             for id_, logprob, rank in ((token, found.logprob, found.rank), *ranked)
         }
 
-    def _decode(self, token: int) -> str | None:
+    def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
         if self._tokenizer is None:
-            return None
-        text: str = self._tokenizer.backend_tokenizer.decode([token], skip_special_tokens=False)
-        return text
+            return Logprob(logprob, rank, None)
+        data = token_bytes(self._tokenizer, token)
+        return Logprob(logprob, rank, data.decode(errors="replace"), data)

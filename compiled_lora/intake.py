@@ -95,9 +95,17 @@ class Intake:
 
     def _render(self, chat: Chat) -> Prompt:
         tokenizer = self.require_tokenizer("chat")
+        # OpenAI's newer name for the system role, which few templates know.
+        is_known = "developer" in tokenizer.get_chat_template(
+            chat.template, chat.options.get("tools")
+        )
+        messages = [
+            {**m, "role": "system"} if m["role"] == "developer" and not is_known else m
+            for m in chat.messages
+        ]
         try:
             text = tokenizer.apply_chat_template(
-                chat.messages, chat_template=chat.template, tokenize=False, **chat.options
+                messages, chat_template=chat.template, tokenize=False, **chat.options
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refused the messages: {error}") from error

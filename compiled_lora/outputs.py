@@ -1,6 +1,6 @@
 """What users get back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .request import Adapters
@@ -12,6 +12,8 @@ class Logprob:
     rank: int
     """1 for the likeliest token."""
     decoded_token: str | None
+    token_bytes: bytes | None = field(default=None, repr=False)
+    """Exact, where a token holds only part of a character."""
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Turns an answer's tokens into text as they arrive, and watches for stop strings."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,24 @@ from ..request import SamplingParams
 
 _CONTEXT = 8
 """Prompt tokens that decide how the first new one is spaced."""
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)
+}
+"""The alphabet of byte-level vocabularies."""
+
+
+def token_bytes(tokenizer: Any, token: int) -> bytes:
+    """What a token adds in the middle of a text. At the start, some decoders drop its space."""
+    backend = tokenizer.backend_tokenizer
+    once, twice = (backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+    if "\ufffd" in once:
+        name = backend.id_to_token(token)
+        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(fallback[1])
+        if {*name} <= _BYTES.keys():
+            return bytes(map(_BYTES.__getitem__, name))
+    return str(twice[len(once) :]).encode()
 
 
 class Detokenizer:

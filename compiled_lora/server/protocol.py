@@ -1,6 +1,7 @@
 """The bodies of requests. A field that would change the answer, and that we lack, is refused."""
 
 import abc
+import dataclasses
 from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
@@ -13,33 +14,26 @@ MAX_LOGPROBS: Final = 20
 MAX_STOPS: Final = 64
 MAX_MIX: Final = 32
 
-_ANY_VALUE = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+_ANY_VALUE = {"user", "metadata", "store", "service_tier", "safety_identifier"}
+_ANY_VALUE |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 # Fields that we lack, with the values at which they ask for nothing.
 _IDLE_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "include_obfuscation": [False],
     "parallel_tool_calls": [True, False],
     "modalities": [["text"]],
     "suffix": [""],
     "use_beam_search": [False],
 }
-_SAMPLING = {
-    *(
-        "n",
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "seed",
-        "min_tokens",
-        "stop",
-        "stop_token_ids",
-    ),
-    *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
-    "skip_special_tokens",
+_SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {
+    "max_tokens",
+    "logprobs",
 }
+"""Fields that mean the same in a body as they do there."""
 
 
 class Body(BaseModel):

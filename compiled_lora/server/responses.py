@@ -50,13 +50,15 @@ class Answer:
 
     async def events(self) -> AsyncIterator[str]:
         head = self._head | ({"object": "chat.completion.chunk"} if self._body.is_chat else {})
+        has_usage = self._body.stream_options and self._body.stream_options.include_usage
+        head |= {"usage": None} if has_usage else {}
         try:
             async for progress in self._stream.progress():
                 yield "".join(_event(head | {"choices": [c]}) for c in self._choices(progress))
         except ApiError as error:
             yield _event(error_body(error))
             return
-        if self._body.stream_options and self._body.stream_options.include_usage:
+        if has_usage:
             yield _event(head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
@@ -93,21 +95,23 @@ class Answer:
 
     def _chat(self, delta: Delta, is_first: bool) -> dict[str, Any]:
         def entry(found: Logprob) -> dict[str, Any]:
-            text = found.decoded_token or ""
             return {
-                "token": text,
+                "token": found.decoded_token or "",
                 "logprob": max(found.logprob, _LEAST),
-                "bytes": list(text.encode()),
+                "bytes": list(found.token_bytes or b""),
             }
 
         content = [
             entry(entries[token]) | {"top_logprobs": list(map(entry, self._top(entries)))}
             for token, entries in zip(delta.token_ids, delta.logprobs, strict=False)
         ]
-        message = {"content": delta.text} | ({"role": "assistant"} if is_first else {})
+        message = {"content": delta.text} | (
+            {"role": "assistant", "refusal": None} if is_first else {}
+        )
+        logprobs = {"content": content, "refusal": None}
         return {
             "delta" if self._job.stream else "message": message,
-            "logprobs": None if self._job.params.logprobs is None else {"content": content},
+            "logprobs": None if self._job.params.logprobs is None else logprobs,
         }
 
     def _completion(self, index: int, delta: Delta, echo: str) -> dict[str, Any]:

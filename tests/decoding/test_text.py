@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
+import tokenizers
 import transformers
 
 from compiled_lora import SamplingParams
-from compiled_lora.decoding.text import Detokenizer
+from compiled_lora.decoding.text import Detokenizer, token_bytes
 from tests.models import REAL_MODEL
 
 
@@ -40,3 +43,18 @@ def test_no_part_of_a_stop_string_is_ever_shown(tokenizer):
     texts = stream(tokenizer, tokenizer.encode("one two three four"), stop=["ree", "two thr"])
     assert texts[-1] == "one "
     assert all("one ".startswith(part) for part in texts)
+
+
+def test_the_bytes_of_tokens_spell_their_text(tokenizer):
+    text = " naïve 🦜 語 end"
+    assert b"".join(token_bytes(tokenizer, t) for t in tokenizer.encode(text)) == text.encode()
+
+
+def test_the_bytes_of_sentencepiece_tokens_keep_their_space():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"▁a": 0, "<0xC3>": 1, "<0xA9>": 2}, []))
+    steps = tokenizers.decoders
+    backend.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    tokenizer = SimpleNamespace(backend_tokenizer=backend)
+    assert b"".join(token_bytes(tokenizer, token) for token in range(3)) == " aé".encode()

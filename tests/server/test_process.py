@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from compiled_lora import SamplingParams
+from tests.parallel.conftest import followers
 from tests.processes import spawn
 from tests.server.conftest import serving
 
@@ -125,3 +126,12 @@ def test_soak(text_model, offline, llama, requests):
     assert outcomes.count("answered") > requests / 4
     assert {"refused", "left"} <= set(outcomes)
     assert memory[1] - memory[0] < 2**26
+
+
+def test_an_idle_server_exits_when_a_rank_dies(text_model):
+    with serving(text_model, "--tensor-parallel-size", 2) as server:
+        assert server.client.completions.create(**LONG | {"max_tokens": 3}).usage.total_tokens == 5
+        (follower,) = followers(server.process.pid)
+        follower.kill()
+        assert server.process.wait(10) == 1
+    assert "rank 1 was killed" in "".join(server.log)

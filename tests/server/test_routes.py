@@ -125,6 +125,23 @@ def test_chat(server, offline, llama):
         create(model="prying", messages=CHAT, **request)
 
 
+def test_the_bytes_of_a_chats_tokens_spell_its_text(server):
+    request = {"temperature": 3, "seed": 1, "max_tokens": 120, "logprobs": True}
+    request["logit_bias"] = dict.fromkeys("012", -100)  # special tokens are not in the text
+    (choice,) = server.client.chat.completions.create(model="a", messages=CHAT, **request).choices
+    data = b"".join(bytes(token.bytes) for token in choice.logprobs.content)
+    assert data.decode(errors="replace") == choice.message.content
+    assert "\ufffd".encode() not in data
+
+
+def test_the_developer_role_is_the_system_role(server):
+    answers = [
+        server.post("chat/completions", messages=[{"role": role, "content": "x"}], max_tokens=1)
+        for role in ("developer", "system")
+    ]
+    assert [answer.json()["usage"]["prompt_tokens"] for answer in answers] == [20, 20]
+
+
 def test_a_json_schema_holds_even_for_a_random_model(server):
     fields = {"ok": {"type": "boolean"}, "kind": {"enum": ["café", "tea"]}}
     schema = {
