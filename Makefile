@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-oldest lint install
 
 demo: install
 	$(BIN)/compiled-lora generate HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -10,6 +10,11 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The compiler leans on torch's internals, so its tests also run on the oldest versions we declare.
+test-oldest: .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
+		tests/compiler tests/passes tests/runtime tests/test_parity.py tests/cli/test_cache_commands.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -22,4 +27,10 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev,serve]'
+	touch $@
+
+.venv-oldest/installed: .venv/installed
+	$(PYTHON) -m venv --clear .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode \
+		--resolution lowest-direct --editable '.[dev,serve]'
 	touch $@

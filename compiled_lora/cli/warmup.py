@@ -24,8 +24,7 @@ def run(options: argparse.Namespace) -> None:
     if not config.compile or config.debug_dump_dir:
         raise ValueError("warmup fills the cache, which --no-compile and --debug-dump-dir pass by")
     root = Cache(config.cache_dir).root
-    # So far the process has only started Python, so its CPU time is its age.
-    began = time.perf_counter() - time.process_time()
+    began = time.perf_counter()
     with start_llm(options, needs_text=False) as llm:
         stats, total = llm.compile_stats, time.perf_counter() - began
     if stats.cache_key is None:

@@ -30,7 +30,15 @@ def pretend_gpu(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def splat(builder, kind, scalar, original=interpreter.InterpreterBuilder.create_splat):
+        """Triton 3.9 spreads a comparison in its operands' type, and then refuses it as a mask."""
+        spread = original(builder, kind, scalar)
+        if scalar.data.dtype == bool:
+            spread.data = spread.data.astype(bool)
+        return spread
+
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_loop_bounds)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
 
 
 FUSED = [
