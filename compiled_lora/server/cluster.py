@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import signal
 from typing import Any
 
@@ -20,9 +21,7 @@ def serve_replicas(setup: Setup, front: Front, replicas: int) -> None:
     """On the cluster that RAY_ADDRESS names, or else on one of its own."""
     host, port, most_sequences = front.host, front.port, front.most_sequences
     if not (address := os.environ.get("RAY_ADDRESS")):
-        # Ray reads these as it is imported. The first keeps its own ports on the loopback address.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        _keep_ray_private()
         with bind(host, port) as listener:
             port = listener.getsockname()[1]
     import ray
@@ -46,6 +45,7 @@ def serve_replicas(setup: Setup, front: Front, replicas: int) -> None:
             # Ray turns to a replica that lacks the adapter once those that hold it are full.
             max_ongoing_requests=config.max_num_seqs,
             max_queued_requests=most_sequences,
+            max_constructor_retry_count=1,
             **shared,
         ).bind(setup, most_sequences)
         ingress = serve.deployment(
@@ -58,8 +58,7 @@ def serve_replicas(setup: Setup, front: Front, replicas: int) -> None:
         try:
             serve.run(ingress.bind(engines, setup, front), name=_NAME)
         except RuntimeError as error:
-            cause = str(error).strip().rpartition("\n")[2].removeprefix("ValueError: ")
-            raise ValueError(f"the replicas did not start: {cause}") from error
+            raise ValueError(f"the replicas did not start: {_cause(serve) or error}") from error
         logger.info("listening on http://%s:%d", host, port)
         with contextlib.suppress(KeyboardInterrupt):
             while True:
@@ -68,6 +67,24 @@ def serve_replicas(setup: Setup, front: Front, replicas: int) -> None:
         if _NAME in serve.status().applications:
             serve.delete(_NAME)
         ray.shutdown()
+
+
+def _keep_ray_private() -> None:
+    """Ray reads these as it is imported."""
+    for name, value in {
+        # This puts its ports on the loopback address, but for one that each replica opens.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }.items():
+        os.environ.setdefault(name, value)
+
+
+def _cause(serve: Any) -> str:
+    """Out of the traceback that Ray keeps for the engines' deployment."""
+    report: str = serve.status().applications[_NAME].deployments["Replica"].message
+    return report.partition("\nValueError: ")[2].strip()
 
 
 def _resources(

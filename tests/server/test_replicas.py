@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import SamplingParams
 from tests.parallel.conftest import is_running
+from tests.processes import spawn
 from tests.server.conftest import serving
 
 pytestmark = pytest.mark.slow
@@ -111,3 +112,10 @@ def test_a_lost_replica_is_replaced_warm_while_the_other_serves(server, expected
     assert len(by_replica(server, "lora_adapters").keys() & before) == 1
     assert {name: text(server, name) for name in expected} == expected
     assert "".join(server.log).count("compile cache miss") <= 1
+
+
+def test_replicas_that_cannot_start_say_why():
+    pytest.importorskip("ray")
+    process = spawn("-m", "compiled_lora", "serve", "./nowhere", "--replicas", 2, "--port", 0)
+    errors = process.communicate(timeout=120)[1]
+    assert "error: the replicas did not start: cannot load the model './nowhere'" in errors
