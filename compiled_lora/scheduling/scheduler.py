@@ -5,42 +5,19 @@ sequence ends, which is safe because the device runs steps in order.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
 
-from ..step import MOST_PADDING, Edit, Limits, Mix, Placement, Plan, Result, Sample, Score, Span
+from ..step import MOST_PADDING, Limits, Plan, Result
 from .pages import PagePool
 from .queue import Queue
-from .residency import Fetch, Residency, tiles_of
+from .residency import Fetch, Residency
+from .rows import Launched, Work, lay_out
 from .sequence import Sequence
 from .speculation import Speculation
 
 _LARGE_BATCH = 128
 """From here on a place that stands idle for a step costs less than padding does."""
 _MOST_TRIMS = 6
-
-
-class _Launched(NamedTuple):
-    """Whose samples and scores a plan holds, in order."""
-
-    sampled: list[tuple[Sequence, int]]
-    """Each with its number of drafts."""
-    scored: list[Sequence]
-
-
-_Work: TypeAlias = list[tuple[Sequence, int]]
-"""Sequences, each with its number of tokens."""
-
-
-def _spread(groups: dict[Mix, _Work]) -> Iterator[tuple[Mix, _Work]]:
-    """An order in which each block of rows has as many tiles, since a kernel waits for its last."""
-    sizes = [(sum(n for _, n in work), tiles_of(mix), mix) for mix, work in groups.items()]
-    all_rows, all_tiles = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
-    left, lead = deque(sorted(sizes, key=lambda size: -size[1] / size[0])), 0
-    while left:
-        rows, tiles, mix = left.pop() if lead > 0 else left.popleft()
-        lead += tiles * all_rows - rows * all_tiles
-        yield mix, groups[mix]
 
 
 class Scheduler:
@@ -60,7 +37,7 @@ class Scheduler:
         self._waiting = Queue(self.residency)
         self._running: list[Sequence] = []
         """Oldest first."""
-        self._launched: deque[_Launched] = deque()
+        self._launched: deque[Launched] = deque()
 
     def readings(self) -> dict[str, float]:
         limits, residency = self.limits, self.residency
@@ -96,7 +73,7 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """Plan the next step. At most one earlier plan may still await `commit`."""
-        work: _Work = []
+        work: Work = []
         budget, preemptions = self.limits.step_tokens, self.preemptions
         for sequence in self._running:
             if budget and not sequence.must_wait:
@@ -120,7 +97,11 @@ class Scheduler:
                 break
         if self._speculation:
             self._speculation.draft(decoding, len(work), budget, self.pages)
-        return self._plan(work) if work else None
+        if not work:
+            return None
+        plan, launched = lay_out(work, self.residency)
+        self._launched.append(launched)
+        return plan
 
     def end_failed(self) -> list[Sequence]:
         """End, and return, the sequences whose weights the last `schedule` could not get."""
@@ -248,40 +229,3 @@ class Scheduler:
         self.residency.release(sequence.mix)
         del sequence.pages[:]
         sequence.cached = sequence.proposer_cached = 0
-
-    def _plan(self, work: _Work) -> Plan:
-        """Lay the work out in rows, ordered by adapter so that a block of rows uses few tiles."""
-        groups: dict[Mix, _Work] = {}
-        for item in work:
-            groups.setdefault(item[0].mix, []).append(item)
-        spans: list[Span] = []
-        samples: list[Sample] = []
-        scores: list[Score] = []
-        adapters: list[Placement] = []
-        scales: list[float] = []
-        edits: list[Edit] = []
-        launched, row, tiles = _Launched([], []), 0, (0, 0)
-        for mix, members in _spread(groups):
-            tiles = (tiles[1], tiles[1] + tiles_of(mix))
-            adapters += (self.residency.placement(adapter) for adapter, _ in mix)
-            scales += (scale for _, scale in mix)
-            first_row, first_sample = row, len(samples)
-            for sequence, count in members:
-                start, end = sequence.cached, sequence.cached + count
-                tokens, pages = sequence.tokens[start:end], sequence.pages[:]
-                tokens.extend(sequence.drafts)
-                spans.append(Span(tokens, start, pages, tiles, sequence.adapted_from))
-                sequence.cached = end
-                if sequence.unscored and (score := sequence.start_score(row - start)):
-                    scores.append(score)
-                    launched.scored.append(sequence)
-                if end == len(sequence.tokens):
-                    samples += sequence.start_samples(row + count - 1, len(samples))
-                    launched.sampled.append((sequence, len(sequence.drafts)))
-                row += len(tokens)
-            if editing := [(self.residency.placement(a), s) for a, s in mix if a.vocab_size]:
-                edits.append(
-                    Edit(editing, slice(first_row, row), slice(first_sample, len(samples)))
-                )
-        self._launched.append(launched)
-        return Plan(spans, samples, scores, adapters, scales, self.residency.take_uploads(), edits)
