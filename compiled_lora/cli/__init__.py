@@ -12,15 +12,18 @@ from . import bench, cache, dump, generate, serve, verify, warmup
 _COMMANDS = (generate, serve, bench, verify, warmup, cache, dump)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="compiled-lora", description="Serve many LoRA adapters on one language model."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.register(commands)
-    options = parser.parse_args(arguments)
+    return parser
 
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
     logger = logging.getLogger("compiled_lora")
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
