@@ -29,6 +29,8 @@ class SpeculativeConfig:
     def from_mapping(cls, given: object) -> Self:
         if not isinstance(given, Mapping):
             raise ValueError(f"speculative_config must be a dict, not {given!r}")
+        # A draft is never split, so vLLM's setting is accepted at the value that says so.
+        given = {n: v for n, v in given.items() if (n, v) != ("draft_tensor_parallel_size", 1)}
         try:
             if unknown := given.keys() - {field.name for field in dataclasses.fields(cls)}:
                 raise ValueError(f"{', '.join(sorted(map(str, unknown)))}: not supported")

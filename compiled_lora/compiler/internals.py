@@ -5,6 +5,7 @@ import hashlib
 import re
 import tempfile
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, SimpleNamespace
@@ -114,7 +115,10 @@ def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any], settings: dict[s
         torch._inductor.config.patch(fx_graph_cache=True, force_disable_caches=False),
         torch._functorch.config.patch(enable_autograd_cache=True, bypass_autograd_cache_key=True),
         _with_light_imports(),
+        warnings.catch_warnings(),
     ):
+        # The float32 product that draws this advice is RoPE's, whose angles need every bit.
+        warnings.filterwarnings("ignore", "TensorFloat32")
         artifact: Any = torch._inductor.standalone_compile(
             piece,
             list(inputs),

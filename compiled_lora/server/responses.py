@@ -33,7 +33,7 @@ def error_body(error: ApiError) -> dict[str, Any]:
 class Answer:
     def __init__(self, body: Generate, stream: Stream) -> None:
         self._body, self._stream, self._job = body, stream, stream.job
-        self._head = {
+        self._head: dict[str, Any] = {
             "id": f"{'chatcmpl' if body.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "chat.completion" if body.is_chat else "text_completion",
             "created": int(time.time()),
