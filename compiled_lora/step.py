@@ -119,7 +119,7 @@ class Sample(NamedTuple):
     """A row from which a token is drawn. A request has one, and one more for each draft."""
 
     row: int
-    params: SamplingParams
+    params: SamplingParams = SamplingParams(temperature=0)
     uniform: float = 0.0
     """The random number, in [0, 1), that decides the draw."""
     banned: Sequence[int] = ()

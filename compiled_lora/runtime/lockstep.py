@@ -7,11 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..ranks.group import Group
-from ..request import SamplingParams
 from ..step import Pending, Placement, Plan, Result, Sample, Upload
 from .runner import Runner
-
-_GREEDY = SamplingParams(temperature=0)
 
 
 class _Watched(NamedTuple):
@@ -51,7 +48,7 @@ def follow(runner: Runner, group: Group) -> None:
             group.scatter(values)
             uploads.append(Upload(adapter, start, values))
             placed = _with_newcomer(placed.values(), Placement(adapter, start))
-        samples = [Sample(row, _GREEDY) for row in message.samples]
+        samples = [Sample(row) for row in message.samples]
         plan = _with_placements(message, placed.__getitem__)
         runner.launch(dataclasses.replace(plan, samples=samples, uploads=uploads))
 

@@ -10,11 +10,8 @@ import torch
 from torch import Tensor
 
 from ..model.eagle import EagleDecoder
-from ..request import SamplingParams
 from ..step import Context, Draft, Plan, Sample, Span
 from .runner import Runner
-
-_GREEDY = SamplingParams(temperature=0)
 
 
 class ModelProposer:
@@ -70,7 +67,7 @@ class ModelProposer:
     def _next_tokens(self, spans: Sequence[Span], previous: Tensor | None) -> tuple[Tensor, Tensor]:
         """The token after each span, and the hidden state that it came from."""
         ends = np.cumsum([len(span.tokens) for span in spans])
-        plan = Plan(spans, [Sample(end - 1, _GREEDY) for end in ends])
+        plan = Plan(spans, [Sample(end - 1) for end in ends])
         forward = self._runner.forward(plan, lambda inputs: self._fill(inputs, previous))
         hidden, logits = self._runner.logits(forward, forward.sample_rows)
         tokens = self._choose(logits)

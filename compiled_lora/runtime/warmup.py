@@ -14,7 +14,6 @@ from ..request import SamplingParams
 from ..step import Limits, Placement, Plan, Sample, Span
 from .runner import Runner
 
-_GREEDY = SamplingParams(temperature=0)
 _EVERYTHING = SamplingParams(
     top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0}, logprobs=1
 )
@@ -35,7 +34,7 @@ def dummy_plan(runner: Runner, tokens: int, sequences: int, *, adapted: bool) ->
     placements = [Placement(upload.adapter, upload.start) for upload in uploads]
     tiles = (0, len(placements))
     spans = [Span([0] * n, 0, [0] * -(-n // PAGE_SIZE), tiles) for n in lengths]
-    samples = [Sample(row, _GREEDY) for row in range(len(spans))]
+    samples = [Sample(row) for row in range(len(spans))]
     return Plan(spans, samples, (), placements, [1.0] * len(placements), uploads)
 
 
