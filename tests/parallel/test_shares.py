@@ -13,7 +13,16 @@ from compiled_lora.model import load
 from compiled_lora.model.shares import load_share
 from tests.adapters.test_experts import write_by_hand
 from tests.adapters.test_kinds import make_kinds, prompt_for
-from tests.models import FAMILIES, Oracle, generate, make_model, make_requests, ours, scored
+from tests.models import (
+    FAMILIES,
+    Oracle,
+    generate,
+    load_base,
+    make_model,
+    make_requests,
+    ours,
+    scored,
+)
 from tests.parallel.conftest import TWO
 
 pytestmark = pytest.mark.usefixtures("ranks_on_threads")
@@ -45,6 +54,15 @@ def test_fewer_kv_heads_than_ranks_and_a_vocabulary_that_does_not_divide(tmp_pat
     with LLM(model, **EAGER | {"tensor_parallel_size": 4}) as llm:
         for output in generate(llm, [*loras, None], LENGTHS):
             oracle.assert_matches(output)
+
+
+def test_a_checkpoint_in_several_files(tiny, tmp_path):
+    setup = tiny("mixtral")
+    load_base(setup.model).save_pretrained(tmp_path, max_shard_size="200KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    with LLM(tmp_path, **EAGER) as llm:
+        for output in generate(llm, [*setup.loras, None], LENGTHS):
+            setup.oracle.assert_matches(output)
 
 
 def test_an_adapter_with_a_tensor_for_each_expert(tiny, tmp_path):
