@@ -54,7 +54,9 @@ class Group:
         self._rounds = 0
         self._failure: str | None = None
         self._deadline: float | None = None
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._closed = threading.Event()
+        # Re-entrant, since a collection on the thread that holds it may close a dropped engine.
+        self._stopping = threading.RLock()
 
     def exchange(self, value: _T) -> list[_T]:
         """Every rank's value. For start-up, in which any rank may `refuse` instead."""
@@ -129,7 +131,8 @@ class Group:
 
     def check(self) -> None:
         if self._failure:
-            raise RankError(self._failure)
+            with self._stopping:  # the error says that the ranks are gone
+                raise RankError(self._failure)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -153,11 +156,10 @@ class Group:
         if self._closed.is_set():
             return
         self._closed.set()
-        if self._followers:
-            self._followers.stop(grace=10 if self._control and not self._failure else 0)
-        if not self._failure:
-            self._abort(patience=10)
-        self._device = self._control = None
+        with self._stopping:
+            if not self._failure:
+                self._stop(grace=10 if self._control else 0)
+            self._device = self._control = None
 
     def _address(self, name: str) -> tuple[Any, int, int]:
         return dist.PrefixStore(name, self._store), self.rank, self.size
@@ -189,21 +191,20 @@ class Group:
                 self._fail(self._too_late("the ranks did not finish a step"))
 
     def _fail(self, reason: str) -> None:
-        """Free whoever waits: gloo returns once its peers are gone, and NCCL once it is aborted."""
-        with self._lock:
-            if self._failure:
-                return
-            self._failure = f"{reason}; all ranks have stopped, so start the engine again"
-        if self._followers:
-            self._followers.stop(grace=0)
-        self._abort(patience=0)
+        with self._stopping:
+            if not self._failure:
+                self._failure = f"{reason}; all ranks have stopped, so start the engine again"
+                self._stop(grace=0)
 
-    def _abort(self, patience: float) -> None:
-        """NCCL's kernels end at once, but the call lasts until no CUDA graph holds one."""
+    def _stop(self, grace: float) -> None:
+        """Free whoever waits: gloo returns once its peers are gone, and NCCL once it is aborted."""
+        if self._followers:
+            self._followers.stop(grace)
         if self._device is not self._control:
+            # NCCL's kernels end at once, but the call lasts until no CUDA graph holds one.
             thread = threading.Thread(target=self._device.abort, daemon=True)
             thread.start()
-            thread.join(patience)
+            thread.join(grace)
 
     def _deaths(self) -> str:
         return " and ".join(self._followers.deaths()) if self._followers else ""

@@ -83,9 +83,9 @@ def test_nccl_as_a_group_of_one_with_collectives_in_graphs(tiny, family):
 )
 def test_a_rank_that_dies_or_hangs_is_reported_and_leaves_no_orphan(llama, harm, cause):
     with LLM(llama.model, compile=False, **TWO) as llm:
-        llm.llm_engine._executor._group._timeout = 2  # start-up needs longer
         (follower,) = followers()
         generate(llm, [None], [3], scored(1))
+        llm.llm_engine._executor._group._timeout = 2  # start-up and the first step need longer
         getattr(follower, harm)()
         for _ in range(2):
             began = time.monotonic()
