@@ -1,10 +1,11 @@
 """The `compiled-lora` command. torch is imported only once a command runs."""
 
 import argparse
+import contextlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..errors import RankError
 from . import bench, cache, dump, generate, serve, verify, warmup
@@ -22,14 +23,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(arguments)
-    logger = logging.getLogger("compiled_lora")
+@contextlib.contextmanager
+def _logging_progress() -> Iterator[None]:
+    """A program that calls `main` gets its logging back as it was."""
+    logger, handler = logging.getLogger("compiled_lora"), logging.StreamHandler()
+    level = logger.level
     if not logger.handlers:
-        logger.addHandler(logging.StreamHandler())
+        logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        options.run(options)
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    try:
+        with _logging_progress():
+            options.run(options)
     except BrokenPipeError:
         # The reader has gone, as `head` does; Python would complain again while exiting.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,7 @@
 """`warmup`, `cache` and `dump`."""
 
 import json
+import logging
 import os
 import shutil
 import time
@@ -66,6 +67,12 @@ def test_list_verify_and_prune(cache, run):
     assert "plan.json does not match its checksum" in run("cache", "verify", status=1)
     assert "removed 1 entries" in run("cache", "prune")
     assert [path.suffix for path in cache.parent.iterdir()] == [".lock"]
+
+
+def test_a_command_leaves_logging_as_it_was(run):
+    run("cache", "list")
+    logger = logging.getLogger("compiled_lora")
+    assert (logger.handlers, logger.level) == ([], logging.NOTSET)
 
 
 def test_prune_by_age(cache, run):
