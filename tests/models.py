@@ -58,6 +58,7 @@ FAMILIES = {
         "mlp_only_layers": [1],
     },
 }
+MULTIMODAL = {"gemma3": "gemma3_text", "llava": "llama"}
 ADAPTERS = {
     "r8": {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"},
     "r40-rslora": {"r": 40, "lora_alpha": 5, "use_rslora": True, "target_modules": "all-linear"},
@@ -136,6 +137,19 @@ def make_requests(model, folder, adapters=ADAPTERS, **options):
         LoRARequest(name, i, make_adapter(model, folder / name, seed=i, **options, **settings))
         for i, (name, settings) in enumerate(adapters.items(), 1)
     ]
+
+
+def make_multimodal(folder, kind):
+    """The whole model, which is also saved in `folder / "model"`, and an adapter for its text."""
+    torch.manual_seed(0)
+    text = {"model_type": MULTIMODAL[kind], **TINY, **FAMILIES[MULTIMODAL[kind]]}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    whole.save_pretrained(folder / "model")
+    modules = r".*language_model.*\.(q|down)_proj"
+    return whole, LoRARequest("a", 1, make_adapter(whole, folder / "a", target_modules=modules))
 
 
 def edit_config(folder, **changes):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -10,7 +9,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from compiled_lora import LLM, LoRARequest
 from compiled_lora.compiler import build, internals
 from tests.conftest import CPU
-from tests.models import FAMILIES, TINY, Oracle, generate, make_adapter, make_model
+from tests.models import (
+    FAMILIES,
+    MULTIMODAL,
+    Oracle,
+    generate,
+    make_adapter,
+    make_model,
+    make_multimodal,
+)
 
 THROUGH_INDUCTOR = ["gpt2", "gpt_oss", "qwen3_moe"]
 MIXTURES = ["mixtral", "qwen3_moe", "granitemoe", "olmoe", "gpt_oss", "phimoe", "qwen2_moe"]
@@ -83,17 +90,9 @@ def test_compiled(tiny, family, monkeypatch, tmp_path):
         assert llm.compile_stats.fusions["router_top_k"] == 2
 
 
-@pytest.mark.parametrize(("kind", "text"), [("gemma3", "gemma3_text"), ("llava", "llama")])
-def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path, kind, text):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-    config = transformers.AutoConfig.for_model(
-        kind, text_config={"model_type": text, **TINY, **FAMILIES[text]}, vision_config=vision
-    )
-    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    whole.save_pretrained(tmp_path / "model")
-    modules = r".*language_model.*\.(q|down)_proj"
-    lora = LoRARequest("a", 1, make_adapter(whole, tmp_path / "a", target_modules=modules))
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path, kind):
+    whole, lora = make_multimodal(tmp_path, kind)
     llm = LLM(tmp_path / "model", compile=False, **CPU)
     for output in generate(llm, [lora, None], [40, 30]):
         Oracle(whole).assert_matches(output)

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from compiled_lora import LLM, LoRAMix
 from compiled_lora.config import EngineConfig
@@ -15,10 +16,12 @@ from tests.adapters.test_experts import write_by_hand
 from tests.adapters.test_kinds import make_kinds, prompt_for
 from tests.models import (
     FAMILIES,
+    MULTIMODAL,
     Oracle,
     generate,
     load_base,
     make_model,
+    make_multimodal,
     make_requests,
     ours,
     scored,
@@ -61,6 +64,25 @@ def test_a_checkpoint_in_several_files(tiny, tmp_path):
     load_base(setup.model).save_pretrained(tmp_path, max_shard_size="200KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     with LLM(tmp_path, **EAGER) as llm:
+        for output in generate(llm, [*setup.loras, None], LENGTHS):
+            setup.oracle.assert_matches(output)
+
+
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_a_multimodal_checkpoint(tmp_path, kind):
+    whole, lora = make_multimodal(tmp_path, kind)
+    with LLM(tmp_path / "model", **EAGER) as llm:
+        for output in generate(llm, [lora, None], [40, 30]):
+            Oracle(whole).assert_matches(output)
+
+
+def test_a_plan_that_splits_both_halves_of_a_dense_linear(tiny, monkeypatch):
+    setup = tiny("phi3")
+    plan = {"layers.*.mlp.gate_up_proj": "packed_colwise", "layers.*.mlp.down_proj": "rowwise"}
+    monkeypatch.setattr(transformers.Phi3Config, "base_model_tp_plan", plan)
+    with LLM(setup.model, **EAGER) as llm:
+        mlp = llm.llm_engine._runner.decoder.model.model.layers[0].mlp
+        assert (len(mlp.gate_up_proj.weight), mlp.gate_up_proj.joins) == (112, ())
         for output in generate(llm, [*setup.loras, None], LENGTHS):
             setup.oracle.assert_matches(output)
 
