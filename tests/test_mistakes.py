@@ -64,12 +64,15 @@ def test_no_compiler(llama, tmp_path):
 
 
 def test_ctrl_c_during_a_compile(llama, tmp_path):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     process = warm_up(llama, tmp_path)
+    signal.signal(signal.SIGINT, before)
     next(line for line in process.stderr if line == "compile ...\n")
     time.sleep(2)
     process.send_signal(signal.SIGINT)
     _, log = process.communicate(timeout=30)
-    assert process.returncode == 130
+    # A shell shows both as 130. `python -m` ends by the signal if it came inside an `exec`.
+    assert process.returncode in (130, -signal.SIGINT)
     assert log.endswith("interrupted\n")
     assert "Traceback" not in log
     assert [path.suffix for path in tmp_path.glob("*/*")] in ([], [".lock"])
