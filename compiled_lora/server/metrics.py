@@ -58,8 +58,8 @@ class Metrics:
         self.inter_token = histogram("inter_token_latency_seconds", "One token to the next.")
         self.end_to_end = histogram("e2e_request_latency_seconds", "Arrival to last token.")
 
-    def count_finished(self, reason: str) -> None:
-        self._finished.labels(self._model, reason).inc()
+    def count_finished(self, reason: str, sequences: int = 1) -> None:
+        self._finished.labels(self._model, reason).inc(sequences)
 
     def collect(self) -> Iterator[Metric]:
         for name, value in self._readings().items():

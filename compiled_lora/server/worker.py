@@ -104,8 +104,8 @@ class Worker:
             ids = [_request_id(number, index) for index in range(prompts)]
             self._engine.abort_request(ids)
             for request_id in ids:
-                if self._open.pop(request_id, None):
-                    self._metrics.count_finished("abort")
+                if entry := self._open.pop(request_id, None):
+                    self._metrics.count_finished("abort", entry.job.params.n)
 
         self._on_step_thread(abort)
 

@@ -10,13 +10,15 @@ import psutil
 import pytest
 import tokenizers
 import transformers
+from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import LLM
 from tests.models import VOCAB
 from tests.processes import spawn
 
 KEY = "test-key"
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
 
 
 @pytest.fixture(scope="session")
@@ -60,9 +62,14 @@ class Server:
         return self.http.post(f"/v1/{route}", json=body)
 
     def metrics(self):
-        lines = (line.rpartition(" ") for line in self.http.get("/metrics").text.splitlines())
-        pairs = ((name.partition("{")[0], value) for name, _, value in lines if name[0] != "#")
-        return {name.removeprefix("compiled_lora:"): float(value) for name, value in pairs}
+        """By name, but the counts of ended sequences by their reason."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            s.labels.get("finished_reason") or s.name.removeprefix("compiled_lora:"): s.value
+            for family in families
+            for s in family.samples
+            if not s.name.endswith("_created")
+        }
 
     def wait_until(self, **wanted):
         deadline = time.monotonic() + 20
