@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -10,6 +11,9 @@ from jinja2 import TemplateError
 
 from .request import Chat, Prompt, SamplingParams
 from .step import Grammar
+
+_FOR_THE_TEMPLATE = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+"""`apply_chat_template` keeps its other arguments to itself."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +99,11 @@ class Intake:
 
     def _render(self, chat: Chat) -> Prompt:
         tokenizer = self.require_tokenizer("chat")
+        if not (chat.template or tokenizer.chat_template):
+            raise ValueError("the model has no chat template: pass chat_template (--chat-template)")
+        reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
+        if unusable := chat.options.keys() & (reserved - _FOR_THE_TEMPLATE):
+            raise ValueError(f"chat_template_kwargs may not set {', '.join(sorted(unusable))}")
         # OpenAI's newer name for the system role, which few templates know.
         is_known = "developer" in tokenizer.get_chat_template(
             chat.template, chat.options.get("tools")
@@ -103,9 +112,10 @@ class Intake:
             {**m, "role": "system"} if m["role"] == "developer" and not is_known else m
             for m in chat.messages
         ]
+        opening = {"add_generation_prompt": not chat.options.get("continue_final_message")}
         try:
             text = tokenizer.apply_chat_template(
-                messages, chat_template=chat.template, tokenize=False, **chat.options
+                messages, chat_template=chat.template, tokenize=False, **{**opening, **chat.options}
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refused the messages: {error}") from error

@@ -78,7 +78,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the chat template."""
-        options = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
+        if not isinstance(options := chat_template_kwargs or {}, Mapping):
+            raise ValueError(f"chat_template_kwargs must be a dict, not {options!r}")
         chats = [Chat(each, chat_template, options) for each in _conversations(messages)]
         return self._answer(chats, sampling_params, lora_request, use_tqdm)
 

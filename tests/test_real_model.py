@@ -78,3 +78,12 @@ def test_malformed_messages_are_refused(llm, messages):
     else:
         with pytest.raises(ValueError, match="messages must be"):
             llm.chat(messages)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("x", "must be a dict"), ({"truncation": True}, "may not set truncation")],
+)
+def test_template_options_that_would_do_nothing_are_refused(llm, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        llm.chat(QUESTION, chat_template_kwargs=options)

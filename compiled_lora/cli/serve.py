@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any
 
 from ..config import EngineConfig
@@ -20,6 +21,7 @@ def register(commands: Any) -> None:
     add("--port", type=int, default=8000, help="Default: 8000. 0 takes a free one.")
     add("--api-key", nargs="+", metavar="KEY", help="Guards /v1. Default: VLLM_API_KEY, if set.")
     add("--served-model-name", nargs="+", metavar="NAME", help="Default: MODEL.")
+    add("--chat-template", metavar="FILE", help="A Jinja file, or its text, for every chat.")
     add_adapter_flags(parser)
     add("--lora-root", metavar="DIR", help="Serve any adapter under this folder, by its name.")
     add(
@@ -51,7 +53,8 @@ def run(options: argparse.Namespace) -> None:
     with needing_extra("serve"):
         from ..server.cluster import serve_replicas
         from ..server.run import serve
-    setup = Setup(options.model, settings, names, list(adapters.items()), options.lora_root)
+    template = None if options.chat_template is None else _read_template(options.chat_template)
+    setup = Setup(options.model, settings, names, [*adapters.items()], options.lora_root, template)
     updating = options.allow_runtime_lora_updating or allowed in ("1", "true")
     front = Front(options.host, options.port, keys, updating, options.max_queued_requests)
     if options.replicas is None:
@@ -60,3 +63,13 @@ def run(options: argparse.Namespace) -> None:
     check_integer("--replicas", options.replicas, 1)
     with needing_extra("ray"):
         serve_replicas(setup, front, options.replicas)
+
+
+def _read_template(given: str) -> str:
+    try:
+        text = given if "{" in given else Path(given).expanduser().read_text(encoding="utf-8")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"--chat-template is neither Jinja nor a readable file: {error}") from None
+    if "{" not in text:
+        raise ValueError(f"--chat-template {given} holds no Jinja")
+    return text

@@ -119,7 +119,7 @@ async def _read(request: Request, kind: type[_B]) -> _B:
 
 
 async def _generate(engine: Backend, setup: Setup, request: Request, body: Generate) -> Response:
-    stream = await engine.open(body.job(setup.model_names[0]))
+    stream = await engine.open(body.job(setup))
     answer, cleanup = Answer(body, stream), contextlib.ExitStack()
     cleanup.callback(asyncio.create_task(_close_on_disconnect(engine, request, stream)).cancel)
     cleanup.callback(engine.close, stream)

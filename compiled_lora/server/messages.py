@@ -25,6 +25,7 @@ class Setup(NamedTuple):
     adapters: Sequence[tuple[str, str]]
     """Names and paths, to load at start-up."""
     lora_root: str | None
+    chat_template: str | None
 
 
 class Front(NamedTuple):

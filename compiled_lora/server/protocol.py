@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from ..request import Chat, Prompt, SamplingParams
-from .messages import ApiError, Job
+from .messages import ApiError, Job, Setup
 
 MAX_N: Final = 128
 MAX_LOGPROBS: Final = 20
@@ -34,6 +34,7 @@ _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "logprobs",
 }
 """Fields that mean the same in a body as they do there."""
+_ENDINGS = {"add_generation_prompt", "continue_final_message"}
 
 
 class Body(BaseModel):
@@ -120,9 +121,11 @@ class Generate(Body):
     skip_special_tokens: bool | None = None
 
     @abc.abstractmethod
-    def job(self, base: str) -> Job: ...
+    def job(self, setup: Setup) -> Job: ...
 
-    def _job(self, base: str, prompts: list[Prompt | Chat], echo: bool = False, **own: Any) -> Job:
+    def _job(
+        self, setup: Setup, prompts: list[Prompt | Chat], echo: bool = False, **own: Any
+    ) -> Job:
         if isinstance(self.stop, list) and len(self.stop) > MAX_STOPS:
             raise ApiError(400, f"stop may hold {MAX_STOPS} strings", "stop")
         given = self.model_dump(include=_SAMPLING, exclude_none=True)
@@ -132,9 +135,8 @@ class Generate(Body):
             named = (name for name in (*given, *own) if str(error).startswith(name + " "))
             raise ApiError(400, str(error), next(named, None)) from None
         mix = [(adapter.name, adapter.scale) for adapter in self.adapters or ()]
-        return Job(
-            prompts, params, self.model or base, mix, self._schema(), bool(self.stream), echo
-        )
+        model = self.model or setup.model_names[0]
+        return Job(prompts, params, model, mix, self._schema(), bool(self.stream), echo)
 
     def _schema(self) -> dict[str, Any] | None:
         if (wanted := self.response_format) is None or wanted.type == "text":
@@ -152,7 +154,7 @@ class Completion(Generate):
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool | None = None
 
-    def job(self, base: str) -> Job:
+    def job(self, setup: Setup) -> Job:
         prompt: Any = self.prompt
         each = (
             [prompt]
@@ -166,7 +168,7 @@ class Completion(Generate):
         most = 1 if self.echo and self.max_tokens == 0 else self.max_tokens
         scored = self.logprobs if self.echo else None
         return self._job(
-            base,
+            setup,
             prompts,
             bool(self.echo),
             max_tokens=most,
@@ -200,13 +202,16 @@ class ChatCompletion(Generate):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
 
-    def job(self, base: str) -> Job:
+    def job(self, setup: Setup) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        chat = Chat(
-            [message.plain() for message in self.messages], None, {"add_generation_prompt": True}
-        )
+        options = self.model_dump(include=_ENDINGS, exclude_none=True)
+        messages = [message.plain() for message in self.messages]
+        chat = Chat(messages, setup.chat_template, (self.chat_template_kwargs or {}) | options)
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         top = (self.top_logprobs or 0) if self.logprobs else None
-        return self._job(base, [chat], max_tokens=most, logprobs=top)
+        return self._job(setup, [chat], max_tokens=most, logprobs=top)

@@ -1,6 +1,7 @@
 """Starting, stopping and dying; and a soak."""
 
 import random
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,8 @@ import openai
 import psutil
 import pytest
 
-from compiled_lora import SamplingParams
+from compiled_lora import LLM, SamplingParams
+from compiled_lora.cli import main
 from tests.parallel.conftest import followers
 from tests.processes import spawn
 from tests.server.conftest import serving
@@ -51,6 +53,27 @@ def test_a_bad_adapter_at_start_up_is_one_message(text_model):
     assert process.returncode == 1
     assert errors.endswith("error: there is no folder /no/such/folder\n")
     assert "Traceback" not in errors
+
+
+def test_a_chat_template_for_a_model_without_one(text_model, tmp_path):
+    model, chat = (
+        shutil.copytree(text_model, tmp_path / "model"),
+        [{"role": "user", "content": "a"}],
+    )
+    (model / "chat_template.jinja").unlink()
+    with pytest.raises(ValueError, match=r"no chat template: .*--chat-template"):
+        LLM(model, compile=False, device="cpu").chat(chat)
+    (tmp_path / "ours.jinja").write_text("{{ messages[0].content * 7 }}")
+    with serving(model, "--chat-template", tmp_path / "ours.jinja") as server:
+        answer = server.client.chat.completions.create(model="base", messages=chat, max_tokens=1)
+    assert answer.usage.prompt_tokens == 7
+
+
+def test_a_chat_template_that_is_none(tmp_path):
+    (tmp_path / "empty").touch()
+    for name, cause in (("missing", "neither Jinja nor a readable file"), ("empty", "no Jinja")):
+        with pytest.raises(SystemExit, match=cause):
+            main(["serve", "model", "--chat-template", str(tmp_path / name)])
 
 
 @pytest.mark.parametrize("requests", [300, pytest.param(5000, marks=pytest.mark.slow)])

@@ -125,6 +125,39 @@ def test_chat(server, offline, llama):
         create(model="prying", messages=CHAT, **request)
 
 
+@pytest.mark.parametrize(
+    ("fields", "prompt"),
+    [
+        ({"chat_template_kwargs": {"opening": "so"}}, "<user>héllo<assistant>so"),
+        ({"chat_template_kwargs": {"opening": False}}, "<user>héllo<assistant>False"),
+        ({"add_generation_prompt": False}, "<user>héllo"),
+        ({"continue_final_message": True}, "<user>héllo"),
+    ],
+)
+def test_a_chats_template_options(server, offline, fields, prompt):
+    answer = server.post("chat/completions", messages=CHAT, temperature=0, max_tokens=9, **fields)
+    expected = greedy(offline, None, prompt, max_tokens=9)
+    assert answer.json()["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
+    assert answer.json()["choices"][0]["message"]["content"] == expected.outputs[0].text
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
+        ({"chat_template_kwargs": {"max_length": 3, "tokenize": True}}, "max_length, tokenize"),
+        ({"chat_template_kwargs": {"tools": [{}]}}, "chat_template_kwargs.tools"),
+        ({"chat_template_kwargs": {"messages": "x"}}, "messages"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "not compatible"),
+        ({"chat_template": "{{ 1 }}"}, "'chat_template' is not supported"),
+    ],
+)
+def test_template_options_that_are_refused(server, fields, cause):
+    error = server.post("chat/completions", messages=CHAT, **fields).json()["error"]
+    assert error["code"] == 400
+    assert cause in error["message"]
+
+
 def test_the_bytes_of_a_chats_tokens_spell_its_text(server):
     request = {"temperature": 3, "seed": 1, "max_tokens": 120, "logprobs": True}
     request["logit_bias"] = dict.fromkeys("012", -100)  # special tokens are not in the text
@@ -238,17 +271,19 @@ def test_nothing_outside_the_root_is_reached(server, root, llama):
 
 def test_a_full_queue_refuses_and_a_disconnect_frees_it(server):
     long = {"n": 8, "max_tokens": 500, "extra_body": {"ignore_eos": True}}
-    before = server.metrics()["generation_tokens_total"]
+    before, aborted = server.metrics()["generation_tokens_total"], server.metrics().get("abort", 0)
     with server.client.completions.create(model="a", prompt="hi", stream=True, **long) as stream:
         next(stream)
         assert server.post("completions", prompt="hi").status_code == 429
         assert server.metrics()["kv_cache_usage_perc"] > 0
-    server.wait_until(num_requests_running=0, kv_cache_usage_perc=0)
+    server.wait_until(num_requests_running=0, kv_cache_usage_perc=0, abort=aborted + 8)
     with pytest.raises(openai.APITimeoutError):
         server.client.completions.create(model="a", prompt="hi", timeout=0.1, **long)
+    # The server may not yet have seen that this client has gone.
+    statuses = (server.post("completions", prompt="hi").status_code for _ in range(5000))
+    assert next(status for status in statuses if status != 429) == 200
     server.wait_until(num_requests_running=0, kv_cache_usage_perc=0)
     assert 0 < server.metrics()["generation_tokens_total"] - before < 8 * 500
-    assert server.post("completions", prompt="hi").status_code == 200
 
 
 def test_metrics_count_tokens_and_prefix_hits(server):
