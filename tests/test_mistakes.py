@@ -53,8 +53,10 @@ def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, limit, expected
 
 
 def warm_up(llama, cache, **environment):
+    """As the installed script runs it. `python -m` dies of a Ctrl-C that came inside an `exec`."""
     flags = ("--device", "cpu", "--cache-dir", cache)
-    return spawn("-m", "compiled_lora", "warmup", llama.model, *flags, **environment)
+    script = "from compiled_lora.cli import main; main()"
+    return spawn("-c", script, "warmup", llama.model, *flags, **environment)
 
 
 def test_no_compiler(llama, tmp_path):
@@ -71,8 +73,7 @@ def test_ctrl_c_during_a_compile(llama, tmp_path):
     time.sleep(2)
     process.send_signal(signal.SIGINT)
     _, log = process.communicate(timeout=30)
-    # A shell shows both as 130. `python -m` ends by the signal if it came inside an `exec`.
-    assert process.returncode in (130, -signal.SIGINT)
+    assert process.returncode == 130
     assert log.endswith("interrupted\n")
     assert "Traceback" not in log
     assert [path.suffix for path in tmp_path.glob("*/*")] in ([], [".lock"])
