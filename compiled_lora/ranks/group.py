@@ -40,6 +40,8 @@ class Followers(Protocol):
 
     def stop(self, grace: float) -> None: ...
 
+    def remove_store(self) -> None: ...
+
 
 class Group:
     """An `ops.collectives.Peers`. It leaves torch's default process group to the program."""
@@ -68,6 +70,7 @@ class Group:
             deaths = self._deaths()
             if self._store.check([_REFUSAL]):
                 raise ValueError(self._store.get(_REFUSAL).decode())
+            self.check()
             if deaths:
                 raise RankError(deaths)
             if time.monotonic() > deadline:
@@ -160,6 +163,9 @@ class Group:
             if not self._failure:
                 self._stop(grace=10 if self._control else 0)
             self._device = self._control = None
+            # Last: NCCL polls the store until it is destroyed, and waits minutes for a lost file.
+            if self._followers:
+                self._followers.remove_store()
 
     def _address(self, name: str) -> tuple[Any, int, int]:
         return dist.PrefixStore(name, self._store), self.rank, self.size

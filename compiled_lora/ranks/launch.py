@@ -99,4 +99,6 @@ class _Processes:
                 os.killpg(process.pid, signal.SIGKILL)  # with Inductor's workers
             process.wait()
         self._processes = {}
+
+    def remove_store(self) -> None:
         self._folder.cleanup()

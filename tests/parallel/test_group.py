@@ -23,6 +23,9 @@ class SlowToStop:
         time.sleep(0.3)
         self.calls.append("end")
 
+    def remove_store(self):
+        self.calls.append("remove")
+
 
 @pytest.fixture
 def failing():
@@ -59,4 +62,4 @@ def test_closing_waits_for_the_watchdog(failing):
     group, lose_a_rank, calls = failing
     lose_a_rank()
     group.close()
-    assert calls[:2] == ["begin", "end"]
+    assert calls == ["begin", "end", "remove"]

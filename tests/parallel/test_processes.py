@@ -3,6 +3,7 @@
 import json
 import socket
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -75,6 +76,8 @@ def test_nccl_as_a_group_of_one_with_collectives_in_graphs(tiny, family):
         captured.clear()
         assert_same_as_one_rank_and_peft(llm, setup)
         assert not captured
+        closing = time.monotonic()
+    assert time.monotonic() - closing < 20
 
 
 @pytest.mark.parametrize(
@@ -99,6 +102,26 @@ def test_a_rank_that_dies_while_it_starts_is_reported(llama, monkeypatch):
     monkeypatch.setattr("compiled_lora.ranks.launch._FOLLOWER", "no_such_module")
     with pytest.raises(RankError, match="rank 1 ended with status 1"):
         LLM(llama.model, compile=False, **TWO)
+
+
+def test_a_rank_that_dies_once_connected_is_reported_at_once(llama, monkeypatch):
+    connect, noted = Group.connect, {}
+
+    def connect_and_lose_a_rank(group, device):
+        connect(group, device)
+        followers()[0].kill()
+        while not group._failure:
+            time.sleep(0.05)
+        with group._stopping:
+            noted.update(time=time.monotonic(), folder=Path(group._store.path).parent)
+        # NCCL polls the store until it is destroyed, and would wait five minutes for its file.
+        assert noted["folder"].exists()
+
+    monkeypatch.setattr(Group, "connect", connect_and_lose_a_rank)
+    with pytest.raises(RankError, match="rank 1 was killed"):
+        LLM(llama.model, compile=False, distributed_timeout_seconds=120, **TWO)
+    assert time.monotonic() - noted["time"] < 20
+    assert not noted["folder"].exists()
 
 
 def test_ranks_end_with_a_caller_that_is_killed(llama):
