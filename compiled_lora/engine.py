@@ -9,13 +9,13 @@ from collections.abc import Sequence as Items
 
 import torch
 
+from . import collector
 from .catalog import Catalog, Choice
 from .config import EngineConfig
 from .generation import Generation, Submission
 from .intake import Intake
 from .model import load
 from .outputs import RequestOutput
-from .quick_start import collector_paused
 from .request import Adapters, LoRARequest, Prompt, Request, SamplingParams
 from .runtime.executor import Executor
 from .scheduling.scheduler import Scheduler
@@ -37,7 +37,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig, stats: CompileStats) -> None:
         self._config = config
-        with collector_paused():
+        with collector.paused_for_start_up():
             with stats.phase("load config and tokenizer"):
                 model_config = load.load_config(config)
                 tokenizer = None if config.skip_tokenizer_init else load.load_tokenizer(config)
@@ -146,6 +146,7 @@ class Engine:
         ]
         return Generation(request.request_id, submission, sequences, intake.tokenizer)
 
+    @collector.paused()
     def _advance(self) -> list[Generation]:
         try:
             advanced: dict[Generation, None] = {}

@@ -1,8 +1,7 @@
-"""Shortens start-up: no garbage collection, no import that we never use, no wait for the driver."""
+"""Shortens start-up: no import that we never use, and no wait for the driver."""
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import sys
 from collections.abc import Callable, Iterator
@@ -10,25 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
+from . import collector
+
 # transformers imports these if they are installed, for assisted generation and for vision losses.
 _UNUSED = {"sklearn.metrics": "roc_curve", "scipy.optimize": "linear_sum_assignment"}
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Start-up makes a million objects that stay, and each full collection would visit them all."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        # This makes them old without a visit, but would undo a freeze of the program's own.
-        if not gc.get_freeze_count():
-            gc.freeze()
-            gc.unfreeze()
-        gc.enable()
 
 
 class StandIn(ModuleType):
@@ -60,7 +44,7 @@ class StandIn(ModuleType):
 
 @contextlib.contextmanager
 def importing_the_engine() -> Iterator[None]:
-    with collector_paused(), contextlib.ExitStack() as stack:
+    with collector.paused_for_start_up(), contextlib.ExitStack() as stack:
         for module, function in _UNUSED.items():
             stand_in = StandIn(module, **{function: _on_first_call(module, function)})
             stack.enter_context(stand_in.answering_imports())

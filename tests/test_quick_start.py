@@ -1,4 +1,3 @@
-import gc
 import sys
 
 import pytest
@@ -26,19 +25,3 @@ def test_any_other_name_comes_from_the_real_module(slow):
     with quick_start.importing_the_engine():
         from slow_module import other
     assert other == sys.modules["slow_module"].other == 2
-
-
-def test_the_collector_is_left_as_it_was_found():
-    with quick_start.collector_paused():
-        with quick_start.collector_paused():
-            pass
-        assert not gc.isenabled()
-    assert gc.isenabled()
-    assert not gc.get_freeze_count()
-    gc.freeze()
-    try:
-        with quick_start.collector_paused():
-            pass
-        assert gc.get_freeze_count()
-    finally:
-        gc.unfreeze()

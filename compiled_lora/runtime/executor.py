@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from .. import collector
 from ..config import EngineConfig
 from ..errors import RankError
 from ..model import load
-from ..quick_start import collector_paused
 from ..ranks.group import Group
 from ..ranks.launch import join_or_start
 from ..stats import CompileStats
@@ -55,7 +55,7 @@ class Executor:
 
 
 def serve_as_follower(config: EngineConfig, group: Group) -> None:
-    with collector_paused(), _starting(config, group):
+    with collector.paused_for_start_up(), _starting(config, group):
         device = _device(config, group.place.local_rank)
         with _on(device):
             started = start(config, load.load_config(config), device, CompileStats(), group)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import collector
 from ..ranks.group import Group
 from ..step import Pending, Placement, Plan, Result, Sample, Upload
 from .runner import Runner
@@ -41,16 +42,19 @@ def lead(runner: Runner, group: Group, plan: Plan) -> Pending:
 def follow(runner: Runner, group: Group) -> None:
     """Until rank 0 sends None."""
     pool, placed = runner.pool.tiles, dict[int, Placement]()
-    while message := group.receive():
-        uploads = []
-        for adapter, start in message.uploads:
-            values = torch.empty(adapter.size, dtype=pool.dtype, pin_memory=pool.is_cuda)
-            group.scatter(values)
-            uploads.append(Upload(adapter, start, values))
-            placed = _with_newcomer(placed.values(), Placement(adapter, start))
-        samples = [Sample(row) for row in message.samples]
-        plan = _with_placements(message, placed.__getitem__)
-        runner.launch(dataclasses.replace(plan, samples=samples, uploads=uploads))
+    while True:
+        with collector.paused():
+            if not (message := group.receive()):
+                return
+            uploads = []
+            for adapter, start in message.uploads:
+                values = torch.empty(adapter.size, dtype=pool.dtype, pin_memory=pool.is_cuda)
+                group.scatter(values)
+                uploads.append(Upload(adapter, start, values))
+                placed = _with_newcomer(placed.values(), Placement(adapter, start))
+            samples = [Sample(row) for row in message.samples]
+            plan = _with_placements(message, placed.__getitem__)
+            runner.launch(dataclasses.replace(plan, samples=samples, uploads=uploads))
 
 
 def _with_placements(plan: Plan, change: Callable[[Any], Any]) -> Plan:

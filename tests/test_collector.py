@@ -1,0 +1,41 @@
+import gc
+
+import pytest
+
+from compiled_lora import SamplingParams, collector
+
+
+@pytest.mark.parametrize("paused", [collector.paused, collector.paused_for_start_up])
+def test_the_collector_is_left_as_it_was_found(paused):
+    with paused():
+        with paused():
+            pass
+        assert not gc.isenabled()
+    assert gc.isenabled()
+    with pytest.raises(KeyError), paused():
+        raise KeyError
+    assert gc.isenabled()
+    assert not gc.get_freeze_count()
+    gc.freeze()
+    try:
+        with paused():
+            pass
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
+
+
+def test_steady_steps_cause_hardly_a_collection(eager):
+    requests, steps = 256, 20
+    engine = eager(max_num_seqs=requests, max_num_batched_tokens=requests).llm_engine
+    params = SamplingParams(temperature=0, max_tokens=2 * steps, ignore_eos=True)
+    for index in range(requests):
+        engine.add_request(str(index), {"prompt_token_ids": [5]}, params)
+
+    def collections_after(steps):
+        for _ in range(steps):
+            engine._advance()
+        return sum(generation["collections"] for generation in gc.get_stats())
+
+    before = collections_after(3)
+    assert collections_after(steps) - before < steps / 5
