@@ -26,6 +26,17 @@ def random(*shape: int) -> Tensor:
     return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(std=0.02)
 
 
+def _owners(tokens: int, adapters: int) -> Tensor:
+    """Even shares for few tokens. Many are up to 256 requests, by Zipf's law, and two prompts."""
+    if tokens <= 128 or adapters < 32:
+        return torch.arange(tokens) * adapters // tokens
+    generator = torch.Generator().manual_seed(0)
+    weights = 1 / (1 + torch.randperm(adapters, generator=generator))
+    requests = torch.multinomial(weights, min(tokens, 256), True, generator=generator)
+    prompts = requests[torch.arange(tokens - len(requests)) % 2]
+    return torch.cat([requests, prompts]).sort().values
+
+
 class Problem:
     """Each call has weights of its own, so that nothing stays in the L2 cache."""
 
@@ -43,7 +54,7 @@ class Problem:
         absent = torch.full_like(starts, -1)
         table = torch.cat([absent if is_absent else starts, absent], 2).cuda()
         ends = torch.tensor([0, *itertools.accumulate(tiles)], dtype=torch.int32)
-        owner = torch.arange(tokens) * len(tiles) // tokens
+        owner = _owners(tokens, len(tiles))
         self._spans = torch.stack([ends[owner], ends[owner + 1]], 1).cuda()
         self._tiles, self._scales = list(table.unbind(1)), torch.ones(sum(tiles), device="cuda")
         self._pools = [random(sum(sizes) // TILE_RANK, TILE_RANK) for _ in range(CALLS)]

@@ -74,7 +74,6 @@ def linear_candidates(tokens: int) -> Iterator[LinearConfig]:
             yield fused(m, n, 64, stages)
         yield from (fused(128, 128, 64, 5, warps=8), fused(128, 256, 64, 3))
     if tokens >= 384:
-        yield fused(128, 256, 64, 4, 32)
         yield from (fused(128, 256, 64, 3, r, persistent=True) for r in (16, 32))
 
 
@@ -130,9 +129,8 @@ def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
     if tokens > 1024:
         return [ShrinkConfig(*shape, 4) for shape in [(64, 128, 6), (64, 128, 4), (16, 256, 4)]]
     lanes = 32 if tokens <= 32 else 16 if tokens <= 64 else 8 if tokens <= 256 else 4
-    shapes = [(512, 3, 0), (256, 4, 2048), (256, 4, 0), (512, 5, 0), (512, 3, 2048)]
-    shapes += [(256, 3, 1024), (512, 3, 4096)]
-    return [ShrinkConfig(16, k, stages, lanes, split) for k, stages, split in shapes]
+    shapes = [(512, 3), (256, 4), (512, 5)]
+    return [ShrinkConfig(16, *shape, each) for each in (lanes, 2 * lanes) for shape in shapes]
 
 
 def problems(op: Op, tier: int, width: int) -> list[Problem]:

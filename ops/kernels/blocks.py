@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+CHUNK = tl.constexpr(32)
+"""Tiles whose entries in the table are read at once: one for each thread of a warp."""
+
 
 @triton.jit
 def pick(index: tl.tensor, options: tl.tuple) -> tl.tensor:
@@ -51,6 +54,12 @@ def span_union(first: tl.tensor, last: tl.tensor, capacity: tl.tensor) -> tl.tup
 
 
 @triton.jit
+def _owns(first: tl.tensor, last: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Whether each row uses each tile."""
+    return (first[:, None] <= tile[None, :]) & (tile[None, :] < last[:, None])
+
+
+@triton.jit
 def zeros(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
     """An accumulator. Tensor cores want a tall first operand, so few rows are kept TRANSPOSED."""
     if TRANSPOSED:
@@ -81,40 +90,52 @@ def add_bias(
 
 
 @triton.jit
+def load_starts(
+    marks: tl.tensor,
+    table: tl.tensor,
+    chunk: tl.tensor,
+    end: tl.tensor,
+    table_stride: tl.tensor,
+    VECTORS: tl.constexpr,
+) -> tl.tuple:
+    """Where B starts, for a chunk of tiles. `marks` turns non-negative if any has a vector.
+
+    With the starts in registers, no load of the expand loop waits for another.
+    """
+    tile = chunk + tl.arange(0, CHUNK)
+    entry = table + tile * table_stride
+    starts = tl.load(entry + 1, tile < end, -1)
+    if VECTORS:
+        gains, biases = tl.load(entry + 2, tile < end, -1), tl.load(entry + 3, tile < end, -1)
+        marks = tl.maximum(marks, tl.maximum(gains, biases))
+    return starts, marks
+
+
+@triton.jit
 def expand_step(
     total: tl.tensor,
-    marks: tl.tensor,
+    starts: tl.tensor,
+    chunk: tl.tensor,
     step: tl.tensor,
     h_rows: tl.tensor,
-    table: tl.tensor,
     block: tl.tuple,
     shared: tl.tuple,
+    BLOCK_R: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    VECTORS: tl.constexpr,
-    SPARSE: tl.constexpr,
-) -> tl.tuple:
-    """Expand the tiles from `step` on into the accumulator, as one more step along K.
-
-    `marks` is as long as the step has ranks, and turns non-negative if any tile has a vector.
-    SPARSE says that the block's rows may use few of the tiles between their first and last.
-    """
-    first, last, end, n, present = block
-    b, _, table_stride, b_stride = shared
-    r = tl.arange(0, marks.shape[0])
+) -> tl.tensor:
+    """Expand the tiles from `step` on into the accumulator, as one more step along K."""
+    first, last, _, n, present = block
+    b, b_stride = shared[0], shared[3]
+    r = tl.arange(0, BLOCK_R)
     tile = step + r // 16
-    start = tl.load(table + tile * table_stride + 1, tile < end, -1)
-    if VECTORS:
-        marks = tl.maximum(marks, tl.load(table + tile * table_stride + 2 + r % 2, tile < end, -1))
-    owns = (first[:, None] <= tile[None, :]) & (tile[None, :] < last[:, None])
-    live = start >= 0
-    if SPARSE:
-        live &= tl.max(owns.to(tl.int32), 0) > 0
-    live = tl.max_constancy(live, 16)[None, :]
+    start = tl.gather(starts, (tile - chunk) % CHUNK, 0)  # the pipeline looks past the chunk
+    owns = _owns(first, last, tile)
+    live = tl.max_constancy(start >= 0, 16)[None, :]
     ranks = tl.max_contiguous(tl.multiple_of(start + r % 16, 16), 16)
     h_block = tl.load((h_rows - first * 16)[:, None] + (step * 16 + r)[None, :], live & owns, 0.0)
     b_rows = b + n[:, None].to(tl.int64) * b_stride
     b_block = tl.load(b_rows + ranks[None, :], live & present[:, None], 0.0)
-    return accumulate(total, h_block, b_block, TRANSPOSED), marks
+    return accumulate(total, h_block, b_block, TRANSPOSED)
 
 
 @triton.jit
@@ -155,22 +176,34 @@ def add_lora(
     table: tl.tensor,
     shared: tl.tuple,
     BLOCK_R: tl.constexpr,
+    EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     VECTORS: tl.constexpr,
     SPARSE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> tl.tensor:
-    """`n` is the block's rows of B, of which `present` exist."""
+    """`n` is the block's rows of B, of which `present` exist.
+
+    SPARSE says that the block's rows may use few of the tiles between their first and last.
+    """
     b, scales, capacity, table_stride, b_stride = shared
     begin, end = span_union(first, last, capacity)
     block, pool = (first, last, end, n, present), (b, scales, table_stride, b_stride)
-    marks = tl.full((BLOCK_R,), -1, tl.int64)
-    if DEPENDENT:
+    marks = tl.full((CHUNK,), -1, tl.int64)
+    for chunk in range(begin, end, CHUNK):
+        starts, marks = load_starts(marks, table, chunk, end, table_stride, VECTORS)
+        if SPARSE:
+            owns = _owns(first, last, chunk + tl.arange(0, CHUNK))
+            starts = tl.where(tl.max(owns.to(tl.int32), 0) > 0, starts, -1)
+        if DEPENDENT:
+            tl.extra.cuda.gdc_wait()
+        stop = tl.minimum(end, chunk + CHUNK)
+        for step in tl.range(chunk, stop, BLOCK_R // 16, num_stages=EXPAND_STAGES):
+            total = expand_step(
+                total, starts, chunk, step, h_rows, block, pool, BLOCK_R, TRANSPOSED
+            )
+    if DEPENDENT:  # a block without tiles must not write early either
         tl.extra.cuda.gdc_wait()
-    for step in range(begin, end, BLOCK_R // 16):
-        total, marks = expand_step(
-            total, marks, step, h_rows, table, block, pool, TRANSPOSED, VECTORS, SPARSE
-        )
     if VECTORS:
         total = apply_vectors(total, begin, tl.max(marks) >= 0, table, block, pool, TRANSPOSED)
     return total

@@ -42,6 +42,7 @@ def experts_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -82,7 +83,7 @@ def experts_kernel(
             total, h + (part * pairs + m).to(tl.int64) * width, first, last,
             expert * outputs + n, n < outputs,
             pick(part, tables), (b, scales, capacity, table_stride, b_stride),
-            BLOCK_R, TRANSPOSED, VECTORS, True, DEPENDENT,
+            BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, True, DEPENDENT,
         )  # fmt: skip
     result = (total.T if TRANSPOSED else total).to(y.dtype.element_ty)
     y_rows = y + (m.to(tl.int64) * SLICES + part)[:, None] * outputs

@@ -54,6 +54,7 @@ def linear_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -113,7 +114,7 @@ def linear_kernel(
             total = add_lora(
                 total, h + (part * tokens + m).to(tl.int64) * width, first, last, n, n < outputs,
                 pick(part, tables), (b, scales, capacity, table_stride, b_stride),
-                BLOCK_R, TRANSPOSED, VECTORS, False, DEPENDENT,
+                BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, False, DEPENDENT,
             )  # fmt: skip
         result = total.T if TRANSPOSED else total
         if DESCRIPTORS:

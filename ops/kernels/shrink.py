@@ -1,9 +1,8 @@
 """Shrink: h = scale * x A^T for each tile that a block of rows uses."""
 
 from collections.abc import Sequence
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,10 +13,10 @@ from .blocks import expert_rows, load_spans, pick, span_union
 from .tuning import ShrinkConfig
 
 _T = TypeVar("_T")
-_MAX_SPLITS: Final = 8
+_WARPS = 4
 
 
-@triton.jit(do_not_specialize=["rows", "capacity", "slices", "splits"])
+@triton.jit(do_not_specialize=["rows", "capacity", "slices"])
 def shrink_kernel(
     h: tl.tensor,
     x: tl.tensor,
@@ -33,22 +32,24 @@ def shrink_kernel(
     capacity: tl.tensor,
     table_stride: tl.tensor,
     slices: tl.tensor,
-    splits: tl.tensor,
     EXPERTS: tl.constexpr,
     ROWS_PER_X: tl.constexpr,
     ROWS_PER_SPAN: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SHARES: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program takes one slice, split of K and block of rows, and every LANES-th tile they use.
+    """A program takes one slice and block of rows, and every LANES-th tile that they use.
 
-    h is [splits, slices, rows, width].
+    With several SHARES, each warp takes its own part of every step along K.
     """
-    program, planes = tl.program_id(0), splits * slices
-    plane, lane, block = program % planes, program // planes % LANES, program // planes // LANES
-    r, k = tl.arange(0, 16), tl.arange(0, BLOCK_K)
+    program = tl.program_id(0)
+    part, lane, block = program % slices, program // slices % LANES, program // slices // LANES
+    r, k = tl.arange(0, 16), tl.arange(0, BLOCK_K // SHARES)
+    skipped = tl.arange(0, SHARES)[:, None, None] * (BLOCK_K // SHARES) if SHARES > 1 else 0
+    x_k, a_k = skipped + k[None, :], skipped + k[:, None]
     if DEPENDENT:
         # In this order: the linear behind us reads x without a wait of its own.
         tl.extra.cuda.gdc_wait()
@@ -61,11 +62,9 @@ def shrink_kernel(
         a += expert.to(tl.int64) * 16 * inputs
     first, last = load_spans(spans, m // ROWS_PER_SPAN, exists, capacity, width)
     begin, end = span_union(first, last, capacity)
-    table = pick(plane % slices, tables)
-    x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + k[None, :]
-    h_rows = h + (plane * rows + m[:, None]).to(tl.int64) * width + r[None, :]
-    each = tl.cdiv(inputs, BLOCK_K * splits) * BLOCK_K
-    skipped = plane // slices * each
+    table = pick(part, tables)
+    x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + x_k
+    h_rows = h + (part * rows + m[:, None]).to(tl.int64) * width + r[None, :]
 
     for tile in range(begin + lane, end, LANES):
         start = tl.multiple_of(tl.load(table + tile * table_stride), 16)
@@ -74,53 +73,17 @@ def shrink_kernel(
         if order is not None:
             needed &= tl.max(owns.to(tl.int32)) > 0
         if needed:
-            a_rows = a + start + r[None, :] * inputs + k[:, None]
-            total = tl.zeros((BLOCK_M, 16), tl.float32)
-            for done in range(skipped, tl.minimum(skipped + each, inputs), BLOCK_K):
-                inside = k < inputs - done
-                x_block = tl.load(x_rows + done, owns[:, None] & inside[None, :], 0.0)
-                a_block = tl.load(a_rows + done, inside[:, None], 0.0)
+            a_rows = a + start + r[None, :] * inputs + a_k
+            total = tl.zeros((SHARES, BLOCK_M, 16) if SHARES > 1 else (BLOCK_M, 16), tl.float32)
+            for done in range(0, inputs, BLOCK_K):
+                x_block = tl.load(x_rows + done, owns[:, None] & (x_k < inputs - done), 0.0)
+                a_block = tl.load(a_rows + done, a_k < inputs - done, 0.0)
                 total = tl.dot(x_block, a_block, total, input_precision="ieee")
+            if SHARES > 1:
+                total = tl.sum(total, 0)
             total *= tl.load(scales + tile)
             columns = (tile - first)[:, None] * 16
             tl.store(h_rows + columns, total.to(h.dtype.element_ty), owns[:, None])
-
-
-@triton.jit(do_not_specialize=["rows", "capacity", "slices", "splits"])
-def sum_splits_kernel(
-    h: tl.tensor,
-    partials: tl.tensor,
-    tables: tl.tuple,
-    spans: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    capacity: tl.tensor,
-    table_stride: tl.tensor,
-    slices: tl.tensor,
-    splits: tl.tensor,
-    LANES: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_S: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    """Adds up the splits in a fixed order, which atomics would not keep."""
-    program = tl.program_id(0)
-    part, lane, block = program % slices, program // slices % LANES, program // slices // LANES
-    m, s = block * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_S)[:, None, None]
-    if DEPENDENT:
-        # We start only once the shrink has waited for x, so the linear behind us may start too.
-        tl.extra.cuda.gdc_launch_dependents()
-    first, last = load_spans(spans, m, m < rows, capacity, width)
-    begin, end = span_union(first, last, capacity)
-    cells = ((part * rows + m).to(tl.int64) * width - first * 16)[:, None] + tl.arange(0, 16)
-    planes = partials + (s * slices * rows).to(tl.int64) * width
-    if DEPENDENT:
-        tl.extra.cuda.gdc_wait()
-    for tile in range(begin + lane, end, LANES):
-        live = tl.load(pick(part, tables) + tile * table_stride) >= 0
-        owns = ((first <= tile) & (tile < last) & live)[:, None]
-        parts = tl.load(planes + (cells + tile * 16)[None], owns[None] & (s < splits), 0.0)
-        tl.store(h + cells + tile * 16, tl.sum(parts, 0).to(h.dtype.element_ty), owns)
 
 
 def padded(items: Sequence[_T]) -> tuple[_T, ...]:
@@ -173,27 +136,18 @@ def shrink(
 ) -> None:
     """Fill the columns of `tiles.h` that each row uses. With `routes`, rows are routed pairs."""
     (slices, rows, width), inputs = tiles.h.shape, x.shape[1]
-    blocks, splits, partials = triton.cdiv(rows, config.block_m), 1, tiles.h
-    if routes:
-        blocks = routes.most_blocks(config.block_m)
-    elif 0 < config.split_k < inputs:
-        splits = min(triton.cdiv(inputs, config.split_k), _MAX_SPLITS)
-        partials = x.new_empty(splits, slices, rows, width, dtype=torch.float32)
-    tables, programs = padded(tiles.tables), blocks * config.lanes * slices
-    sizes = (width, len(tiles.scales), tiles.table_stride, slices, splits)
+    blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
+    # Few rows cannot be shared out, and one long chain of products would wait on tensor cores
+    # that the GEMM beside it keeps busy.
+    shares = _WARPS if config.block_m == 16 else 1
     gpus.launch(
-        shrink_kernel, (programs * splits,), gpu,
-        partials, x, tiles.a, tables, tiles.spans, tiles.scales, *(routes or (None, None)),
-        rows, inputs, *sizes,
+        shrink_kernel, (blocks * config.lanes * slices,), gpu,
+        tiles.h, x, tiles.a, padded(tiles.tables), tiles.spans, tiles.scales,
+        *(routes or (None, None)),
+        rows, inputs, width, len(tiles.scales), tiles.table_stride, slices,
         EXPERTS=routes.experts if routes else 0,
         ROWS_PER_X=rows // len(x) if routes else 1,
         ROWS_PER_SPAN=rows // len(tiles.spans) if routes else 1,
-        LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_K=config.block_k,
-        num_stages=config.stages,
+        LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_K=config.block_k, SHARES=shares,
+        num_stages=config.stages, num_warps=_WARPS,
     )  # fmt: skip
-    if splits > 1:
-        gpus.launch(
-            sum_splits_kernel, (programs,), gpu,
-            tiles.h, partials, tables, tiles.spans, rows, *sizes,
-            LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_S=_MAX_SPLITS, num_warps=2,
-        )  # fmt: skip

@@ -8,7 +8,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import gpu as gpus
-from .blocks import accumulate, add_bias, apply_vectors, expand_step, load_spans, span_union, zeros
+from .blocks import (
+    CHUNK,
+    accumulate,
+    add_bias,
+    apply_vectors,
+    expand_step,
+    load_spans,
+    load_starts,
+    span_union,
+    zeros,
+)
 from .shrink import Tiles, expand_arguments
 from .tuning import LinearConfig
 
@@ -39,6 +49,7 @@ def swiglu_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -70,17 +81,21 @@ def swiglu_kernel(
             begin, end = span_union(first, last, capacity)
             cells, pool = (first, last, end, n, n < outputs), (b, scales, table_stride, b_stride)
             h_gate, h_up = h + m.to(tl.int64) * width, h + (tokens + m).to(tl.int64) * width
-            marks = tl.full((BLOCK_R,), -1, tl.int64)
+            marks = tl.full((CHUNK,), -1, tl.int64)
+            # As in `add_lora`, but one loop for both, so that their loads are waited for together.
+            for chunk in range(begin, end, CHUNK):
+                gates, marks = load_starts(marks, tables[0], chunk, end, table_stride, VECTORS)
+                ups, marks = load_starts(marks, tables[1], chunk, end, table_stride, VECTORS)
+                if DEPENDENT:
+                    tl.extra.cuda.gdc_wait()
+                stop = tl.minimum(end, chunk + CHUNK)
+                for step in tl.range(chunk, stop, BLOCK_R // 16, num_stages=EXPAND_STAGES):
+                    gate = expand_step(
+                        gate, gates, chunk, step, h_gate, cells, pool, BLOCK_R, TRANSPOSED
+                    )
+                    up = expand_step(up, ups, chunk, step, h_up, cells, pool, BLOCK_R, TRANSPOSED)
             if DEPENDENT:
                 tl.extra.cuda.gdc_wait()
-            # One loop for both, so that their loads are waited for together.
-            for step in tl.range(begin, end, BLOCK_R // 16, num_stages=3):
-                gate, marks = expand_step(
-                    gate, marks, step, h_gate, tables[0], cells, pool, TRANSPOSED, VECTORS, False
-                )
-                up, marks = expand_step(
-                    up, marks, step, h_up, tables[1], cells, pool, TRANSPOSED, VECTORS, False
-                )
             if VECTORS:
                 is_marked = tl.max(marks) >= 0
                 gate = apply_vectors(gate, begin, is_marked, tables[0], cells, pool, TRANSPOSED)

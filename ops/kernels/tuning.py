@@ -27,8 +27,6 @@ class ShrinkConfig:
     stages: int = 3
     lanes: int = 16
     """Programs that share out the tiles of one block of rows."""
-    split_k: int = 0
-    """If not 0, a longer K is split between programs."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,9 @@ class LinearConfig:
     def constants(self) -> dict[str, int]:
         blocks = {"M": self.block_m, "N": self.block_n, "K": self.block_k, "R": self.block_r}
         sizes = {f"BLOCK_{name}": size for name, size in blocks.items()}
-        return sizes | {"num_stages": self.stages, "num_warps": self.warps}
+        # Expand takes over the shared memory of the main loop.
+        expand = min(self.stages * self.block_k // self.block_r, 4)
+        return sizes | {"EXPAND_STAGES": expand, "num_stages": self.stages, "num_warps": self.warps}
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,10 @@ class LinearCase:
         return F.silu(self.expected[0]) * self.expected[1]
 
 
+MANY_TILES = (470, 70, 40)
+"""Ranks whose tiles the kernels read in two chunks. The second adapter straddles them."""
+
+
 def linear_case(
     tokens, inputs=80, outputs=(72, 24, 40), ranks=(16, 5, 40), *,
     dtype=torch.float32, device="cpu", bias=True, ordered=True, vectors=True,

@@ -8,6 +8,7 @@ from compiled_lora.ops.experts import expert_linear, expert_routes
 from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, routing, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
 from tests.ops.cases import (
+    MANY_TILES,
     assert_close,
     attention_case,
     experts_case,
@@ -54,7 +55,7 @@ FUSED = [
     ("tokens", "dtype", "ordered"), [(1, torch.float32, True), (37, torch.float16, False)]
 )
 def test_fused_linear(monkeypatch, config, tokens, dtype, ordered):
-    row = Tuning(1, 1, config, config, ShrinkConfig(16, 16, lanes=2, split_k=32 * ordered))
+    row = Tuning(1, 1, config, config, ShrinkConfig(16 if ordered else 32, 64, lanes=2))
     monkeypatch.setattr(lora, "_rows", lambda *_: [row])
     case = linear_case(tokens, dtype=dtype, ordered=ordered)
     for y, expected in zip(lora.linear(*case.arguments[:3], case.lora), case.expected, strict=True):
@@ -75,10 +76,22 @@ def test_shrink_then_expand(dtype, tokens):
         assert_close(y, expected)
 
 
+def test_more_tiles_than_one_chunk(monkeypatch):
+    row = Tuning(1, 1, FUSED[2], FUSED[2], ShrinkConfig(16, 64, lanes=2))
+    monkeypatch.setattr(lora, "_rows", lambda *_: [row])
+    monkeypatch.setattr(tuning, "table", lambda *_: [row])
+    case = linear_case(9, outputs=(24, 24), ranks=MANY_TILES)
+    for y, expected in zip(lora.linear(*case.arguments[:3], case.lora), case.expected, strict=True):
+        assert_close(y, expected)
+    assert_close(lora.swiglu(*case.arguments[:3], case.lora), case.swiglu)
+    case = experts_case(5, experts=3, ranks=MANY_TILES)
+    assert_close(experts.expert_linear(*case.for_kernels()), case.expected)
+
+
 @pytest.mark.parametrize("config", [*FUSED[2:], LinearConfig()])
 def test_swiglu(monkeypatch, config):
     rows = {"swiglu": config, "linear": FUSED[0]}
-    shrink = ShrinkConfig(16, 32, lanes=2)
+    shrink = ShrinkConfig(16, 64, lanes=2)
     monkeypatch.setattr(
         lora, "_rows", lambda _, op, *__: [Tuning(1, 1, rows[op], rows[op], shrink)]
     )
@@ -89,7 +102,7 @@ def test_swiglu(monkeypatch, config):
 @pytest.mark.parametrize("config", FUSED)
 @pytest.mark.parametrize(("tokens", "shares_rows"), [(1, True), (45, True), (20, False)])
 def test_experts(monkeypatch, config, tokens, shares_rows):
-    row = Tuning(1, 1, config, config, ShrinkConfig(16, 32, lanes=2))
+    row = Tuning(1, 1, config, config, ShrinkConfig(16, 64, lanes=2))
     monkeypatch.setattr(tuning, "table", lambda *_: [row])
     case = experts_case(tokens, shares_rows=shares_rows)
     assert_close(experts.expert_linear(*case.for_kernels()), case.expected)

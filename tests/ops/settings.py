@@ -9,6 +9,7 @@ from compiled_lora.ops.kernels import attention, experts, lora, norm, routing, t
 from compiled_lora.ops.kernels.linear import launch_linear
 from compiled_lora.ops.kernels.shrink import shrink
 from tests.ops.cases import (
+    MANY_TILES,
     attention_case,
     experts_case,
     linear_case,
@@ -16,8 +17,6 @@ from tests.ops.cases import (
     rotary_kernel,
     rotary_results,
 )
-
-SPLIT = tuning.ShrinkConfig(split_k=256)
 
 
 def distinct(card, dtype, op):
@@ -36,7 +35,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     # A build for plain linears differs by one branch, so only a real card makes those too.
     variants = (True, False) if device == "cuda" else (True,)
 
-    case = linear_case(tokens, 4112, (400, 400, 208), ordered=False, **options)
+    case = linear_case(tokens, 4112, (400, 400, 208), MANY_TILES, ordered=False, **options)
     x, weights, biases = case.arguments[:3]
     plain = [
         F.linear(x.double(), w.double(), b.double()) for w, b in zip(weights, biases, strict=True)
@@ -69,10 +68,9 @@ def launch_each_setting(card, dtype, device, tokens=37):
     with mock.patch.object(lora, "_choose", return_value=row):
         own = bare.lora._replace(tiles=[bare.tiles[0][:, :2]])
         results += zip(lora.linear(*bare.arguments[:3], own), bare.expected, strict=True)
-    shrink(card, SPLIT, x, lora.with_buffer(case.lora, x.new_empty(3, tokens, case.lora.width)))
     lora.activate_in_place(card, plain[0].to(dtype), plain[1].to(dtype))
 
-    case = experts_case(tokens, inputs=272, outputs=(144, 144), **options)
+    case = experts_case(tokens, inputs=272, outputs=(144, 144), ranks=MANY_TILES, **options)
     for row in distinct(card, dtype, "experts"):
         with mock.patch.object(tuning, "table", return_value=[row]):
             results.append((experts.expert_linear(*case.for_kernels()), case.expected))

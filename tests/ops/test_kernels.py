@@ -18,6 +18,6 @@ def test_kernels_build_for(target):
     architecture, *kernels = run_python("-m", "tests.ops.cross_compile", target).split()
     assert architecture == target
     everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink"]
-    everywhere += ["norm", "rotary", "sum_splits", "top_k"]
+    everywhere += ["norm", "rotary", "top_k"]
     assert set(kernels) >= {f"{name}_kernel" for name in everywhere}
     assert ({"gate_kernel", "swiglu_kernel"} <= {*kernels}) == (target == "sm_90")
