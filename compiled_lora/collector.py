@@ -12,8 +12,8 @@ def paused() -> Iterator[bool]:
     A step makes thousands of objects and frees as many. Collections in the middle of steps would
     count them as growth, until a full one left the GPU idle for half a second.
     """
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():  # if not, another thread may be about to turn it back on
+        gc.disable()
     try:
         yield was_on
     finally:

@@ -25,6 +25,18 @@ def test_the_collector_is_left_as_it_was_found(paused):
         gc.unfreeze()
 
 
+def test_a_pause_that_ends_as_another_begins_leaves_the_collector_on(monkeypatch):
+    def as_another_thread_ends_its_pause():
+        gc.enable()
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", as_another_thread_ends_its_pause)
+        with collector.paused():
+            pass
+    assert gc.isenabled()
+
+
 def test_steady_steps_cause_hardly_a_collection(eager):
     requests, steps = 256, 20
     engine = eager(max_num_seqs=requests, max_num_batched_tokens=requests).llm_engine
