@@ -51,7 +51,7 @@ def test_every_command_in_the_docs_parses():
     lines = [line for _, code in examples("sh") for line in code.replace("\\\n", "").splitlines()]
     found = [re.search(r"(?:^compiled-lora|-m compiled_lora) (.*)", line) for line in lines]
     commands = [shlex.split(match[1], comments=True) for match in found if match]
-    assert len([cli._parser().parse_args(command) for command in commands]) >= 10
+    assert len([cli.build_parser().parse_args(command) for command in commands]) >= 10
 
 
 def test_every_link_leads_somewhere():

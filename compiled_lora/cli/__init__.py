@@ -13,7 +13,7 @@ from . import bench, cache, dump, generate, serve, verify, warmup
 _COMMANDS = (generate, serve, bench, verify, warmup, cache, dump)
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="compiled-lora", description="Serve many LoRA adapters on one language model."
     )
@@ -39,7 +39,7 @@ def _logging_progress() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     try:
         with _logging_progress():
             options.run(options)
