@@ -4,11 +4,13 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import json
+import os
 import platform
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import torch
 
@@ -18,24 +20,86 @@ from ..model import load
 from ..model.lineup import load_lineup
 
 _PACKAGE = Path(__file__).parents[1]
-# Fine-tuning changes these, and a forward pass does not read them.
-_INCIDENTAL = {
-    "architectures",
-    "auto_map",
-    "dtype",
-    "torch_dtype",
-    "initializer_range",
-    "use_cache",
+
+SOURCES: Final = {
+    "ops source": ("ops",),
+    "passes source": ("passes",),
+    "engine source": (
+        "compiler",
+        "model",
+        "split.py",
+        "targets.py",
+        "adapters/packing.py",
+        "adapters/pool.py",
+        "runtime/cache_key.py",
+        "runtime/compilation.py",
+        "runtime/runner.py",
+        "runtime/staging.py",
+        "runtime/warmup.py",
+    ),
 }
-_INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "transformers.js_config"}
-_INCIDENTAL_ENDINGS = ("_version", "_path", "_name")
+"""Our files that are traced, that shape a traced input, or that choose the kernels to build."""
+
+SETTINGS_IN_KEY: Final = frozenset(
+    {
+        "enable_lora",
+        "disabled_passes",
+        "tensor_parallel_size",
+        # These count by what they resolve to, and not as they are spelt.
+        "model",
+        "revision",
+        "trust_remote_code",
+        "device",
+        "dtype",
+        "speculative_config",
+    }
+)
+SETTINGS_NOT_IN_KEY: Final = frozenset(
+    {
+        # Values and text, which compiled code takes as inputs or never sees.
+        "tokenizer",
+        "skip_tokenizer_init",
+        "load_format",
+        "seed",
+        # What is done with compiled code.
+        "compile",
+        "cuda_graphs",
+        "cache_dir",
+        "debug_dump_dir",
+        "enable_prefix_caching",
+        "distributed_timeout_seconds",
+        # Sizes, which are dynamic in it.
+        "max_model_len",
+        "max_num_seqs",
+        "max_num_batched_tokens",
+        "gpu_memory_utilization",
+        "kv_cache_memory_bytes",
+        "max_loras",
+        "max_lora_rank",
+        "max_cpu_loras",
+        "lora_host_memory_bytes",
+        "lora_disk_bytes",
+    }
+)
+"""Every setting is in one of the two sets. A test holds each to its claim."""
+
+# Fields of a model's config that fine-tuning changes, and that a forward pass does not read.
+_INCIDENTAL_FIELD = re.compile(
+    r"architectures|auto_map|(torch_)?dtype|initializer_range|use_cache|(bos|eos|pad)_token_id"
+    r"|transformers\.js_config|(transformers|unsloth)_version|model_name|.*_path"
+)
+# Variables that steer torch's and Triton's compilers, less those about where and how fast.
+_COMPILER_VARIABLE = re.compile(
+    r"(TORCHINDUCTOR|TORCHDYNAMO|TRITON)_(?!.*(CACHE|DIR|HOME|PATH|THREADS|WORKER|STORE)).*"
+)
 
 
 def ingredients(
     config: EngineConfig, model: Any, device: torch.device, taps: Sequence[int]
 ) -> Ingredients:
     """`model` may be on the meta device."""
-    shapes = [(name, tuple(p.shape), p.dtype) for name, p in model.named_parameters()]
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    shapes = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
     return {
         **_flatten("config", model.config.to_dict()),
         "model source": _digest(path.read_bytes() for path in _model_files(model)),
@@ -50,9 +114,8 @@ def ingredients(
         "torch": f"{torch.__version__} {torch.version.git_version[:10]}",
         "transformers": importlib.metadata.version("transformers"),
         "triton": _triton_version() if device.type == "cuda" else "unused",
-        "ops source": _source_digest("ops"),
-        "passes source": _source_digest("passes"),
-        "engine source": _source_digest("compiler", "model", "runtime"),
+        **_compiler_settings(),
+        **{name: _source_digest(paths) for name, paths in SOURCES.items()},
     }
 
 
@@ -68,7 +131,7 @@ def ingredients_without_weights(config: EngineConfig) -> list[Ingredients]:
 def _flatten(prefix: str, fields: dict[Any, Any]) -> dict[str, str]:
     flat: dict[str, str] = {}
     for name, value in fields.items():
-        if name in _INCIDENTAL or str(name).endswith(_INCIDENTAL_ENDINGS):
+        if _INCIDENTAL_FIELD.fullmatch(str(name)):
             continue
         if isinstance(value, dict):
             flat |= _flatten(f"{prefix}.{name}", value)
@@ -89,9 +152,27 @@ def _model_files(model: Any) -> list[Path]:
     return sorted(files, key=lambda path: (path.name, path.stat().st_size))
 
 
-def _source_digest(*packages: str) -> str:
-    files = (path for name in packages for path in sorted((_PACKAGE / name).rglob("*")))
-    return _digest(path.read_bytes() for path in files if path.suffix in (".py", ".json"))
+def _compiler_settings() -> dict[str, str]:
+    """What the program around us has told torch and Triton, which their compilers obey."""
+    return {
+        "float32 matmul precision": torch.backends.cuda.matmul.fp32_precision,
+        "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
+        **{name: value for name, value in os.environ.items() if _COMPILER_VARIABLE.fullmatch(name)},
+    }
+
+
+def source_files(path: str) -> list[Path]:
+    """The files that an entry of SOURCES stands for."""
+    root = _PACKAGE / path
+    found = (file for file in (root, *root.rglob("*")) if file.suffix in (".py", ".json"))
+    if not (files := sorted(filter(Path.is_file, found))):
+        raise FileNotFoundError(f"{root} is missing, and the compile cache's key needs its source")
+    return files
+
+
+def _source_digest(paths: Iterable[str]) -> str:
+    files = (file for path in paths for file in source_files(path))
+    return _digest(bytes(file.relative_to(_PACKAGE)) + file.read_bytes() for file in files)
 
 
 def _digest(parts: Iterable[bytes]) -> str:

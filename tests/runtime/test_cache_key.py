@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.metadata
 import json
 import shutil
@@ -83,6 +84,9 @@ def test_the_modelling_source_changes_it(llama, monkeypatch, tmp_path):
         ("ops/kernels/tables/sm_90/linear.json", "ops source"),
         ("passes/fuse_expand.py", "passes source"),
         ("model/decoder.py", "engine source"),
+        ("adapters/pool.py", "engine source"),
+        ("runtime/staging.py", "engine source"),
+        ("runtime/advice.py", None),
     ],
 )
 def test_our_own_source_changes_it(llama, monkeypatch, tmp_path, file, name):
@@ -90,4 +94,42 @@ def test_our_own_source_changes_it(llama, monkeypatch, tmp_path, file, name):
     monkeypatch.setattr(cache_key, "_PACKAGE", copy)
     assert ingredients(llama.model) == before
     (copy / file).write_text((copy / file).read_text() + "\n")
-    assert changed(before, ingredients(llama.model)) == {name}
+    assert changed(before, ingredients(llama.model)) == {name} - {None}
+
+
+@pytest.mark.parametrize("path", ["compiler", "runtime/staging.py"])
+def test_a_missing_source_is_an_error(llama, monkeypatch, tmp_path, path):
+    copy = shutil.copytree(cache_key._PACKAGE, tmp_path / "copy")
+    monkeypatch.setattr(cache_key, "_PACKAGE", copy)
+    (copy / path).rename(tmp_path / "moved")
+    with pytest.raises(FileNotFoundError, match=f"{path} is missing"):
+        ingredients(llama.model)
+
+
+def test_every_setting_is_classed_as_in_or_out():
+    classed = [*cache_key.SETTINGS_IN_KEY, *cache_key.SETTINGS_NOT_IN_KEY]
+    assert sorted(classed) == sorted(field.name for field in dataclasses.fields(EngineConfig))
+
+
+def test_no_setting_that_is_classed_as_out_changes_it(llama):
+    config = EngineConfig(model=str(llama.model), device="cpu")
+    expected = ingredients(llama.model)
+    for name in cache_key.SETTINGS_NOT_IN_KEY:
+        default, kind = getattr(config, name), config.__annotations__[name]
+        other = not default if kind is bool else "dummy" if issubclass(str, kind) else 1
+        assert other != default
+        assert ingredients(llama.model, **{name: other}) == expected, name
+
+
+def test_what_the_program_tells_the_compilers_changes_it(llama, monkeypatch):
+    before = ingredients(llama.model)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/elsewhere")
+    monkeypatch.setenv("TORCHINDUCTOR_MAX_AUTOTUNE", "1")
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    expected = {"TORCHINDUCTOR_MAX_AUTOTUNE", "float32 matmul precision"}
+    assert changed(before, ingredients(llama.model)) == expected
+
+
+def test_a_config_field_is_not_left_out_for_its_ending(llama, tmp_path):
+    other = edited_copy(llama.model, tmp_path / "other", activation_name="x", unsloth_version="1")
+    assert changed(ingredients(llama.model), ingredients(other)) == {"config.activation_name"}
