@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .ops.layout import share_start
+from .ops.layout import shard_start
 
 
 class Split(NamedTuple):
@@ -18,7 +18,7 @@ class Split(NamedTuple):
     """Neighbouring ranks that have the same share, as they do when KV heads are few."""
 
     def share(self, rank: int) -> slice:
-        start = share_start(rank // self.copies, self.size, self.length)
+        start = shard_start(rank // self.copies, self.size, self.length)
         return slice(start, start + self.size)
 
     def cut(self, whole: Tensor, rank: int) -> Tensor:

@@ -40,7 +40,7 @@ def paged_attention(
         pages: int32, the page lists of all requests, end to end.
         decodes: int32 [n, 4], spans of one token: (first row, tokens, first position,
             first_page). A span of no tokens is padding.
-        prefills: the same, for spans of at most SPAN_TOKENS tokens.
+        prefills: the same, for spans of at most SEGMENT_TOKENS tokens.
         window: how many tokens a row sees, its own included; 0 for all.
         softcap: if not 0, each scaled score s becomes softcap * tanh(s / softcap).
         sinks: [heads], one more score in each softmax, whose value is zero.

@@ -8,22 +8,22 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .layout import share_start
+from .layout import shard_start
 
 
-class Peers(Protocol):
+class Communicator(Protocol):
     rank: int
 
-    def add_up(self, tensor: Tensor) -> None: ...
+    def all_reduce(self, tensor: Tensor) -> None: ...
 
-    def gather(self, shares: Tensor, own: Tensor) -> None: ...
+    def all_gather(self, shares: Tensor, own: Tensor) -> None: ...
 
 
-_peers: ContextVar[Peers | None] = ContextVar("peers", default=None)
+_peers: ContextVar[Communicator | None] = ContextVar("peers", default=None)
 
 
 @contextlib.contextmanager
-def among(peers: Peers | None) -> Iterator[None]:
+def communicating(peers: Communicator | None) -> Iterator[None]:
     """Outside this, a rank is alone and only shapes are right: enough to trace and to warm up."""
     token = _peers.set(peers)
     try:
@@ -32,43 +32,43 @@ def among(peers: Peers | None) -> Iterator[None]:
         _peers.reset(token)
 
 
-@torch.library.custom_op("compiled_lora::sum_shares", mutates_args=())
-def sum_shares(x: Tensor) -> Tensor:
+@torch.library.custom_op("compiled_lora::all_reduce", mutates_args=())
+def all_reduce(x: Tensor) -> Tensor:
     """The sum of every rank's x."""
     total = x.clone(memory_format=torch.contiguous_format)
     if peers := _peers.get():
-        peers.add_up(total)
+        peers.all_reduce(total)
     return total
 
 
-@torch.library.custom_op("compiled_lora::join_shares", mutates_args=())
-def join_shares(x: Tensor, ranks: int, length: int) -> Tensor:
+@torch.library.custom_op("compiled_lora::all_gather", mutates_args=())
+def all_gather(x: Tensor, ranks: int, length: int) -> Tensor:
     """The `length` columns of which each rank's x is a share. The last shares may overlap."""
     shares, size = x.expand(ranks, *x.shape), x.shape[-1]
     if peers := _peers.get():
         shares = x.new_empty(shares.shape)
-        peers.gather(shares, x.contiguous())
-    repeated = (rank * size - share_start(rank, size, length) for rank in range(ranks))
+        peers.all_gather(shares, x.contiguous())
+    repeated = (rank * size - shard_start(rank, size, length) for rank in range(ranks))
     return torch.cat([share[..., skip:] for share, skip in zip(shares, repeated, strict=True)], -1)
 
 
-@torch.library.custom_op("compiled_lora::take_share", mutates_args=())
-def take_share(x: Tensor, size: int) -> Tensor:
+@torch.library.custom_op("compiled_lora::take_shard", mutates_args=())
+def take_shard(x: Tensor, size: int) -> Tensor:
     """This rank's columns."""
     rank = peers.rank if (peers := _peers.get()) else 0
     return x.narrow(-1, rank * size, size).clone(memory_format=torch.contiguous_format)
 
 
-@sum_shares.register_fake
+@all_reduce.register_fake
 def _(x: Tensor) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@join_shares.register_fake
+@all_gather.register_fake
 def _(x: Tensor, ranks: int, length: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], length)
 
 
-@take_share.register_fake
+@take_shard.register_fake
 def _(x: Tensor, size: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], size)

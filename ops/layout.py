@@ -1,6 +1,7 @@
 """Sizes and groups of arguments that the ops and their callers must agree on."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -12,21 +13,43 @@ TILE_RANK: Final = 16
 MAX_RANK: Final = 2048
 """Most ranks that one row can use, summed over its adapters. Bounds the shrink's output."""
 
+MAX_STEP_TILES: Final = 2048
+"""Most rank tiles in one step: 256 requests, each with its own adapter of rank 128."""
+
 MAX_SLICES: Final = 3
 """Most weights in one fused linear."""
 
 PAGE_SIZE: Final = 64
 """Tokens in a page of the KV cache."""
 
-SPAN_TOKENS: Final = 128
-"""Most query tokens in one prefill span of `paged_attention`."""
+SEGMENT_TOKENS: Final = 128
+"""Most query tokens in one prefill segment of `paged_attention`."""
+
+
+class TileColumn(IntEnum):
+    """The columns of a tile table. Each says where one part of a tile starts, or is -1."""
+
+    A = 0
+    B = 1
+    GAIN = 2
+    BIAS = 3
+
+
+class Segment(NamedTuple):
+    """Consecutive rows of one sequence: a row of `paged_attention`'s `decodes` or `prefills`."""
+
+    first_row: int
+    num_rows: int
+    first_position: int
+    first_page: int
+    """Where the sequence's page numbers start in `pages`."""
 
 
 def tile_count(rank: int) -> int:
     return -(-rank // TILE_RANK)
 
 
-def share_start(rank: int, size: int, length: int) -> int:
+def shard_start(rank: int, size: int, length: int) -> int:
     """Shares have one size, so the last reach back if that does not divide the length."""
     return min(rank * size, length - size)
 

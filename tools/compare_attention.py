@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
 from compiled_lora.ops.attention import paged_attention
-from compiled_lora.ops.layout import PAGE_SIZE, SPAN_TOKENS
+from compiled_lora.ops.layout import PAGE_SIZE, SEGMENT_TOKENS
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 # Requests, their tokens of context, and how many of those are new.
@@ -31,9 +31,14 @@ def kernels(requests: int, context: int, new: int) -> Iterator[tuple[str, Callab
     k, v = torch.randn(2, requests, context, KV_HEADS, DIM, **options)
     each, out = context // PAGE_SIZE, torch.empty_like(q)
     spans = [
-        (request * new + done, min(new - done, SPAN_TOKENS), context - new + done, request * each)
+        (
+            request * new + done,
+            min(new - done, SEGMENT_TOKENS),
+            context - new + done,
+            request * each,
+        )
         for request in range(requests)
-        for done in range(0, new, SPAN_TOKENS)
+        for done in range(0, new, SEGMENT_TOKENS)
     ]
     table = torch.tensor(spans, dtype=torch.int32, device="cuda")
     pages = torch.arange(requests * each, dtype=torch.int32, device="cuda")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from ..ops.collectives import sum_shares
+from ..ops.collectives import all_reduce
 from ..ops.experts import expert_routes
 from .attention import IMPLEMENTATION
 
@@ -37,7 +37,7 @@ def _forward(
     inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
     outputs: Tensor = linear(inner, second).unflatten(0, top_k_index.shape)
     total = (outputs.float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
-    return sum_shares(total) if hasattr(module, "sums") else total
+    return all_reduce(total) if hasattr(module, "sums") else total
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)

@@ -123,6 +123,6 @@ class SwapHead(TorchFunctionMode):
     ) -> Any:
         if func is F.linear and args[1] is self._old:
             return func(args[0], *self._new)
-        if func is torch.ops.compiled_lora.join_shares.default:
+        if func is torch.ops.compiled_lora.all_gather.default:
             return args[0]
         return func(*args, **(kwargs or {}))

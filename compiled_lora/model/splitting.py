@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ..ops.collectives import sum_shares, take_share
+from ..ops.collectives import all_reduce, take_shard
 from ..split import Addend, Split
 from .experts import is_experts, weight_names
 
@@ -113,7 +113,7 @@ def _evenly(dim: int, length: int, ranks: int, what: str) -> Split:
 
 
 def _forward_share(module: Any, x: Tensor) -> Tensor:
-    y: Tensor = type(module).forward(module, take_share(x, module.takes) if module.takes else x)
+    y: Tensor = type(module).forward(module, take_shard(x, module.takes) if module.takes else x)
     if module.joins:
-        y = torch.ops.compiled_lora.join_shares.default(y, *module.joins)
-    return sum_shares(y) if module.sums else y
+        y = torch.ops.compiled_lora.all_gather.default(y, *module.joins)
+    return all_reduce(y) if module.sums else y

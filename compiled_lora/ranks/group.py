@@ -44,7 +44,7 @@ class Followers(Protocol):
 
 
 class Group:
-    """An `ops.collectives.Peers`. It leaves torch's default process group to the program."""
+    """An `ops.collectives.Communicator`. It leaves torch's default process group to the program."""
 
     def __init__(
         self, store: Any, place: Place, timeout: float, followers: Followers | None = None
@@ -94,19 +94,19 @@ class Group:
                 self._device = self._nccl(limit)
             # NCCL connects and allocates on first use, which must come before any capture.
             probe = torch.zeros(1, device=device)
-            self.add_up(probe)
-            self.gather(probe.new_empty(self.size, 1), probe)
-            self.spread(probe)
+            self.all_reduce(probe)
+            self.all_gather(probe.new_empty(self.size, 1), probe)
+            self.broadcast(probe)
             probe.item()
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         _finish(self._device.allreduce([tensor], _in_stream(dist.AllreduceOptions)))
 
-    def gather(self, shares: Tensor, own: Tensor) -> None:
+    def all_gather(self, shares: Tensor, own: Tensor) -> None:
         options = _in_stream(dist.distributed_c10d.AllgatherOptions)
         _finish(self._device.allgather([list(shares)], [own], options))
 
-    def spread(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         """Give every rank the values of rank 0."""
         _finish(self._device.broadcast([tensor], _in_stream(dist.BroadcastOptions)))
 

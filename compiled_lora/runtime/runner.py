@@ -13,7 +13,7 @@ from ..compiler.program import Attend, Program
 from ..decoding.logprobs import PendingLogprobs, start_logprobs
 from ..decoding.sample import sample
 from ..model.decoder import Decoder
-from ..ops.collectives import among
+from ..ops.collectives import communicating
 from ..ranks.group import Group
 from ..step import Edit, Limits, Plan, Result, Score
 from ..transfer import to_device, to_host
@@ -94,7 +94,7 @@ class Runner:
                 hidden = output[:, : self.decoder.width].contiguous()
                 return [output, self._head(hidden=hidden, spans=spans, scales=inputs["scales"])]
 
-            with among(self._group):
+            with communicating(self._group):
                 self._graphs[key] = recorder.capture(step, inputs)
         self.limits = dataclasses.replace(self.limits, padded_sizes=self._table.mixed_sizes)
         return sum(len(captured.graphs) for captured in self._graphs.values())
@@ -143,7 +143,7 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
-        with among(self._group):
+        with communicating(self._group):
             return self._launch(plan)
 
     def _launch(self, plan: Plan) -> Launched:
@@ -164,7 +164,7 @@ class Runner:
     def _sample(self, plan: Plan, logits: Tensor) -> tuple[Tensor, PendingLogprobs | None]:
         tokens = sample(logits, plan.samples, self.sampled)
         if self._group:
-            self._group.spread(tokens)
+            self._group.broadcast(tokens)
         self.sampled[: len(tokens)] = tokens
         tops = [s.params.logprobs for s in plan.samples if s.params.logprobs is not None]
         return to_host(tokens), start_logprobs(logits, tokens, max(tops)) if tops else None

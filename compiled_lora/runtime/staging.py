@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.layout import PAGE_SIZE, SPAN_TOKENS
+from ..ops.layout import PAGE_SIZE, SEGMENT_TOKENS
 from ..step import Limits, Plan
 
 _REMEMBERED_SHAPES = 256
@@ -54,7 +54,7 @@ class Staging:
             "scales": shape.tiles,
             "sample_rows": samples,
             "decodes": 4 * min(tokens, samples * self._short),
-            "prefills": 4 * (samples + tokens // SPAN_TOKENS),
+            "prefills": 4 * (samples + tokens // SEGMENT_TOKENS),
             "pages": self._most_pages,  # last, since only the part in use is copied
         }
         # Each starts on 16 bytes, as the compiled kernels expect.
@@ -114,8 +114,8 @@ def _columns(plan: Plan, short: int) -> dict[str, Any]:
             for done in range(count):
                 decodes.fromlist([row + done, 1, position + done, first_page])
         else:
-            for done in range(0, count, SPAN_TOKENS):
-                length = min(count - done, SPAN_TOKENS)
+            for done in range(0, count, SEGMENT_TOKENS):
+                length = min(count - done, SEGMENT_TOKENS)
                 prefills.fromlist([row + done, length, position + done, first_page])
         token_ids.extend(tokens)
         page_ids.extend(pages)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import PAGE_SIZE, SPAN_TOKENS, Softmax
+from ..layout import PAGE_SIZE, SEGMENT_TOKENS, Softmax
 from . import gpu as gpus
 
 _MAX_SPLITS = 32
@@ -230,7 +230,7 @@ def attend(
         # products. Without tensor cores, float32 needs more registers.
         blocks = _fit(gpu, row_bytes, 64 if q.element_size() == 2 else 32)
         gpus.launch(
-            attention_kernel, (len(prefills) * heads, SPAN_TOKENS // blocks["BLOCK_M"]), gpu,
+            attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
             out, None, q, keys, values, pages, prefills, softmax.sinks, scale, 0,
             DECODE=False, **constants, **blocks,
         )  # fmt: skip

@@ -10,7 +10,7 @@ from compiled_lora.ops.attention import paged_attention
 from compiled_lora.ops.experts import expert_routes
 from compiled_lora.ops.layout import (
     PAGE_SIZE,
-    SPAN_TOKENS,
+    SEGMENT_TOKENS,
     TILE_RANK,
     LoRA,
     Routes,
@@ -254,8 +254,8 @@ def attention_case(
         if sinks is not None:
             scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, new, 1)], -1)
         expected.append(torch.einsum("htn,nhd->thd", scores.softmax(-1)[..., : len(v)], v))
-        for done in range(0, new, SPAN_TOKENS):
-            span = [row + done, min(new - done, SPAN_TOKENS), cached + done, first_page]
+        for done in range(0, new, SEGMENT_TOKENS):
+            span = [row + done, min(new - done, SEGMENT_TOKENS), cached + done, first_page]
             (decodes if new == 1 else prefills).append(span)
         row, first_page = row + new, first_page + count
     spans = [torch.tensor(s, dtype=torch.int32).view(-1, 4).to(device) for s in (decodes, prefills)]

@@ -59,16 +59,16 @@ def test_nccl_as_a_group_of_one_with_collectives_in_graphs(tiny, family):
     lookup = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
     lookup |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
     settings |= {"max_num_seqs": 16, "speculative_config": lookup, "gpu_memory_utilization": 0.02}
-    add_up, captured = Group.add_up, []
+    all_reduce, captured = Group.all_reduce, []
 
     def noting(group, tensor):
         captured.append(torch.cuda.is_current_stream_capturing())
-        add_up(group, tensor)
+        all_reduce(group, tensor)
 
     setup.engine()
     with (
         mock.patch.object(EngineConfig, "is_parallel", True),
-        mock.patch.object(Group, "add_up", noting),
+        mock.patch.object(Group, "all_reduce", noting),
         LLM(setup.model, **settings) as llm,
     ):
         assert llm.llm_engine._executor._group._device.name() == "nccl"

@@ -104,18 +104,38 @@ COMMANDS = {
     "cache verify": "--cache-dir d",
     "cache prune": "--cache-dir d; --unused-days 1.5; --all",
 }
-PASS_NAMES = (
-    "fuse_expand gate_gemm router_top_k merge_linears fuse_swiglu fuse_rotary fuse_norm"
-).split()
-METRICS = """
-    num_requests_running num_requests_waiting request_success_total num_preemptions_total
-    prompt_tokens_total generation_tokens_total time_to_first_token_seconds_bucket
-    inter_token_latency_seconds_bucket e2e_request_latency_seconds_bucket kv_cache_usage_perc
-    prefix_cache_queries_total prefix_cache_hits_total lora_adapters lora_loads_total
-    lora_evictions_total lora_waits_total lora_pool_usage_perc lora_host_bytes
-    spec_decode_num_drafts_total spec_decode_num_draft_tokens_total
-    spec_decode_num_accepted_tokens_total
-""".split()
+PASS_NAMES = [
+    "fuse_expand",
+    "gate_gemm",
+    "router_top_k",
+    "merge_linears",
+    "fuse_swiglu",
+    "fuse_rotary",
+    "fuse_norm",
+]
+METRICS = [
+    "num_requests_running",
+    "num_requests_waiting",
+    "request_success_total",
+    "num_preemptions_total",
+    "prompt_tokens_total",
+    "generation_tokens_total",
+    "time_to_first_token_seconds_bucket",
+    "inter_token_latency_seconds_bucket",
+    "e2e_request_latency_seconds_bucket",
+    "kv_cache_usage_perc",
+    "prefix_cache_queries_total",
+    "prefix_cache_hits_total",
+    "lora_adapters",
+    "lora_loads_total",
+    "lora_evictions_total",
+    "lora_waits_total",
+    "lora_pool_usage_perc",
+    "lora_host_bytes",
+    "spec_decode_num_drafts_total",
+    "spec_decode_num_draft_tokens_total",
+    "spec_decode_num_accepted_tokens_total",
+]
 SHARED_FIELDS = {
     "model": "base",
     "n": 2,
