@@ -1,6 +1,8 @@
 """Causal attention over a paged KV cache."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import PAGE_SIZE, Softmax
+from .layout import PAGE_SIZE, Segment, Softmax
 
 _GATHER_TOKENS = 1 << 14
 """The PyTorch path gathers about this many cached tokens at a time, which bounds its memory."""
@@ -30,7 +32,7 @@ def paged_attention(
 ) -> None:
     """out[m] = softmax(scale * q[m] K^T) V over the tokens of row m's request, up to its own.
 
-    Writes the rows of `out` that a span names and reads no others. Mutates nothing else.
+    Writes the rows of `out` that a segment names and reads no others. Mutates nothing else.
 
     Args:
         out, q: [T, heads, D], contiguous.
@@ -38,9 +40,9 @@ def paged_attention(
             A request's token p is in slot pages[first_page + p // PAGE_SIZE] * PAGE_SIZE
             + p % PAGE_SIZE.
         pages: int32, the page lists of all requests, end to end.
-        decodes: int32 [n, 4], spans of one token: (first row, tokens, first position,
-            first_page). A span of no tokens is padding.
-        prefills: the same, for spans of at most SEGMENT_TOKENS tokens.
+        decodes: int32 [n, 4], segments of one row, with the columns of `layout.Segment`.
+            A segment of no rows is padding.
+        prefills: the same, for segments of at most SEGMENT_TOKENS rows.
         window: how many tokens a row sees, its own included; 0 for all.
         softcap: if not 0, each scaled score s becomes softcap * tanh(s / softcap).
         sinks: [heads], one more score in each softmax, whose value is zero.
@@ -51,7 +53,8 @@ def paged_attention(
 
         kernels.attend(out, q, keys, values, pages, decodes, prefills, softmax)
         return
-    for batch in _batches(decodes.numpy().tobytes() + prefills.numpy().tobytes(), window):
+    segments = decodes.numpy().tobytes() + prefills.numpy().tobytes()
+    for batch in _batches(segments, window):
         _attend(out, q, keys, values, pages, batch, softmax)
 
 
@@ -61,33 +64,50 @@ def _(*_: object, **__: object) -> None:
 
 
 class _Batch(NamedTuple):
-    """Spans of equal length, with their contexts padded to the longest."""
+    """Segments of equal length that attend in one call, with contexts padded to the longest."""
 
     rows: Tensor
+    """[segments, rows]: each query's row of q."""
     page_index: Tensor
+    """[segments, context]: where in `pages` each context token's page is."""
     page_offset: Tensor
+    """[segments, context]: the token's slot within that page."""
     visible: Tensor
+    """[segments, 1, rows, context]: the attention mask."""
 
 
 @functools.lru_cache(2)
 def _batches(contents: bytes, window: int) -> list[_Batch]:
-    """Cached by contents, since every layer of a step asks the same."""
-    spans = torch.from_numpy(np.frombuffer(contents, np.int32).reshape(-1, 4).astype(np.int64))
+    """Group a step's segments into batches. Cached by contents, since every layer asks the same."""
+    table = np.frombuffer(contents, np.int32).reshape(-1, len(Segment._fields))
+    segments = [Segment(*row) for row in table.tolist()]
+    segments.sort(key=lambda segment: (segment.num_rows, segment.first_position))
     batches = []
-    for tokens in filter(None, spans[:, 1].unique().tolist()):
-        alike, offsets = spans[spans[:, 1] == tokens], torch.arange(tokens)
-        longest = int(alike[:, 2].max()) + tokens
-        for own in alike[alike[:, 2].argsort()].split(max(1, _GATHER_TOKENS // longest)):
-            rows, positions = own[:, 0:1] + offsets, own[:, 2:3] + offsets
-            context = torch.arange(int(positions.max()) + 1)
-            # Padding repeats the span's last token, since an unwritten slot may hold NaN.
-            source = torch.minimum(context, positions[:, -1:])
-            distance = positions[:, None, :, None] - context
-            visible = (distance >= 0) & (distance < window) if window else distance >= 0
-            batches.append(
-                _Batch(rows, own[:, 3:4] + source // PAGE_SIZE, source % PAGE_SIZE, visible)
-            )
+    for num_rows, group in itertools.groupby(segments, lambda segment: segment.num_rows):
+        if num_rows == 0:
+            continue
+        alike = list(group)
+        longest_context = alike[-1].first_position + num_rows
+        size = max(1, _GATHER_TOKENS // longest_context)
+        for start in range(0, len(alike), size):
+            batches.append(_batch(alike[start : start + size], window))
     return batches
+
+
+def _batch(segments: Sequence[Segment], window: int) -> _Batch:
+    first_row, _, first_position, first_page = torch.tensor(segments).split(1, dim=1)
+    offsets = torch.arange(segments[0].num_rows)
+    positions = first_position + offsets
+    context = torch.arange(int(positions.max()) + 1)
+    # Padding repeats the segment's last token, since an unwritten slot may hold NaN.
+    source = torch.minimum(context, positions[:, -1:])
+    distance = positions[:, None, :, None] - context
+    return _Batch(
+        rows=first_row + offsets,
+        page_index=first_page + source // PAGE_SIZE,
+        page_offset=source % PAGE_SIZE,
+        visible=(distance >= 0) & (distance < window) if window else distance >= 0,
+    )
 
 
 def _attend(
@@ -99,22 +119,24 @@ def _attend(
     batch: _Batch,
     softmax: Softmax,
 ) -> None:
-    (rows, page_index, page_offset, visible), (scale, _, softcap, sinks) = batch, softmax
-    slots = page_offset.add(pages[page_index], alpha=PAGE_SIZE)
+    slots = batch.page_offset.add(pages[batch.page_index], alpha=PAGE_SIZE)
     k, v = (
         cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
         for cache in (keys, values)
     )
-    queries = q[rows].transpose(1, 2)
-    if softcap or sinks is not None:
-        k, v = (t.float().repeat_interleave(q.shape[1] // keys.shape[1], 1) for t in (k, v))
-        scores = queries.float() @ k.mT * scale
-        scores = (scores / softcap).tanh() * softcap if softcap else scores
-        mass = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1, keepdim=True)
-        mass = mass if sinks is None else mass.logaddexp(sinks.float()[:, None, None])
-        result = ((scores - mass).exp_() @ v).to(q.dtype)
+    queries = q[batch.rows].transpose(1, 2)
+    if softmax.softcap or softmax.sinks is not None:
+        group = q.shape[1] // keys.shape[1]
+        k, v = (t.float().repeat_interleave(group, 1) for t in (k, v))
+        scores = queries.float() @ k.mT * softmax.scale
+        if softmax.softcap:
+            scores = (scores / softmax.softcap).tanh() * softmax.softcap
+        lse = scores.masked_fill_(~batch.visible, -torch.inf).logsumexp(-1, keepdim=True)
+        if softmax.sinks is not None:
+            lse = lse.logaddexp(softmax.sinks.float()[:, None, None])
+        result = ((scores - lse).exp_() @ v).to(q.dtype)
     else:
         result = F.scaled_dot_product_attention(
-            queries, k, v, visible, scale=scale, enable_gqa=True
+            queries, k, v, batch.visible, scale=softmax.scale, enable_gqa=True
         )
-    out[rows] = result.transpose(1, 2)
+    out[batch.rows] = result.transpose(1, 2)

@@ -1,4 +1,7 @@
-"""What joins the ranks' shares of a linear. No rank's number reaches a graph, so all run one."""
+"""The collectives of tensor parallelism, as ops that a compiled graph can hold.
+
+The rank comes from the current communicator, never from an argument, so all ranks run one graph.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,50 +15,60 @@ from .layout import shard_start
 
 
 class Communicator(Protocol):
+    """One rank's connection to the others, through which these ops exchange tensors."""
+
     rank: int
 
-    def all_reduce(self, tensor: Tensor) -> None: ...
+    def all_reduce(self, tensor: Tensor, /) -> None:
+        """Replace `tensor` with its sum over all ranks."""
 
-    def all_gather(self, shares: Tensor, own: Tensor) -> None: ...
+    def all_gather(self, shards: Tensor, own: Tensor, /) -> None:
+        """Fill shards[r] with rank r's `own`."""
 
 
-_peers: ContextVar[Communicator | None] = ContextVar("peers", default=None)
+_communicator: ContextVar[Communicator | None] = ContextVar("communicator", default=None)
 
 
 @contextlib.contextmanager
-def communicating(peers: Communicator | None) -> Iterator[None]:
-    """Outside this, a rank is alone and only shapes are right: enough to trace and to warm up."""
-    token = _peers.set(peers)
+def communicating(communicator: Communicator | None) -> Iterator[None]:
+    """Run the collectives inside the `with` statement through this communicator.
+
+    Without one, a rank is alone and only shapes are right: enough to trace and to warm up.
+    """
+    token = _communicator.set(communicator)
     try:
         yield
     finally:
-        _peers.reset(token)
+        _communicator.reset(token)
 
 
 @torch.library.custom_op("compiled_lora::all_reduce", mutates_args=())
 def all_reduce(x: Tensor) -> Tensor:
     """The sum of every rank's x."""
     total = x.clone(memory_format=torch.contiguous_format)
-    if peers := _peers.get():
-        peers.all_reduce(total)
+    if communicator := _communicator.get():
+        communicator.all_reduce(total)
     return total
 
 
 @torch.library.custom_op("compiled_lora::all_gather", mutates_args=())
 def all_gather(x: Tensor, ranks: int, length: int) -> Tensor:
-    """The `length` columns of which each rank's x is a share. The last shares may overlap."""
-    shares, size = x.expand(ranks, *x.shape), x.shape[-1]
-    if peers := _peers.get():
-        shares = x.new_empty(shares.shape)
-        peers.all_gather(shares, x.contiguous())
-    repeated = (rank * size - shard_start(rank, size, length) for rank in range(ranks))
-    return torch.cat([share[..., skip:] for share, skip in zip(shares, repeated, strict=True)], -1)
+    """Join every rank's shard x into `length` columns. The last shards may overlap."""
+    shards = x.expand(ranks, *x.shape)
+    if communicator := _communicator.get():
+        shards = x.new_empty(shards.shape)
+        communicator.all_gather(shards, x.contiguous())
+    size = x.shape[-1]
+    overlaps = (rank * size - shard_start(rank, size, length) for rank in range(ranks))
+    columns = [shard[..., overlap:] for shard, overlap in zip(shards, overlaps, strict=True)]
+    return torch.cat(columns, -1)
 
 
 @torch.library.custom_op("compiled_lora::take_shard", mutates_args=())
 def take_shard(x: Tensor, size: int) -> Tensor:
-    """This rank's columns."""
-    rank = peers.rank if (peers := _peers.get()) else 0
+    """This rank's shard of x: `size` of its columns."""
+    communicator = _communicator.get()
+    rank = communicator.rank if communicator else 0
     return x.narrow(-1, rank * size, size).clone(memory_format=torch.contiguous_format)
 
 

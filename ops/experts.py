@@ -6,10 +6,11 @@ A token that chooses k experts makes k pairs, and pair p belongs to token p // k
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import lora_reference as reference
-from .layout import TILE_RANK, LoRA, Routes
+from .layout import TILE_RANK, LoRA, Routes, TileColumn
 
 
 @torch.library.custom_op("compiled_lora::top_k", mutates_args=())
@@ -25,7 +26,7 @@ def top_k(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor
 
 @torch.library.custom_op("compiled_lora::expert_routes", mutates_args=())
 def expert_routes(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Expert e's pairs are order[offsets[e] : offsets[e + 1]], in rising order.
+    """Sort the pairs by expert: e's are order[offsets[e] : offsets[e + 1]], in rising order.
 
     choices is int64 [T, k], each in [0, experts). Returns order, int32 [T k], and offsets,
     int32 [experts + 1]. Mutates nothing.
@@ -59,36 +60,45 @@ def expert_linear(
     into equal slices. A tile or vector lies in the pool once for each expert, end to end.
     Mutates nothing.
     """
-    lora, routes = LoRA.if_active(tiles, a, b, spans, scales), Routes(order, offsets)
+    lora = LoRA.if_active(tiles, a, b, spans, scales)
     if not weight.is_contiguous():
         raise ValueError("expert_linear takes a contiguous weight")
     if x.is_cuda:
         from .kernels import experts as kernels
 
-        return kernels.expert_linear(x.contiguous(), weight, bias, routes, lora)
+        return kernels.expert_linear(x.contiguous(), weight, bias, Routes(order, offsets), lora)
     out = x.new_empty(len(order), weight.shape[1])
     for expert, pairs in enumerate(order.long().split(offsets.diff().tolist())):
-        if len(pairs):
-            rows = x[pairs // (len(order) // len(x))]
-            y = torch.nn.functional.linear(
-                rows, weight[expert], None if bias is None else bias[expert]
-            )
-            if lora:
-                _adapt(y, rows, lora, expert, pairs // (len(order) // len(lora.spans)))
-            out[pairs] = y
+        if not len(pairs):
+            continue
+        pairs_per_row = len(order) // len(x)
+        rows = x[pairs // pairs_per_row]
+        y = F.linear(rows, weight[expert], None if bias is None else bias[expert])
+        if lora:
+            pairs_per_token = len(order) // len(lora.spans)
+            _add_lora(y, rows, lora, expert, tokens=pairs // pairs_per_token)
+        out[pairs] = y
     return out
 
 
-def _adapt(y: Tensor, x: Tensor, lora: LoRA, expert: int, tokens: Tensor) -> None:
+def _add_lora(y: Tensor, x: Tensor, lora: LoRA, expert: int, tokens: Tensor) -> None:
+    """Add the adapters' delta to one expert's output y. `tokens` says whose each row is."""
     uses = reference.tile_uses(lora.spans[tokens], lora.scales)
     h = x.new_empty(len(x), lora.width)
-    for part, table in zip(y.chunk(len(lora.tiles), dim=1), lora.tiles, strict=True):
-        inputs, outputs = x.shape[1], part.shape[1]
-        sizes = torch.tensor([TILE_RANK * inputs, TILE_RANK * outputs, outputs, outputs])
+    inputs = x.shape[1]
+    for y_slice, table in zip(y.chunk(len(lora.tiles), dim=1), lora.tiles, strict=True):
+        outputs = y_slice.shape[1]
+        sizes = {
+            TileColumn.A: TILE_RANK * inputs,
+            TileColumn.B: TILE_RANK * outputs,
+            TileColumn.GAIN: outputs,
+            TileColumn.BIAS: outputs,
+        }
+        expert_strides = torch.tensor(list(sizes.values())[: table.shape[1]])
         starts = table[: len(lora.scales)]
-        starts = torch.where(starts < 0, -1, starts + expert * sizes[: table.shape[1]])
+        starts = torch.where(starts < 0, -1, starts + expert * expert_strides)
         reference.shrink_into(h, x, lora.a, starts, uses)
-        reference.expand_into(part, h, lora.b, starts, uses)
+        reference.expand_into(y_slice, h, lora.b, starts, uses)
 
 
 @top_k.register_fake

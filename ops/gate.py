@@ -21,11 +21,12 @@ def gate_gemm(
     spans: Tensor | None = None,
     scales: Tensor | None = None,
 ) -> Tensor:
-    """`fused_linear` for one weight, in `out_dtype`. Mutates nothing.
+    """A router's logits: `fused_linear` for one weight, in `out_dtype`. Mutates nothing.
 
     On a GPU, the table for the card picks our kernel or the vendor library's by the token count.
     """
-    lora, biases = LoRA.if_active(tiles, a, b, spans, scales), [] if bias is None else [bias]
+    lora = LoRA.if_active(tiles, a, b, spans, scales)
+    biases = [] if bias is None else [bias]
     if x.is_cuda:
         from .kernels import lora as kernels
 

@@ -18,7 +18,9 @@ def lora_linear(
     bias: Tensor | None = None,
     scale: float | Tensor = 1.0,
 ) -> Tensor:
-    """y[m] = x[m] weight^T + bias + scale[i] * x[m] lora_a[i]^T lora_b[i]^T, i = indices[m].
+    """A linear in which each row chooses its own adapter from a stack.
+
+    y[m] = x[m] weight^T + bias + scale[i] * x[m] lora_a[i]^T lora_b[i]^T, where i = indices[m].
 
     Works under `torch.compile(fullgraph=True)` and in a CUDA graph. For inference only.
 
@@ -34,17 +36,19 @@ def lora_linear(
     """
     _check(x, weight, lora_a, lora_b, indices, bias)
     adapters, rank, inputs = lora_a.shape
-    outputs, each = weight.shape[0], tile_count(rank)
-    width = each * TILE_RANK
+    outputs = weight.shape[0]
+    tiles_each = tile_count(rank)
+    width = tiles_each * TILE_RANK
     if width != rank:
-        lora_a, lora_b = F.pad(lora_a, (0, 0, 0, width - rank)), F.pad(lora_b, (0, width - rank))
+        lora_a = F.pad(lora_a, (0, 0, 0, width - rank))
+        lora_b = F.pad(lora_b, (0, width - rank))
 
-    tile = torch.arange(adapters * each, device=x.device)
+    tile = torch.arange(adapters * tiles_each, device=x.device)
     a_starts = tile * TILE_RANK * inputs
-    b_starts = tile // each * outputs * width + tile % each * TILE_RANK
+    b_starts = tile // tiles_each * outputs * width + tile % tiles_each * TILE_RANK
     # Entry i + 1 is adapter i's span, and entry 0 is empty.
-    ends = torch.arange(adapters + 1, dtype=torch.int32, device=x.device) * each
-    spans = torch.stack([(ends - each).clamp(min=0), ends], dim=1)
+    ends = torch.arange(adapters + 1, dtype=torch.int32, device=x.device) * tiles_each
+    spans = torch.stack([(ends - tiles_each).clamp(min=0), ends], dim=1)
     scales = torch.ones(adapters, dtype=torch.float32, device=x.device) * scale
 
     y: Tensor
@@ -56,7 +60,7 @@ def lora_linear(
         lora_a.contiguous(),
         lora_b.contiguous().view(-1, width),
         spans.index_select(0, indices.reshape(-1).long() + 1),
-        scales.float()[:, None].expand(-1, each).flatten().contiguous(),
+        scales.float()[:, None].expand(-1, tiles_each).flatten().contiguous(),
     )
     return y.view(*x.shape[:-1], outputs)
 
@@ -66,7 +70,8 @@ def _check(
 ) -> None:
     if weight.dim() != 2 or lora_a.dim() != 3:
         raise ValueError("weight must be [N, K] and lora_a must be [L, r, K]")
-    (outputs, inputs), (adapters, rank, _) = weight.shape, lora_a.shape
+    outputs, inputs = weight.shape
+    adapters, rank, _ = lora_a.shape
     if not 0 < rank <= MAX_RANK:
         raise ValueError(f"the rank must be between 1 and {MAX_RANK}, not {rank}")
     if indices.is_floating_point() or indices.shape != x.shape[:-1] or indices.device != x.device:

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 TILE_RANK: Final = 16
-"""Width of a rank tile: the smallest inner dimension of a tensor-core product."""
+"""Width of a rank tile: the smallest inner dimension of a tensor-core product.
+
+The kernels read it from here, where Triton's cache key does not see it.
+"""
 
 MAX_RANK: Final = 2048
 """Most ranks that one row can use, summed over its adapters. Bounds the shrink's output."""
@@ -46,21 +49,28 @@ class Segment(NamedTuple):
 
 
 def tile_count(rank: int) -> int:
+    """How many tiles hold an adapter of this rank."""
     return -(-rank // TILE_RANK)
 
 
 def shard_start(rank: int, size: int, length: int) -> int:
-    """Shares have one size, so the last reach back if that does not divide the length."""
+    """Where a rank's shard of `size` starts, along an axis of `length`.
+
+    Shards have one size, so the last ones overlap if that does not divide the length.
+    """
     return min(rank * size, length - size)
 
 
 def shrunk_width(scales: Tensor) -> int:
-    width: Any = torch.sym_min(scales.shape[0] * TILE_RANK, MAX_RANK)
-    return width  # type: ignore[no-any-return]
+    """How many columns the shrink's output has. Symbolic while a graph is traced."""
+    return cast(int, torch.sym_min(scales.shape[0] * TILE_RANK, MAX_RANK))
 
 
 class LoRA(NamedTuple):
-    """The arguments that `ops.lora` describes, with one table of tiles for each slice."""
+    """The adapters of one linear: the arguments that `ops.lora` describes, as a record.
+
+    `tiles` holds one tile table for each slice.
+    """
 
     tiles: Sequence[Tensor]
     a: Tensor
@@ -69,17 +79,29 @@ class LoRA(NamedTuple):
     scales: Tensor
 
     @classmethod
-    def if_active(cls, tiles: Sequence[Tensor], *shared: Tensor | None) -> "LoRA | None":
-        given = [tensor for tensor in shared if tensor is not None]
-        return cls(tiles, *given) if tiles and len(given[-1]) else None
+    def if_active(
+        cls,
+        tiles: Sequence[Tensor],
+        a: Tensor | None = None,
+        b: Tensor | None = None,
+        spans: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> "LoRA | None":
+        """An op's LoRA arguments, or None if the linear has no tables or the step no tiles."""
+        if not tiles:
+            return None
+        if a is None or b is None or spans is None or scales is None:
+            raise TypeError("tiles must come with a, b, spans and scales")
+        return cls(tiles, a, b, spans, scales) if len(scales) else None
 
     @property
     def width(self) -> int:
+        """How many columns the shrink's output has."""
         return shrunk_width(self.scales)
 
 
 class Routes(NamedTuple):
-    """The results of `expert_routes`."""
+    """Which pairs go to which expert: the results of `expert_routes`."""
 
     order: Tensor
     offsets: Tensor
@@ -89,7 +111,7 @@ class Routes(NamedTuple):
         return len(self.offsets) - 1
 
     def most_blocks(self, rows: int) -> int:
-        """However the pairs are routed, if each expert's start a new block of so many rows."""
+        """An upper bound on the blocks of `rows` pairs, when each expert starts a new block."""
         pairs = len(self.order)
         return min(pairs, (pairs + self.experts * (rows - 1)) // rows)
 

@@ -8,6 +8,7 @@ An adapter is a list of tiles, each `TILE_RANK` ranks wide. The ops share these 
             A_t[r, k] = a.flat[start + r * K + k];  B_t[n, r] = b.flat[start + n * b.shape[1] + r]
             Two more columns, if given, say where in `b` the tile's gain g and bias c start, each
             of N elements or -1. After the expand, out += scales[t] * (g * out + c).
+            `layout.TileColumn` names the four columns.
     spans   int32 [T, 2]: row m uses tiles spans[m, 0] <= t < spans[m, 1]. An empty span means no
             adapter. The ops are quickest when rows that share a span are adjacent.
     scales  float32 [C]: the factor of each tile. With C = 0, no LoRA work is launched at all.
@@ -27,12 +28,14 @@ from .layout import LoRA, shrunk_width
 
 @torch.library.custom_op("compiled_lora::lora_shrink", mutates_args=())
 def lora_shrink(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
-    """h[m, 16 j : 16 (j + 1)] = scales[t] * x[m] A_t^T for the row's j-th tile t, else zero.
+    """Multiply each row by its adapters' A: the first half of LoRA.
 
+    h[m, 16 j : 16 (j + 1)] = scales[t] * x[m] A_t^T for the row's j-th tile t, else zero.
     x is [T, K] and h is [T, min(16 C, MAX_RANK)]. Mutates nothing.
     """
     h = x.new_zeros(x.shape[0], shrunk_width(scales))
-    if not (lora := LoRA.if_active([tiles], a, a, spans, scales)):
+    lora = LoRA.if_active([tiles], a, a, spans, scales)
+    if lora is None:
         return h
     if x.is_cuda:
         from .kernels import lora as kernels
@@ -47,12 +50,14 @@ def lora_shrink(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tens
 def lora_expand(
     y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor
 ) -> Tensor:
-    """out[m] = y[m] + sum of h[m, 16 j : 16 (j + 1)] B_t^T over the row's tiles t.
+    """Multiply each shrunk row by its adapters' B and add it to y: the second half of LoRA.
 
+    out[m] = y[m] + sum of h[m, 16 j : 16 (j + 1)] B_t^T over the row's tiles t.
     y and out are [T, N], and h comes from `lora_shrink`. Mutates nothing.
     """
     out = y.clone(memory_format=torch.contiguous_format)
-    if not (lora := LoRA.if_active([tiles], b, b, spans, scales)):
+    lora = LoRA.if_active([tiles], b, b, spans, scales)
+    if lora is None:
         return out
     if y.is_cuda:
         from .kernels import lora as kernels
@@ -74,8 +79,9 @@ def fused_linear(
     spans: Tensor | None = None,
     scales: Tensor | None = None,
 ) -> list[Tensor]:
-    """out[s] = lora_expand(x weights[s]^T + biases[s], lora_shrink(x, tiles[s]), tiles[s]).
+    """Up to `MAX_SLICES` linears of one input, each with its adapters.
 
+    out[s] = lora_expand(x weights[s]^T + biases[s], lora_shrink(x, tiles[s]), tiles[s]).
     x is [T, K], weights[s] is [N_s, K] and out[s] is [T, N_s]. `biases` and `tiles` each hold one
     tensor a weight, or none. Mutates nothing.
     """

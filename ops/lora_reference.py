@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import TILE_RANK, LoRA
+from .layout import TILE_RANK, LoRA, TileColumn
 
 
 class TileUse(NamedTuple):
@@ -27,7 +27,10 @@ def base_outputs(
     biases: Sequence[Tensor],
     out_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
-    """Only a GPU's library has an `out_dtype` other than x's."""
+    """Each slice's x weight^T + bias, without adapters, by the vendor library's GEMM.
+
+    Only a GPU's library has an `out_dtype` other than x's.
+    """
     if out_dtype is None or out_dtype == x.dtype:
         return [_product(x, w, biases[s] if biases else None) for s, w in enumerate(weights)]
     products = [torch.mm(x, weight.T, out_dtype=out_dtype) for weight in weights]
@@ -45,9 +48,11 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def linear(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], lora: LoRA | None
 ) -> list[Tensor]:
+    """The PyTorch path of `fused_linear`."""
     outputs = base_outputs(x, weights, biases)
     if lora:
-        uses, h = tile_uses(lora.spans, lora.scales), x.new_empty(len(x), lora.width)
+        uses = tile_uses(lora.spans, lora.scales)
+        h = x.new_empty(len(x), lora.width)
         for out, table in zip(outputs, lora.tiles, strict=True):
             shrink_into(h, x, lora.a, table, uses)
             expand_into(out, h, lora.b, table, uses)
@@ -55,6 +60,7 @@ def linear(
 
 
 def tile_uses(spans: Tensor, scales: Tensor) -> Sequence[TileUse]:
+    """Turn each row's span into each tile's rows."""
     return _tile_uses(spans.numpy().tobytes(), scales.numpy().tobytes())
 
 
@@ -63,9 +69,10 @@ def _tile_uses(spans: bytes, scales: bytes) -> Sequence[TileUse]:
     """Cached by contents, since every linear of a step asks the same."""
     factors = np.frombuffer(scales, np.float32).tolist()
     bounds = np.frombuffer(spans, np.int32).reshape(-1, 2).astype(np.int64)
-    keys = bounds[:, 0] << 32 | bounds[:, 1]
+    firsts, lasts = bounds.T
+    keys = firsts << 32 | lasts
     uses = []
-    for key in np.unique(keys[bounds[:, 0] < bounds[:, 1]]):
+    for key in np.unique(keys[firsts < lasts]):
         members = np.flatnonzero(keys == key)
         start, stop = int(members[0]), int(members[-1]) + 1
         rows = slice(start, stop) if stop - start == len(members) else torch.from_numpy(members)
@@ -77,25 +84,32 @@ def _tile_uses(spans: bytes, scales: bytes) -> Sequence[TileUse]:
 
 
 def shrink_into(h: Tensor, x: Tensor, a: Tensor, tiles: Tensor, uses: Sequence[TileUse]) -> None:
-    starts, inputs = tiles.numpy(), x.shape[1]
+    """Fill the columns of h that each row uses, as `lora_shrink` defines them."""
+    starts = tiles.numpy()
+    inputs = x.shape[1]
     for tile, scale, rows, columns in uses:
-        if (start := int(starts[tile, 0])) >= 0:
+        start = int(starts[tile, TileColumn.A])
+        if start >= 0:
             transposed = a.as_strided((inputs, TILE_RANK), (1, inputs), a.storage_offset() + start)
             product = x[rows] @ transposed
             h[rows, columns] = product if scale == 1 else product * scale
 
 
 def expand_into(y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, uses: Sequence[TileUse]) -> None:
-    starts, shape = tiles.numpy(), (TILE_RANK, y.shape[1])
+    """Add h B^T to y, and then apply the tiles' gains and biases."""
+    starts = tiles.numpy()
+    shape = (TILE_RANK, y.shape[1])
     for tile, _, rows, columns in uses:
-        if (start := int(starts[tile, 1])) >= 0:
+        start = int(starts[tile, TileColumn.B])
+        if start >= 0:
             transposed = b.as_strided(shape, (1, b.shape[1]), b.storage_offset() + start)
             if isinstance(rows, slice):
                 y[rows].addmm_(h[rows, columns], transposed)
             else:
                 y.index_add_(0, rows, h[rows, columns] @ transposed)
     for tile, scale, rows, _ in uses:
-        for start, is_gain in zip(starts[tile, 2:].tolist(), (True, False), strict=False):
+        vector_starts = starts[tile, TileColumn.GAIN :].tolist()  # none in a table of two columns
+        for column, start in enumerate(vector_starts, TileColumn.GAIN):
             if start >= 0:
                 vector = b.view(-1)[start : start + y.shape[1]] * scale
-                y[rows] += y[rows] * vector if is_gain else vector
+                y[rows] += y[rows] * vector if column == TileColumn.GAIN else vector
