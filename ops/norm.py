@@ -1,7 +1,8 @@
 """RMSNorm and RoPE, fused with their neighbours. Only passes emit these, and only for a GPU.
 
-A norm's `weight` is [w] or [w, tiles, pool, norm_tiles]. In the second form, row m takes its
-weight from pool.flat at tiles[norm_tiles[m] - 1, 2], if norm_tiles[m] > 0 and that is not -1.
+A norm's `weight` is [w] or, if adapters may replace it, [w, tiles, pool, norm_tiles]. In the
+second form, row m takes its weight from pool.flat at tiles[norm_tiles[m] - 1, TileColumn.GAIN],
+if norm_tiles[m] > 0 and that entry is not -1.
 None of the four may be the output of a kernel in the same step: they are read early.
 """
 
@@ -10,13 +11,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .layout import TileColumn
+
 
 @torch.library.custom_op("compiled_lora::add_rms_norm", mutates_args=())
 def add_rms_norm(
     terms: Sequence[Tensor], weight: Sequence[Tensor], eps: float, offset: float
 ) -> list[Tensor]:
-    """[x / sqrt(mean(x^2) + eps) * (weight + offset)], and then x too if it is two terms' sum.
+    """RMSNorm of x, which is one term or, with a residual, the sum of two.
 
+    Returns [x / sqrt(mean(x^2) + eps) * (weight + offset)], and then x too if it is a sum.
     The one or two terms are [..., H], with a row for each token. Mutates nothing.
     """
     terms = [term.contiguous() for term in terms]
@@ -44,8 +48,9 @@ def rotate_and_cache(
     eps: float,
     offset: float,
 ) -> Tensor:
-    """Returns rotate(q), and sets keys[slots] = rotate(k) and values[slots] = v.
+    """Apply RoPE to q and k, and write k and v to the KV cache.
 
+    Returns rotate(q), and sets keys[slots] = rotate(k) and values[slots] = v.
     rotate(x) = x * cos + cat(-x[D / 2 :], x[: D / 2]) * sin, after an RMSNorm over each head if
     there are weights. q, k and v are [1, T, heads, D], cos and sin [1, T, D], the caches
     [slots, heads, D] and the result [T, heads, D].
@@ -53,9 +58,9 @@ def rotate_and_cache(
     if q.is_cuda:
         from .kernels import norm as kernels
 
-        inputs = [tensor.contiguous() for tensor in (q, k, v, cos, sin)]
+        q, k, v, cos, sin = (tensor.contiguous() for tensor in (q, k, v, cos, sin))
         return kernels.rotate_and_cache(
-            inputs, keys, values, slots, q_weight, k_weight, eps, offset
+            q, k, v, cos, sin, keys, values, slots, q_weight, k_weight, eps, offset
         )
 
     def rotate(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
@@ -63,19 +68,20 @@ def rotate_and_cache(
         first, second = x.chunk(2, dim=-1)
         return (x * cos[0, :, None] + torch.cat([-second, first], -1) * sin[0, :, None]).to(q.dtype)
 
-    keys[slots], values[slots] = rotate(k, k_weight), v[0]
+    keys[slots] = rotate(k, k_weight)
+    values[slots] = v[0]
     return rotate(q, q_weight).contiguous()
 
 
 def _normalise(x: Tensor, weight: Sequence[Tensor], eps: float, offset: float) -> Tensor:
-    """x is [T, heads, width]."""
+    """RMSNorm in float32 of x, [T, heads, width], with each row's own weight."""
     rows = weight[0].float().repeat(len(x), 1)
     if len(weight) > 1:
         _, tiles, pool, norm_tiles = weight
-        starts = torch.where(norm_tiles > 0, tiles[norm_tiles - 1, 2], -1)
-        rows[starts >= 0] = pool.view(-1)[
-            starts[starts >= 0, None] + torch.arange(x.shape[2])
-        ].float()
+        starts = torch.where(norm_tiles > 0, tiles[norm_tiles - 1, TileColumn.GAIN], -1)
+        is_replaced = starts >= 0
+        elements = starts[is_replaced, None] + torch.arange(x.shape[2])
+        rows[is_replaced] = pool.view(-1)[elements].float()
     return torch.rms_norm(x.float(), x.shape[-1:], eps=eps) * (rows[:, None] + offset)
 
 

@@ -11,9 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
 from compiled_lora.ops.attention import paged_attention
-from compiled_lora.ops.layout import PAGE_SIZE, SEGMENT_TOKENS
+from compiled_lora.ops.layout import PAGE_SIZE, SEGMENT_TOKENS, Segment
 
-HEADS, KV_HEADS, DIM = 32, 8, 128
+HEADS = 32
+KV_HEADS = 8
+DIM = 128
 # Requests, their tokens of context, and how many of those are new.
 CASES = [
     (24, 320, 320),
@@ -26,25 +28,27 @@ CASES = [
 
 
 def kernels(requests: int, context: int, new: int) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Each kernel's name and a call of it. Run ours first: the others are checked against it."""
     options = {"device": "cuda", "dtype": torch.bfloat16}
     q = torch.randn(requests, new, HEADS, DIM, **options)
     k, v = torch.randn(2, requests, context, KV_HEADS, DIM, **options)
-    each, out = context // PAGE_SIZE, torch.empty_like(q)
-    spans = [
-        (
-            request * new + done,
-            min(new - done, SEGMENT_TOKENS),
-            context - new + done,
-            request * each,
+    out = torch.empty_like(q)
+    pages_each = context // PAGE_SIZE
+    segments = [
+        Segment(
+            first_row=request * new + done,
+            num_rows=min(new - done, SEGMENT_TOKENS),
+            first_position=context - new + done,
+            first_page=request * pages_each,
         )
         for request in range(requests)
         for done in range(0, new, SEGMENT_TOKENS)
     ]
-    table = torch.tensor(spans, dtype=torch.int32, device="cuda")
-    pages = torch.arange(requests * each, dtype=torch.int32, device="cuda")
-    work = (table, table[:0]) if new == 1 else (table[:0], table)
+    table = torch.tensor(segments, dtype=torch.int32, device="cuda")
+    pages = torch.arange(requests * pages_each, dtype=torch.int32, device="cuda")
+    decodes, prefills = (table, table[:0]) if new == 1 else (table[:0], table)
     rows = [tensor.flatten(0, 1) for tensor in (out, q, k, v)]
-    yield "ours", lambda: paged_attention(*rows, pages, *work, DIM**-0.5, 0)
+    yield "ours", lambda: paged_attention(*rows, pages, decodes, prefills, DIM**-0.5, 0)
 
     def theirs() -> torch.Tensor:
         heads = (tensor.transpose(1, 2) for tensor in (q, k, v))
@@ -57,9 +61,10 @@ def kernels(requests: int, context: int, new: int) -> Iterator[tuple[str, Callab
 
 
 def microseconds(kernel: Callable[[], object]) -> float:
-    """In a CUDA graph, with the L2 cache emptied before each replay."""
+    """The time of a call in a CUDA graph, with the L2 cache emptied before each replay."""
     kernel()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         kernel()
     return 1e3 * do_bench(graph.replay, return_mode="median")
 

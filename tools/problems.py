@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
 from unittest import mock
 
 import torch
@@ -19,7 +18,10 @@ from compiled_lora.ops.layout import TILE_RANK
 from compiled_lora.ops.lora import fused_linear, fused_swiglu
 
 CALLS = 8
-EXPERTS, CHOSEN = 128, 8
+"""Calls of the op in the CUDA graph that is timed."""
+REPLAYS = 4
+EXPERTS = 128
+TOP_K = 8
 
 
 def random(*shape: int) -> Tensor:
@@ -27,7 +29,10 @@ def random(*shape: int) -> Tensor:
 
 
 def _owners(tokens: int, adapters: int) -> Tensor:
-    """Even shares for few tokens. Many are up to 256 requests, by Zipf's law, and two prompts."""
+    """Each row's adapter, in rising order.
+
+    Few tokens are divided evenly. Many are up to 256 requests, by Zipf's law, and two prompts.
+    """
     if tokens <= 128 or adapters < 32:
         return torch.arange(tokens) * adapters // tokens
     generator = torch.Generator().manual_seed(0)
@@ -38,7 +43,10 @@ def _owners(tokens: int, adapters: int) -> Tensor:
 
 
 class Problem:
-    """Each call has weights of its own, so that nothing stays in the L2 cache."""
+    """One op at one size, with random inputs, to be timed under different kernel settings.
+
+    Each call has weights of its own, so that nothing stays in the L2 cache.
+    """
 
     def __init__(
         self, op: Op, tokens: int, inputs: int, outputs: Sequence[int], tiles: Sequence[int]
@@ -47,8 +55,10 @@ class Problem:
 
         With no tiles, the rows have one adapter, which leaves this linear alone.
         """
-        is_absent, tiles = not tiles, tiles or [1]
-        self.op, experts = op, EXPERTS if op == "experts" else 1
+        self.op = op
+        is_absent = not tiles
+        tiles = tiles or [1]
+        experts = EXPERTS if op == "experts" else 1
         sizes = [experts * TILE_RANK * n for size in outputs for n in (inputs, size)] * sum(tiles)
         starts = torch.tensor([0, *itertools.accumulate(sizes)][:-1]).view(sum(tiles), -1, 2)
         absent = torch.full_like(starts, -1)
@@ -56,38 +66,43 @@ class Problem:
         ends = torch.tensor([0, *itertools.accumulate(tiles)], dtype=torch.int32)
         owner = _owners(tokens, len(tiles))
         self._spans = torch.stack([ends[owner], ends[owner + 1]], 1).cuda()
-        self._tiles, self._scales = list(table.unbind(1)), torch.ones(sum(tiles), device="cuda")
+        self._tiles = list(table.unbind(1))
+        self._scales = torch.ones(sum(tiles), device="cuda")
         self._pools = [random(sum(sizes) // TILE_RANK, TILE_RANK) for _ in range(CALLS)]
-        self._weights: list[Any]
         if op == "experts":
             # Calls differ in their routes instead. Only the first linear's pairs share rows.
-            self._x = random(tokens if len(outputs) == 2 else tokens * CHOSEN, inputs) * 50
+            self._x = random(tokens if len(outputs) == 2 else tokens * TOP_K, inputs) * 50
             weight = random(experts, sum(outputs), inputs)
-            choices = torch.rand(CALLS, tokens, experts, device="cuda").topk(CHOSEN).indices
-            self._weights = [(weight, None, *expert_routes(own, experts)) for own in choices]
+            choices = torch.rand(CALLS, tokens, experts, device="cuda").topk(TOP_K).indices
+            self._weights = [[weight]] * CALLS
+            self._routes = [expert_routes(own, experts) for own in choices]
         else:
             self._x = random(tokens, inputs) * 50
             self._weights = [[random(size, inputs) for size in outputs] for _ in range(CALLS)]
         self._expected: dict[bool, Tensor] = {}
 
     def run(self, settings: Tuning, adapted: bool, call: int = 0) -> Sequence[Tensor]:
+        """Call the op once, with these settings and the weights of this `call`."""
         # In a model, a plain kernel stands between two linears and keeps them from overlapping.
         self._x[0, :8].mul_(1)
-        x, weights, pool = self._x, self._weights[call], self._pools[call]
-        shared = (self._tiles, pool, pool, self._spans, self._scales[: None if adapted else 0])
+        x = self._x
+        weights = self._weights[call]
+        pool = self._pools[call]
+        scales = self._scales if adapted else self._scales[:0]
+        adapters = (self._tiles, pool, pool, self._spans, scales)
         with self._using(settings):
             match self.op:
                 case "linear":
-                    return fused_linear(x, weights, [], *shared)
+                    return fused_linear(x, weights, [], *adapters)
                 case "swiglu":
-                    return [fused_swiglu(x, weights, [], *shared)]
+                    return [fused_swiglu(x, weights, [], *adapters)]
                 case "gate":
-                    return [gate_gemm(x, weights[0], None, torch.float32, *shared)]
+                    return [gate_gemm(x, weights[0], None, torch.float32, *adapters)]
                 case "experts":
-                    return [expert_linear(x, *weights, *shared)]
+                    return [expert_linear(x, weights[0], None, *self._routes[call], *adapters)]
 
     def microseconds(self, settings: Tuning, adapted: bool) -> float:
-        """Of one call in a CUDA graph. The result must agree with the untuned setting's."""
+        """The time of one call in a CUDA graph. Its result must match the untuned setting's."""
         if adapted not in self._expected:
             self._expected[adapted] = self._output(tuning.UNTUNED[self.op][0], adapted)
         expected = self._expected[adapted]
@@ -97,10 +112,8 @@ class Problem:
             return float("inf")
         if not (actual - expected).norm() < 1e-2 * expected.norm():
             raise AssertionError(f"wrong result from {settings}")
-        graph, events = (
-            torch.cuda.CUDAGraph(),
-            [torch.cuda.Event(enable_timing=True) for _ in "abcd"],
-        )
+        graph = torch.cuda.CUDAGraph()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS)]
         graph.capture_begin()
         for call in range(CALLS):
             self.run(settings, adapted, call)
@@ -117,8 +130,15 @@ class Problem:
 
     @contextlib.contextmanager
     def _using(self, settings: Tuning) -> Iterator[None]:
-        """Other ops, such as the linear under an unfused activation, keep their tables."""
-        module, name = (tuning, "table") if self.op == "experts" else (lora, "_rows")
-        rows = getattr(module, name)
-        with mock.patch.object(module, name, lambda *a: [settings] if self.op in a else rows(*a)):
+        """Make this op use `settings`.
+
+        Other ops, such as the linear under an unfused activation, keep their tables.
+        """
+        module, name = (tuning, "table") if self.op == "experts" else (lora, "tuned_rows")
+        look_up = getattr(module, name)
+
+        def rows(*arguments: object) -> Sequence[Tuning]:
+            return [settings] if self.op in arguments else look_up(*arguments)
+
+        with mock.patch.object(module, name, rows):
             yield

@@ -10,13 +10,13 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from compiled_lora.ops.kernels import gpu, lora, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, Op, ShrinkConfig, Tuning
-from tools.problems import CHOSEN, EXPERTS, Problem
+from tools.problems import EXPERTS, TOP_K, Problem
 
 DENSE_TIERS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 8192)
 TIERS: dict[Op, Sequence[int]] = {
@@ -44,13 +44,37 @@ WIDTHS: dict[Op, dict[int, list[tuple[int, tuple[int, ...]]]]] = {
 }
 
 
-def fused(m: int, n: int, k: int, stages: int, r: int = 64, **options: int) -> LinearConfig:
-    """With descriptors, and transposed for few rows, unless the options say otherwise."""
-    defaults = {"warps": 8 if m * n > 128 * 128 else 4, "descriptors": True, "transposed": m < 64}
-    return LinearConfig(True, m, n, k, r, stages, **defaults | options)  # type: ignore[arg-type]
+def fused(
+    m: int,
+    n: int,
+    k: int,
+    stages: int,
+    r: int = 64,
+    *,
+    warps: int | None = None,
+    transposed: bool | None = None,
+    descriptors: bool = True,
+    persistent: bool = False,
+    gemv: bool = False,
+) -> LinearConfig:
+    """A candidate for our own GEMM. By default, few rows are transposed."""
+    return LinearConfig(
+        fused=True,
+        block_m=m,
+        block_n=n,
+        block_k=k,
+        block_r=r,
+        stages=stages,
+        warps=warps or (8 if m * n > 128 * 128 else 4),
+        transposed=m < 64 if transposed is None else transposed,
+        descriptors=descriptors,
+        persistent=persistent,
+        gemv=gemv,
+    )
 
 
 def library(tokens: int) -> Iterator[LinearConfig]:
+    """Candidates that leave the base GEMM to the vendor library, and only add the expand."""
     yield LinearConfig(block_m=32 if tokens > 16 else 16, block_r=64)
     if tokens >= 128:
         yield LinearConfig(block_m=64, block_n=128, block_r=64 if tokens <= 512 else 16)
@@ -93,13 +117,13 @@ def swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
 
 def gate_candidates(tokens: int) -> Iterator[LinearConfig]:
     yield from library(tokens)
-    pointers = {"transposed": False, "descriptors": False}
-    yield from (fused(16, 16, k, stages, **pointers) for k, stages in [(512, 4), (1024, 3)])
+    with_pointers = functools.partial(fused, transposed=False, descriptors=False)
+    yield from (with_pointers(16, 16, k, stages) for k, stages in [(512, 4), (1024, 3)])
     if tokens <= 64:
         for n, k, warps in [(2, 2048, 8), (4, 2048, 8), (8, 1024, 8), (4, 1024, 4)]:
-            yield fused(1, n, k, 1, warps=warps, **pointers)
+            yield with_pointers(1, n, k, 1, warps=warps, gemv=True)
     if tokens >= 256:
-        yield from (fused(32, 32, 256, 4, **pointers), fused(64, 64, 128, 4, **pointers))
+        yield from (with_pointers(32, 32, 256, 4), with_pointers(64, 64, 128, 4))
 
 
 def experts_candidates(rows: int) -> Iterator[LinearConfig]:
@@ -113,7 +137,7 @@ def experts_candidates(rows: int) -> Iterator[LinearConfig]:
             yield fused(m, n, 64, stages, 32)
 
 
-CANDIDATES = {
+CANDIDATES: dict[Op, Callable[[int], Iterator[LinearConfig]]] = {
     "linear": linear_candidates,
     "swiglu": swiglu_candidates,
     "gate": gate_candidates,
@@ -122,7 +146,7 @@ CANDIDATES = {
 
 
 def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
-    """Every GEMM is tried with the first two, and the best GEMMs with all."""
+    """The shrink's candidates. Every GEMM is tried with the first two, and the best with all."""
     if op == "experts":
         shapes = [(16, 256, 4), (16, 512, 3)] if tokens <= 16 else [(64, 128, 4), (32, 256, 3)]
         return [ShrinkConfig(*shape, lanes) for lanes in (4, 2) for shape in shapes]
@@ -134,9 +158,13 @@ def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
 
 
 def problems(op: Op, tier: int, width: int) -> list[Problem]:
-    """Few tokens are requests being decoded, over few adapters or many; many are long prompts."""
+    """The problems whose total time decides one row of a table.
+
+    Few tokens are requests being decoded, over few adapters or many; many are long prompts.
+    A load is a number of tokens, and each adapter's number of tiles.
+    """
     if op == "experts":
-        tokens = tier * EXPERTS // CHOSEN // (2 if tier <= 4 else 1)
+        tokens = tier * EXPERTS // TOP_K // (2 if tier <= 4 else 1)
         loads = [(tokens, [1] * 4)] + [(1, [1])] * 2 * (tier == 1)
     elif op == "gate":
         # Few adapters touch a router, so the step whose tiles are all elsewhere counts twice.
@@ -149,7 +177,9 @@ def problems(op: Op, tier: int, width: int) -> list[Problem]:
 
 
 def tune(op: Op, tier: int, width: int) -> Tuning:
-    cases, shrinks = problems(op, tier, width), shrink_candidates(op, tier)
+    """Time the candidates for one row of a table, and return the fastest."""
+    cases = problems(op, tier, width)
+    shrinks = shrink_candidates(op, tier)
 
     @functools.cache
     def time(adapted: bool, gemm: LinearConfig, shrink: ShrinkConfig) -> float:
@@ -162,13 +192,14 @@ def tune(op: Op, tier: int, width: int) -> Tuning:
     gemms = list(CANDIDATES[op](tier))
     time.__wrapped__(True, gemms[0], shrinks[0])  # a cool card flatters whichever comes first
     best = sorted(gemms, key=lambda gemm: min(time(True, gemm, s) for s in shrinks[:2]))[:2]
-    adapted = min(itertools.product(best, shrinks), key=lambda pair: time(True, *pair))
-    return Tuning(tier, width, min(gemms, key=lambda g: time(False, g, shrinks[0])), *adapted)
+    adapted, shrink = min(itertools.product(best, shrinks), key=lambda pair: time(True, *pair))
+    plain = min(gemms, key=lambda gemm: time(False, gemm, shrinks[0]))
+    return Tuning(tier, width, plain, adapted, shrink)
 
 
 def build_kernels(op: Op, tiers: Sequence[int]) -> None:
-    """In parallel, before anything is timed."""
-    shapes = [(8192, (256, 256)[: 1 + (op == "swiglu")])]
+    """Build every candidate's kernels in parallel, before anything is timed."""
+    shapes = [(8192, (256, 256) if op == "swiglu" else (256,))]
     if op in ("gate", "experts"):  # their kernels are built for each shape
         shapes = list(itertools.chain(*WIDTHS[op].values()))
     cases = [Problem(op, 16, *shape, [1]) for shape in shapes]
@@ -181,13 +212,14 @@ def build_kernels(op: Op, tiers: Sequence[int]) -> None:
 
 
 def write_table(op: Op, tiers: Sequence[int]) -> None:
+    """Tune these tiers, and save the op's table after each."""
     card = gpu.describe(torch.device("cuda", torch.cuda.current_device()))
     path = tuning.TABLES / card.architecture / f"{op}.json"
-    rows = json.loads(path.read_text()) if path.exists() else []
-    rows = {(row["tokens"], row["outputs"]): row for row in rows}
+    saved = json.loads(path.read_text()) if path.exists() else []
+    rows = {(row["tokens"], row["outputs"]): row for row in saved}
     path.parent.mkdir(exist_ok=True)
     tuning.table.cache_clear()
-    lora._rows.cache_clear()
+    lora.tuned_rows.cache_clear()
     for tier in tiers:
         for width in WIDTHS[op]:
             rows[tier, width] = dataclasses.asdict(tune(op, tier, width))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..layout import PAGE_SIZE, SEGMENT_TOKENS, Softmax
 from . import gpu as gpus
+from .columns import load_segment
 
 _MAX_SPLITS = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -16,7 +17,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _visit_pages(
+def _attend_blocks(
     state: tl.tuple,
     query: tl.tensor,
     positions: tl.tensor,
@@ -35,18 +36,18 @@ def _visit_pages(
     SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Fold blocks begin..end of the context into the running softmax."""
-    total, peak, mass = state
+    """Fold blocks begin..end of the context into the running softmax, `state`."""
+    total, row_max, row_sum = state
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, query.shape[1])
     offsets = n[:, None] * SLOT_STRIDE + d[None, :]
     for block in range(begin, end):
         first = block * BLOCK_N
         slot = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE
-        present = (d < DIM)[None, :]
+        mask = (d < DIM)[None, :]
         if MASKED:
             # An unwritten slot may hold NaN, which a zero weight would not hide.
-            present = present & (first + n < length)[:, None]
-        key = tl.load(keys + slot * SLOT_STRIDE + offsets, present, 0.0)
+            mask = mask & (first + n < length)[:, None]
+        key = tl.load(keys + slot * SLOT_STRIDE + offsets, mask, 0.0)
         scores = tl.dot(query, key.T, input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
@@ -56,24 +57,26 @@ def _visit_pages(
             if WINDOW:
                 visible = visible & (distance < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        value = tl.load(values + slot * SLOT_STRIDE + offsets, present, 0.0)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        decay = tl.exp2(row_max - new_max)
+        value = tl.load(values + slot * SLOT_STRIDE + offsets, mask, 0.0)
         total *= decay[:, None]
         total = tl.dot(weights.to(value.dtype), value, total, input_precision="ieee")
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
-    return total, peak, mass
+        row_max = new_max
+        row_sum = row_sum * decay + tl.sum(weights, 1)
+    return total, row_max, row_sum
 
 
 @triton.jit(do_not_specialize=["follows_prefill"])
 def attention_kernel(
     out: tl.tensor,
-    log_masses: tl.tensor,
+    lse: tl.tensor,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
-    spans: tl.tensor,
+    segments: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
     follows_prefill: tl.tensor,
@@ -89,11 +92,11 @@ def attention_kernel(
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """The grid is (heads x spans, parts).
+    """Attention for a table of segments. The grid is (heads x segments, splits).
 
-    In prefill, a program's rows are tokens of one query head, and parts divide the span's tokens.
-    In decode, its rows are the query heads that share one KV head, and parts divide the context;
-    with `log_masses`, each part writes a partial result for `merge_kernel`.
+    In prefill, a program's rows are tokens of one query head, and splits divide the segment.
+    In decode, its rows are the query heads that share one KV head, and splits divide the context;
+    with `lse`, each split writes a partial result and its log-sum-exp for `merge_kernel`.
 
     A decode that `follows_prefill` runs beside it, since that one has waited for the same inputs
     and writes other rows. It waits at its end, so that its own end stands for both.
@@ -103,95 +106,107 @@ def attention_kernel(
             tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    WIDTH: tl.constexpr = KV_HEADS if DECODE else HEADS
-    # A request's later spans see more tokens, so they start first.
-    span = (tl.num_programs(0) - 1 - tl.program_id(0)) // WIDTH
-    column, part, parts = tl.program_id(0) % WIDTH, tl.program_id(1), tl.num_programs(1)
-    row, tokens = tl.load(spans + 4 * span), tl.load(spans + 4 * span + 1)
-    position, first_page = tl.load(spans + 4 * span + 2), tl.load(spans + 4 * span + 3)
+    GRID_HEADS: tl.constexpr = KV_HEADS if DECODE else HEADS
+    # A request's later segments see more tokens, so they start first.
+    segment = (tl.num_programs(0) - 1 - tl.program_id(0)) // GRID_HEADS
+    grid_head = tl.program_id(0) % GRID_HEADS
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    first_row, num_rows, first_position, first_page = load_segment(segments, segment)
     m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
     if DECODE:
-        skipped, kv_head = 0, column
-        token, head, valid = m * 0, column * GROUP + m, m < GROUP
-        length = position + 1
+        first_token = 0
+        kv_head = grid_head
+        token = m * 0
+        head = grid_head * GROUP + m
+        valid = m < GROUP
+        length = first_position + 1
     else:
-        skipped, kv_head = part * BLOCK_M, column // GROUP
-        token, head, valid = skipped + m, m * 0 + column, skipped + m < tokens
-        length = position + tl.minimum(tokens, skipped + BLOCK_M)
-    if skipped >= tokens:
+        first_token = split * BLOCK_M
+        kv_head = grid_head // GROUP
+        token = first_token + m
+        head = m * 0 + grid_head
+        valid = token < num_rows
+        length = first_position + tl.minimum(num_rows, first_token + BLOCK_M)
+    if first_token >= num_rows:
         if DEPENDENT:
             tl.extra.cuda.gdc_wait()
         return
 
-    cells = (row + token).to(tl.int64) * HEADS + head
-    present = valid[:, None] & (d < DIM)[None, :]
-    query = tl.load(q + cells[:, None] * DIM + d[None, :], present, 0.0)
-    # A finite floor keeps exp2(peak - new_peak) a number while a row has seen nothing.
-    peak, mass = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    head_rows = (first_row + token).to(tl.int64) * HEADS + head
+    mask = valid[:, None] & (d < DIM)[None, :]
+    query = tl.load(q + head_rows[:, None] * DIM + d[None, :], mask, 0.0)
+    # A finite floor keeps exp2(row_max - new_max) a number while a row has seen nothing.
+    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:
-        counts = valid & (part == 0) if DECODE else valid
-        sink = tl.load(sinks + head, counts, 0.0).to(tl.float32) * _LOG2_E
-        peak, mass = tl.where(counts, sink, peak), counts.to(tl.float32)
-    state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), peak, mass)
-    keys, values, pages = keys + kv_head * DIM, values + kv_head * DIM, pages + first_page
+        has_sink = valid & (split == 0) if DECODE else valid
+        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * _LOG2_E
+        row_max = tl.where(has_sink, sink, row_max)
+        row_sum = has_sink.to(tl.float32)
+    state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), row_max, row_sum)
+    keys += kv_head * DIM
+    values += kv_head * DIM
+    pages += first_page
     begin, end = 0, tl.cdiv(length, BLOCK_N)
     if WINDOW:
-        begin = tl.maximum(position + skipped - WINDOW + 1, 0) // BLOCK_N
+        begin = tl.maximum(first_position + first_token - WINDOW + 1, 0) // BLOCK_N
     if DECODE:
-        each = tl.cdiv(end - begin, parts)
-        begin += part * each
-        end = tl.minimum(end, begin + each)
+        blocks_per_split = tl.cdiv(end - begin, splits)
+        begin += split * blocks_per_split
+        end = tl.minimum(end, begin + blocks_per_split)
     elif not WINDOW:
-        begin = (position + skipped) // BLOCK_N
-        state = _visit_pages(
-            state, query, position + token, keys, values, pages, 0, begin, length, scale,
+        # Every row sees the blocks before its first token whole, so those need no mask.
+        begin = (first_position + first_token) // BLOCK_N
+        state = _attend_blocks(
+            state, query, first_position + token, keys, values, pages, 0, begin, length, scale,
             KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, False,
         )  # fmt: skip
-    total, peak, mass = _visit_pages(
-        state, query, position + token, keys, values, pages, begin, end, length, scale,
+    total, row_max, row_sum = _attend_blocks(
+        state, query, first_position + token, keys, values, pages, begin, end, length, scale,
         KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, True,
     )  # fmt: skip
 
-    mass = tl.maximum(mass, 1e-30)
-    if log_masses is not None:
-        cells = (span * HEADS + head) * parts + part
-        tl.store(log_masses + cells, peak + tl.log2(mass), valid)
-    result = (total / mass[:, None]).to(out.dtype.element_ty)
-    tl.store(out + cells[:, None] * DIM + d[None, :], result, present)
+    row_sum = tl.maximum(row_sum, 1e-30)
+    if lse is not None:
+        head_rows = (segment * HEADS + head) * splits + split
+        tl.store(lse + head_rows, row_max + tl.log2(row_sum), valid)
+    result = (total / row_sum[:, None]).to(out.dtype.element_ty)
+    tl.store(out + head_rows[:, None] * DIM + d[None, :], result, mask)
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["splits"])
 def merge_kernel(
     out: tl.tensor,
     partials: tl.tensor,
-    log_masses: tl.tensor,
-    spans: tl.tensor,
-    parts: tl.tensor,
+    lse: tl.tensor,
+    segments: tl.tensor,
+    splits: tl.tensor,
     DIM: tl.constexpr,
-    BLOCK_P: tl.constexpr,
+    BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Average the parts of one (span, head), each weighted by its softmax mass."""
+    """Merge the splits of one decode and head, each weighted by its softmax's denominator."""
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    span, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    if tl.load(spans + 4 * span + 1) > 0:
-        p, d = tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_D)
-        cells = (span * heads + head) * parts + p
-        log_mass = tl.load(log_masses + cells, p < parts, float("-inf"))
-        present = (p < parts)[:, None] & (d < DIM)[None, :]
-        partial = tl.load(partials + cells[:, None] * DIM + d[None, :], present, 0.0)
-        weights = tl.exp2(log_mass - tl.max(log_mass))
+    segment = tl.program_id(0)
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    if load_segment(segments, segment).num_rows > 0:
+        s, d = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
+        partial_rows = (segment * heads + head) * splits + s
+        split_lse = tl.load(lse + partial_rows, s < splits, float("-inf"))
+        mask = (s < splits)[:, None] & (d < DIM)[None, :]
+        partial = tl.load(partials + partial_rows[:, None] * DIM + d[None, :], mask, 0.0)
+        weights = tl.exp2(split_lse - tl.max(split_lse))
         result = tl.sum(partial * weights[:, None], 0) / tl.sum(weights)
-        cell = tl.load(spans + 4 * span).to(tl.int64) * heads + head
-        tl.store(out + cell * DIM + d, result.to(out.dtype.element_ty), d < DIM)
+        row = load_segment(segments, segment).first_row.to(tl.int64)
+        tl.store(out + (row * heads + head) * DIM + d, result.to(out.dtype.element_ty), d < DIM)
 
 
-def _fit(gpu: gpus.Gpu, row_bytes: int, rows: int) -> dict[str, int]:
+def _fit_blocks(gpu: gpus.Gpu, row_bytes: int, rows: int) -> dict[str, int]:
     """The largest blocks and deepest pipeline, up to the tuned ones, that shared memory holds."""
     for block_m, block_n, stages in (
         (rows, 64, 3),
@@ -215,20 +230,23 @@ def attend(
     prefills: Tensor,
     softmax: Softmax,
 ) -> None:
+    """The GPU path of `paged_attention`."""
     if not all(t.is_contiguous() for t in (out, q, keys, values, pages, decodes, prefills)):
         raise ValueError("paged_attention takes contiguous tensors")
     gpu = gpus.describe(q.device)
-    (_, heads, dim), kv_heads = q.shape, keys.shape[1]
+    _, heads, dim = q.shape
+    kv_heads = keys.shape[1]
     block_d = max(16, triton.next_power_of_2(dim))
     row_bytes = block_d * q.element_size()
     shape = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_D": block_d}
-    scale, softcap = softmax.scale * _LOG2_E.value, softmax.softcap * _LOG2_E.value
+    scale = softmax.scale * _LOG2_E.value
+    softcap = softmax.softcap * _LOG2_E.value
     constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
 
     if len(prefills):
         # Two programs of 64 rows share a processor, so one's softmax hides behind the other's
         # products. Without tensor cores, float32 needs more registers.
-        blocks = _fit(gpu, row_bytes, 64 if q.element_size() == 2 else 32)
+        blocks = _fit_blocks(gpu, row_bytes, 64 if q.element_size() == 2 else 32)
         gpus.launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
             out, None, q, keys, values, pages, prefills, softmax.sinks, scale, 0,
@@ -238,22 +256,24 @@ def attend(
         return
 
     rows = max(16, triton.next_power_of_2(heads // kv_heads))
-    blocks = _fit(gpu, row_bytes, rows) | {"BLOCK_M": rows}
+    blocks = _fit_blocks(gpu, row_bytes, rows) | {"BLOCK_M": rows}
+    # With few decodes, splitting each one's context is what fills the GPU.
     programs = len(decodes) * kv_heads
-    parts = min(max(2 * gpu.processors // programs, 1), _MAX_SPLITS)
-    partials, log_masses = out, None
-    if parts > 1:
-        partials = q.new_empty(len(decodes), heads, parts, dim, dtype=torch.float32)
-        log_masses = q.new_empty(len(decodes), heads, parts, dtype=torch.float32)
+    splits = min(max(2 * gpu.processors // programs, 1), _MAX_SPLITS)
+    partials = out
+    lse = None
+    if splits > 1:
+        partials = q.new_empty(len(decodes), heads, splits, dim, dtype=torch.float32)
+        lse = q.new_empty(len(decodes), heads, splits, dtype=torch.float32)
+    follows_prefill = min(len(prefills), 1)
     gpus.launch(
-        attention_kernel, (programs, parts), gpu,
-        partials, log_masses, q, keys, values, pages, decodes, softmax.sinks, scale,
-        min(len(prefills), 1),
-        DECODE=True, **constants, **blocks,
+        attention_kernel, (programs, splits), gpu,
+        partials, lse, q, keys, values, pages, decodes, softmax.sinks, scale,
+        follows_prefill, DECODE=True, **constants, **blocks,
     )  # fmt: skip
-    if parts > 1:
+    if splits > 1:
         gpus.launch(
             merge_kernel, (len(decodes), heads), gpu,
-            out, partials, log_masses, decodes, parts,
-            DIM=dim, BLOCK_P=_MAX_SPLITS, BLOCK_D=block_d,
+            out, partials, lse, decodes, splits,
+            DIM=dim, BLOCK_S=_MAX_SPLITS, BLOCK_D=block_d,
         )  # fmt: skip

@@ -1,10 +1,37 @@
-"""What the GEMM kernels share: finding a block's rows and tiles, and adding LoRA to its result."""
+"""Device functions for the GEMM kernels: finding a block's rows and tiles, and adding LoRA."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from .. import layout
+from .columns import b_column, bias_column, gain_column
+
 CHUNK = tl.constexpr(32)
 """Tiles whose entries in the table are read at once: one for each thread of a warp."""
+
+
+class OutputBlock(NamedTuple):
+    """The block of a GEMM's output that LoRA is added to."""
+
+    first: tl.tensor
+    last: tl.tensor
+    """Each row uses the tiles first <= t < last."""
+    n: tl.tensor
+    """For each column, its row of B."""
+    n_mask: tl.tensor
+    """Which of the columns exist."""
+
+
+class TileStorage(NamedTuple):
+    """Where the expand finds a step's tiles. It is the same for every slice and block."""
+
+    b: tl.tensor
+    b_stride: tl.tensor
+    scales: tl.tensor
+    num_tiles: tl.tensor
+    table_stride: tl.tensor
 
 
 @triton.jit
@@ -21,40 +48,41 @@ def expert_rows(
     EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tl.tuple:
-    """Each expert's rows start a new block. Returns a block's rows, which exist, and its expert.
+    """A block's routed pairs, the mask of those that exist, and their expert.
 
-    Past the last block, the expert is EXPERTS or more.
+    Each expert's pairs start a new block. Past the last block, the expert is EXPERTS or more.
     """
     e = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    starts, stops = tl.load(offsets + e, e < EXPERTS, 0), tl.load(offsets + e + 1, e < EXPERTS, 0)
+    starts = tl.load(offsets + e, e < EXPERTS, 0)
+    stops = tl.load(offsets + e + 1, e < EXPERTS, 0)
     blocks = tl.cdiv(stops - starts, BLOCK_M)
     ends = tl.cumsum(blocks, 0)
     expert = tl.sum((ends <= block).to(tl.int32))
     start = tl.sum(tl.where(e == expert, starts + (block - ends + blocks) * BLOCK_M, 0))
     at = start + tl.arange(0, BLOCK_M)
-    exists = at < tl.sum(tl.where(e == expert, stops, 0))
-    return tl.load(order + at, exists, 0), exists, expert
+    m_mask = at < tl.sum(tl.where(e == expert, stops, 0))
+    return tl.load(order + at, m_mask, 0), m_mask, expert
 
 
 @triton.jit
 def load_spans(
-    spans: tl.tensor, m: tl.tensor, exists: tl.tensor, capacity: tl.tensor, width: tl.tensor
+    spans: tl.tensor, m: tl.tensor, m_mask: tl.tensor, num_tiles: tl.tensor, width: tl.tensor
 ) -> tl.tuple:
-    """Each row's first and last tile, cut to what the tile table and h can hold."""
-    first = tl.maximum(tl.load(spans + 2 * m, exists, 0), 0)
-    last = tl.load(spans + 2 * m + 1, exists, 0)
-    return first, tl.minimum(tl.minimum(last, capacity), first + width // 16)
+    """Each row's span, cut to what the tile table and h can hold."""
+    first = tl.maximum(tl.load(spans + 2 * m, m_mask, 0), 0)
+    last = tl.load(spans + 2 * m + 1, m_mask, 0)
+    return first, tl.minimum(tl.minimum(last, num_tiles), first + width // layout.TILE_RANK)
 
 
 @triton.jit
-def span_union(first: tl.tensor, last: tl.tensor, capacity: tl.tensor) -> tl.tuple:
+def span_union(first: tl.tensor, last: tl.tensor, num_tiles: tl.tensor) -> tl.tuple:
     """The smallest range of tiles that covers every row's span."""
     used = first < last
-    return tl.min(tl.where(used, first, capacity)), tl.max(tl.where(used, last, 0))
+    return tl.min(tl.where(used, first, num_tiles)), tl.max(tl.where(used, last, 0))
 
 
 @triton.jit
-def _owns(first: tl.tensor, last: tl.tensor, tile: tl.tensor) -> tl.tensor:
+def _uses(first: tl.tensor, last: tl.tensor, tile: tl.tensor) -> tl.tensor:
     """Whether each row uses each tile."""
     return (first[:, None] <= tile[None, :]) & (tile[None, :] < last[:, None])
 
@@ -83,32 +111,35 @@ def accumulate(
 
 @triton.jit
 def add_bias(
-    total: tl.tensor, bias: tl.tensor, present: tl.tensor, TRANSPOSED: tl.constexpr
+    total: tl.tensor, bias: tl.tensor, n_mask: tl.tensor, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
-    values = tl.load(bias, present, 0.0).to(tl.float32)
+    """Add the values that `bias` points at, one for each column, to every row."""
+    values = tl.load(bias, n_mask, 0.0).to(tl.float32)
     return total + (values[:, None] if TRANSPOSED else values[None, :])
 
 
 @triton.jit
 def load_starts(
-    marks: tl.tensor,
+    vector_starts: tl.tensor,
     table: tl.tensor,
     chunk: tl.tensor,
     end: tl.tensor,
     table_stride: tl.tensor,
     VECTORS: tl.constexpr,
 ) -> tl.tuple:
-    """Where B starts, for a chunk of tiles. `marks` turns non-negative if any has a vector.
+    """Where B starts, for a chunk of tiles, and the running maximum `vector_starts`.
 
-    With the starts in registers, no load of the expand loop waits for another.
+    With the starts in registers, no load of the expand loop waits for another. `vector_starts`
+    turns non-negative once any tile has a vector, which is a gain or a bias.
     """
     tile = chunk + tl.arange(0, CHUNK)
     entry = table + tile * table_stride
-    starts = tl.load(entry + 1, tile < end, -1)
+    starts = tl.load(b_column(entry), tile < end, -1)
     if VECTORS:
-        gains, biases = tl.load(entry + 2, tile < end, -1), tl.load(entry + 3, tile < end, -1)
-        marks = tl.maximum(marks, tl.maximum(gains, biases))
-    return starts, marks
+        gains = tl.load(gain_column(entry), tile < end, -1)
+        biases = tl.load(bias_column(entry), tile < end, -1)
+        vector_starts = tl.maximum(vector_starts, tl.maximum(gains, biases))
+    return starts, vector_starts
 
 
 @triton.jit
@@ -118,23 +149,24 @@ def expand_step(
     chunk: tl.tensor,
     step: tl.tensor,
     h_rows: tl.tensor,
-    block: tl.tuple,
-    shared: tl.tuple,
+    block: OutputBlock,
+    storage: TileStorage,
     BLOCK_R: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """Expand the tiles from `step` on into the accumulator, as one more step along K."""
-    first, last, _, n, present = block
-    b, b_stride = shared[0], shared[3]
+    TILE_RANK: tl.constexpr = layout.TILE_RANK
     r = tl.arange(0, BLOCK_R)
-    tile = step + r // 16
+    tile = step + r // TILE_RANK
     start = tl.gather(starts, (tile - chunk) % CHUNK, 0)  # the pipeline looks past the chunk
-    owns = _owns(first, last, tile)
-    live = tl.max_constancy(start >= 0, 16)[None, :]
-    ranks = tl.max_contiguous(tl.multiple_of(start + r % 16, 16), 16)
-    h_block = tl.load((h_rows - first * 16)[:, None] + (step * 16 + r)[None, :], live & owns, 0.0)
-    b_rows = b + n[:, None].to(tl.int64) * b_stride
-    b_block = tl.load(b_rows + ranks[None, :], live & present[:, None], 0.0)
+    uses = _uses(block.first, block.last, tile)
+    has_tile = tl.max_constancy(start >= 0, TILE_RANK)[None, :]
+    ranks = tl.max_contiguous(tl.multiple_of(start + r % TILE_RANK, 16), TILE_RANK)
+    # A row of h starts at the row's own first tile.
+    h_origins = (h_rows - block.first * TILE_RANK)[:, None]
+    h_block = tl.load(h_origins + (step * TILE_RANK + r)[None, :], has_tile & uses, 0.0)
+    b_rows = storage.b + block.n[:, None].to(tl.int64) * storage.b_stride
+    b_block = tl.load(b_rows + ranks[None, :], has_tile & block.n_mask[:, None], 0.0)
     return accumulate(total, h_block, b_block, TRANSPOSED)
 
 
@@ -142,21 +174,25 @@ def expand_step(
 def apply_vectors(
     total: tl.tensor,
     begin: tl.tensor,
-    is_marked: tl.tensor,
+    end: tl.tensor,
+    has_vectors: tl.tensor,
     table: tl.tensor,
-    block: tl.tuple,
-    shared: tl.tuple,
+    block: OutputBlock,
+    storage: TileStorage,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
-    """Plain adapters have no vectors, and pay for no turn of this loop."""
-    first, last, end, n, present = block
-    b, scales, table_stride, _ = shared
-    for tile in range(begin, tl.where(is_marked, end, begin)):
-        gain_at = tl.load(table + tile * table_stride + 2)
-        bias_at = tl.load(table + tile * table_stride + 3)
-        scale = tl.load(scales + tile)
-        gain = scale * tl.load(b + gain_at + n, present & (gain_at >= 0), 0.0).to(tl.float32)
-        bias = scale * tl.load(b + bias_at + n, present & (bias_at >= 0), 0.0).to(tl.float32)
+    """Apply the gains and biases of tiles begin..end to the rows that use them.
+
+    Plain adapters have none, and pay for no turn of this loop.
+    """
+    first, last, n, n_mask = block
+    for tile in range(begin, tl.where(has_vectors, end, begin)):
+        entry = table + tile * storage.table_stride
+        gain_at = tl.load(gain_column(entry))
+        bias_at = tl.load(bias_column(entry))
+        scale = tl.load(storage.scales + tile)
+        gain = scale * tl.load(storage.b + gain_at + n, n_mask & (gain_at >= 0), 0.0).to(tl.float32)
+        bias = scale * tl.load(storage.b + bias_at + n, n_mask & (bias_at >= 0), 0.0).to(tl.float32)
         uses = (first <= tile) & (tile < last)
         if TRANSPOSED:
             total = tl.where(uses[None, :], total * (1 + gain)[:, None] + bias[:, None], total)
@@ -169,12 +205,9 @@ def apply_vectors(
 def add_lora(
     total: tl.tensor,
     h_rows: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    n: tl.tensor,
-    present: tl.tensor,
+    block: OutputBlock,
     table: tl.tensor,
-    shared: tl.tuple,
+    storage: TileStorage,
     BLOCK_R: tl.constexpr,
     EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -182,28 +215,29 @@ def add_lora(
     SPARSE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> tl.tensor:
-    """`n` is the block's rows of B, of which `present` exist.
+    """Add h B^T to a block's accumulator for every tile that its rows use, then apply vectors.
 
     SPARSE says that the block's rows may use few of the tiles between their first and last.
     """
-    b, scales, capacity, table_stride, b_stride = shared
-    begin, end = span_union(first, last, capacity)
-    block, pool = (first, last, end, n, present), (b, scales, table_stride, b_stride)
-    marks = tl.full((CHUNK,), -1, tl.int64)
+    begin, end = span_union(block.first, block.last, storage.num_tiles)
+    vector_starts = tl.full((CHUNK,), -1, tl.int64)
     for chunk in range(begin, end, CHUNK):
-        starts, marks = load_starts(marks, table, chunk, end, table_stride, VECTORS)
+        starts, vector_starts = load_starts(
+            vector_starts, table, chunk, end, storage.table_stride, VECTORS
+        )
         if SPARSE:
-            owns = _owns(first, last, chunk + tl.arange(0, CHUNK))
-            starts = tl.where(tl.max(owns.to(tl.int32), 0) > 0, starts, -1)
+            uses = _uses(block.first, block.last, chunk + tl.arange(0, CHUNK))
+            starts = tl.where(tl.max(uses.to(tl.int32), 0) > 0, starts, -1)
         if DEPENDENT:
             tl.extra.cuda.gdc_wait()
         stop = tl.minimum(end, chunk + CHUNK)
-        for step in tl.range(chunk, stop, BLOCK_R // 16, num_stages=EXPAND_STAGES):
+        for step in tl.range(chunk, stop, BLOCK_R // layout.TILE_RANK, num_stages=EXPAND_STAGES):
             total = expand_step(
-                total, starts, chunk, step, h_rows, block, pool, BLOCK_R, TRANSPOSED
+                total, starts, chunk, step, h_rows, block, storage, BLOCK_R, TRANSPOSED
             )
     if DEPENDENT:  # a block without tiles must not write early either
         tl.extra.cuda.gdc_wait()
     if VECTORS:
-        total = apply_vectors(total, begin, tl.max(marks) >= 0, table, block, pool, TRANSPOSED)
+        has_vectors = tl.max(vector_starts) >= 0
+        total = apply_vectors(total, begin, end, has_vectors, table, block, storage, TRANSPOSED)
     return total

@@ -8,12 +8,22 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..layout import LoRA, Routes
 from . import gpu as gpus
 from . import tuning
-from .blocks import accumulate, add_bias, add_lora, expert_rows, load_spans, pick, zeros
-from .lora import with_buffer
-from .shrink import expand_arguments, shrink
+from .blocks import (
+    OutputBlock,
+    TileStorage,
+    accumulate,
+    add_bias,
+    add_lora,
+    expert_rows,
+    load_spans,
+    pick,
+    zeros,
+)
+from .operands import LoRAOperands, expand_arguments
+from .shrink import shrink
 
 
-@triton.jit(do_not_specialize=["pairs", "capacity"])
+@triton.jit(do_not_specialize=["pairs", "num_tiles"])
 def experts_kernel(
     y: tl.tensor,
     x: tl.tensor,
@@ -30,7 +40,7 @@ def experts_kernel(
     spans: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
-    capacity: tl.tensor,
+    num_tiles: tl.tensor,
     table_stride: tl.tensor,
     b_stride: tl.tensor,
     VECTORS: tl.constexpr,
@@ -47,74 +57,78 @@ def experts_kernel(
     DESCRIPTORS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Each of the SLICES has `outputs` columns. As in `linear_kernel`, h implies a shrink ahead."""
+    """One block of one expert's pairs, times that expert's weight, with LoRA if there is an h.
+
+    Each of the SLICES has `outputs` columns. As in `linear_kernel`, h implies a shrink ahead.
+    """
     if DEPENDENT:
         if h is None:
             tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    each = tl.cdiv(outputs, BLOCK_N)
-    block, column_block = tl.program_id(0) // (each * SLICES), tl.program_id(0) % (each * SLICES)
-    m, exists, expert = expert_rows(block, order, offsets, EXPERTS, BLOCK_M)
+    slice_blocks = tl.cdiv(outputs, BLOCK_N)
+    block = tl.program_id(0) // (slice_blocks * SLICES)
+    column_block = tl.program_id(0) % (slice_blocks * SLICES)
+    m, m_mask, expert = expert_rows(block, order, offsets, EXPERTS, BLOCK_M)
     if expert >= EXPERTS:
         # The first block always exists, and its wait holds the kernel until the shrink has ended.
         return
-    part, n0 = column_block // each, column_block % each * BLOCK_N
-    n, k = n0 + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    slice_id = column_block // slice_blocks
+    n0 = column_block % slice_blocks * BLOCK_N
+    n = n0 + tl.arange(0, BLOCK_N)
+    k = tl.arange(0, BLOCK_K)[None, :]
     if h is not None:
-        first, last = load_spans(spans, m // ROWS_PER_SPAN, exists, capacity, width)
+        first, last = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
 
-    skipped = (expert * SLICES + part) * outputs
+    first_w_row = (expert * SLICES + slice_id) * outputs
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + k
     total = zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
-    for done in range(0, inputs, BLOCK_K):
-        inside = k < inputs - done
-        x_block = tl.load(x_rows + done, inside & exists[:, None], 0.0)
+    for k0 in range(0, inputs, BLOCK_K):
+        k_mask = k < inputs - k0
+        x_block = tl.load(x_rows + k0, k_mask & m_mask[:, None], 0.0)
         if DESCRIPTORS:
-            w_block = w.load([skipped + n0, done])
+            w_block = w.load([first_w_row + n0, k0])
         else:
-            w_rows = w + (skipped + n)[:, None].to(tl.int64) * inputs + k
-            w_block = tl.load(w_rows + done, inside & (n < outputs)[:, None], 0.0)
+            w_rows = w + (first_w_row + n)[:, None].to(tl.int64) * inputs + k
+            w_block = tl.load(w_rows + k0, k_mask & (n < outputs)[:, None], 0.0)
         total = accumulate(total, x_block, w_block, TRANSPOSED)
 
     if bias is not None:
-        total = add_bias(total, bias + skipped + n, n < outputs, TRANSPOSED)
+        total = add_bias(total, bias + first_w_row + n, n < outputs, TRANSPOSED)
     if h is not None:
         total = add_lora(
-            total, h + (part * pairs + m).to(tl.int64) * width, first, last,
-            expert * outputs + n, n < outputs,
-            pick(part, tables), (b, scales, capacity, table_stride, b_stride),
-            BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, True, DEPENDENT,
+            total, h + (slice_id * pairs + m).to(tl.int64) * width,
+            OutputBlock(first, last, expert * outputs + n, n < outputs),
+            pick(slice_id, tables), TileStorage(b, b_stride, scales, num_tiles, table_stride),
+            BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=True, DEPENDENT=DEPENDENT,
         )  # fmt: skip
     result = (total.T if TRANSPOSED else total).to(y.dtype.element_ty)
-    y_rows = y + (m.to(tl.int64) * SLICES + part)[:, None] * outputs
-    tl.store(y_rows + n[None, :], result, exists[:, None] & (n < outputs)[None, :])
+    y_rows = y + (m.to(tl.int64) * SLICES + slice_id)[:, None] * outputs
+    tl.store(y_rows + n[None, :], result, m_mask[:, None] & (n < outputs)[None, :])
 
 
 def expert_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, lora: LoRA | None
 ) -> Tensor:
-    gpu, pairs, (experts, outputs, inputs) = (
-        gpus.describe(x.device),
-        len(routes.order),
-        weight.shape,
-    )
+    """The GPU path of `ops.experts.expert_linear`."""
+    gpu = gpus.describe(x.device)
+    pairs = len(routes.order)
+    experts, outputs, inputs = weight.shape
     rows = tuning.UNTUNED["experts"] if inputs % 8 else tuning.table(gpu, x.dtype, "experts")
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain
-    y, slices = x.new_empty(pairs, outputs), len(lora.tiles) if lora else 1
-    tiles = with_buffer(lora, x.new_empty(slices, pairs, lora.width)) if lora else None
-    if tiles:
-        shrink(gpu, settings.shrink, x, tiles, routes)
-    operand: object = weight
+    y = x.new_empty(pairs, outputs)
+    slices = len(lora.tiles) if lora else 1
+    operands = LoRAOperands.of(lora, x.new_empty(slices, pairs, lora.width)) if lora else None
+    if operands:
+        shrink(gpu, settings.shrink, x, operands, routes)
+    w: Tensor | TensorDescriptor = weight
     if config.descriptors:
-        operand = TensorDescriptor.from_tensor(
-            weight.flatten(0, 1), [config.block_n, config.block_k]
-        )
+        w = TensorDescriptor.from_tensor(weight.flatten(0, 1), [config.block_n, config.block_k])
     column_blocks = slices * triton.cdiv(outputs // slices, config.block_n)
     gpus.launch(
         experts_kernel, (routes.most_blocks(config.block_m) * column_blocks,), gpu,
-        y, x, operand, bias, *routes, pairs, inputs, outputs // slices,
-        **expand_arguments(tiles), **config.constants,
+        y, x, w, bias, *routes, pairs, inputs, outputs // slices,
+        **expand_arguments(operands), **config.constants,
         EXPERTS=experts, SLICES=slices,
         ROWS_PER_X=pairs // len(x), ROWS_PER_SPAN=pairs // len(lora.spans) if lora else 1,
         TRANSPOSED=config.transposed, DESCRIPTORS=config.descriptors,

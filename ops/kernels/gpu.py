@@ -8,18 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
-from triton.runtime import _async_compile, cache, driver
+from triton.compiler import CompiledKernel
+from triton.runtime import JITFunction, _async_compile, cache, driver
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """The facts about a device that decide which kernel settings it gets."""
+
     index: int
     architecture: str
+    """Such as sm_90 or gfx942: the name of its folder of tuning tables."""
     processors: int
+    """Streaming multiprocessors, or compute units."""
     shared_memory: int
     """Bytes that one program may use."""
     dependent_launch: bool
@@ -28,6 +32,7 @@ class Gpu:
 
 @functools.cache
 def describe(device: torch.device) -> Gpu:
+    """Ask Triton's driver about a device, once."""
     with torch.cuda.device(device.index):
         target = driver.active.get_current_target()
     limits = driver.active.utils.get_device_properties(device.index)
@@ -42,11 +47,11 @@ def describe(device: torch.device) -> Gpu:
 
 
 def prepare_in_background() -> None:
-    """Before its first kernel, Triton hashes its own compiler, which takes a second."""
+    """Get Triton ready for its first kernel: it hashes its own compiler, which takes a second."""
     threading.Thread(target=cache.triton_key, daemon=True).start()
 
 
-_built: ContextVar[list[Any] | None] = ContextVar("built", default=None)
+_built: ContextVar[list[CompiledKernel] | None] = ContextVar("built", default=None)
 
 
 def _workers() -> ThreadPoolExecutor:
@@ -54,12 +59,12 @@ def _workers() -> ThreadPoolExecutor:
 
 
 @contextmanager
-def building() -> Iterator[list[Any]]:
-    """Build, in parallel, each kernel that the block would launch, and launch none of them.
+def building() -> Iterator[list[CompiledKernel]]:
+    """Build, in parallel, each kernel that the `with` body would launch, and launch none.
 
-    Once the block has ended, the list that this yields holds the kernels.
+    Once the body has ended, the list that this yields holds the kernels.
     """
-    kernels: list[Any] = []
+    kernels: list[CompiledKernel] = []
     token = _built.set(kernels)
     try:
         with _workers() as pool, triton.AsyncCompileMode(pool):
@@ -70,10 +75,10 @@ def building() -> Iterator[list[Any]]:
     kernels[:] = {k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels}
 
 
-def load(kernels: Sequence[Any], device: torch.device) -> None:
+def load(kernels: Sequence[CompiledKernel], device: torch.device) -> None:
     """Build the kernels' launchers and put them on the card, as their first launches would."""
 
-    def load_one(kernel: Any) -> object:
+    def load_one(kernel: CompiledKernel) -> object:
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # gives this thread the device's context
             return kernel.run
@@ -82,17 +87,21 @@ def load(kernels: Sequence[Any], device: torch.device) -> None:
         list(pool.map(load_one, kernels))
 
 
-def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
-    """Launch `kernel`, which takes the constant DEPENDENT and must honour it.
+def launch(
+    kernel: JITFunction, grid: tuple[int, ...], gpu: Gpu, *args: object, **options: object
+) -> None:
+    """Launch `kernel`, or inside `building` only build it.
 
-    A dependent kernel calls `gdc_wait` before it reads an activation and before it writes
-    anything, since the kernel ahead of it may still be using that memory.
+    It takes the constant DEPENDENT, for programmatic dependent launch, and must honour it: a
+    dependent kernel calls `gdc_wait` before it reads an activation and before it writes anything,
+    since the kernel ahead of it may still be using that memory.
     """
     if gpu.dependent_launch:
         options["launch_pdl"] = True
     if not all(grid):
         return
-    built, options["DEPENDENT"] = _built.get(), gpu.dependent_launch
+    options["DEPENDENT"] = gpu.dependent_launch
+    built = _built.get()
     with torch.cuda.device(gpu.index):
         compiled = kernel.run(*args, grid=grid, warmup=built is not None, **options)
     if built is not None:

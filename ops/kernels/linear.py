@@ -1,7 +1,6 @@
 """The linear kernel: up to three GEMMs on one input, with expand as further steps along K."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -10,8 +9,17 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layout import MAX_SLICES
 from . import gpu as gpus
-from .blocks import accumulate, add_bias, add_lora, load_spans, pick, zeros
-from .shrink import Tiles, expand_arguments, padded
+from .blocks import (
+    OutputBlock,
+    TileStorage,
+    accumulate,
+    add_bias,
+    add_lora,
+    load_spans,
+    pick,
+    zeros,
+)
+from .operands import LoRAOperands, expand_arguments, pad_slices
 from .tuning import LinearConfig
 
 
@@ -27,7 +35,7 @@ def _pick_descriptor(index: tl.tensor, options: tl.tuple) -> tl.tensor:
     return chosen
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity"])
+@triton.jit(do_not_specialize=["tokens", "num_tiles"])
 def linear_kernel(
     x: tl.tensor,
     w0: tl.tensor,
@@ -46,7 +54,7 @@ def linear_kernel(
     spans: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
-    capacity: tl.tensor,
+    num_tiles: tl.tensor,
     table_stride: tl.tensor,
     b_stride: tl.tensor,
     VECTORS: tl.constexpr,
@@ -80,48 +88,49 @@ def linear_kernel(
         row_block, column_block = tl.swizzle2d(
             block // column_blocks, block % column_blocks, row_blocks, column_blocks, 16
         )
-        part = (column_block >= end0).to(tl.int32) + (column_block >= end1).to(tl.int32)
-        outputs = pick(part, sizes)
+        slice_id = (column_block >= end0).to(tl.int32) + (column_block >= end1).to(tl.int32)
+        outputs = pick(slice_id, sizes)
         m0 = row_block * BLOCK_M
-        n0 = (column_block - tl.where(part == 2, end1, part * end0)) * BLOCK_N
+        n0 = (column_block - tl.where(slice_id == 2, end1, slice_id * end0)) * BLOCK_N
         m, n = m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N)
         if h is not None:
-            first, last = load_spans(spans, m, m < tokens, capacity, width)
+            first, last = load_spans(spans, m, m < tokens, num_tiles, width)
         total = zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
 
         if DESCRIPTORS:
-            w = _pick_descriptor(part, (w0, w1, w2))
-            for done in range(0, inputs, BLOCK_K):
-                total = accumulate(total, x.load([m0, done]), w.load([n0, done]), TRANSPOSED)
+            w = _pick_descriptor(slice_id, (w0, w1, w2))
+            for k0 in range(0, inputs, BLOCK_K):
+                total = accumulate(total, x.load([m0, k0]), w.load([n0, k0]), TRANSPOSED)
         else:
-            y_block = pick(part, (y0, y1, y2)) + m[:, None].to(tl.int64) * outputs + n[None, :]
-            present = (m < tokens)[:, None] & (n < outputs)[None, :]
+            y_block = pick(slice_id, (y0, y1, y2)) + m[:, None].to(tl.int64) * outputs + n[None, :]
+            y_mask = (m < tokens)[:, None] & (n < outputs)[None, :]
             if x is None:
-                total = tl.load(y_block, present, 0.0).to(tl.float32)
+                total = tl.load(y_block, y_mask, 0.0).to(tl.float32)
             else:
                 k = tl.arange(0, BLOCK_K)[None, :]
                 x_rows = x + m[:, None].to(tl.int64) * inputs + k
-                w_rows = pick(part, (w0, w1, w2)) + n[:, None].to(tl.int64) * inputs + k
-                for done in range(0, inputs, BLOCK_K):
-                    inside = k < inputs - done
-                    x_block = tl.load(x_rows + done, inside & (m < tokens)[:, None], 0.0)
-                    w_block = tl.load(w_rows + done, inside & (n < outputs)[:, None], 0.0)
+                w_rows = pick(slice_id, (w0, w1, w2)) + n[:, None].to(tl.int64) * inputs + k
+                for k0 in range(0, inputs, BLOCK_K):
+                    k_mask = k < inputs - k0
+                    x_block = tl.load(x_rows + k0, k_mask & (m < tokens)[:, None], 0.0)
+                    w_block = tl.load(w_rows + k0, k_mask & (n < outputs)[:, None], 0.0)
                     total = accumulate(total, x_block, w_block, TRANSPOSED)
 
         if biases is not None:
-            total = add_bias(total, pick(part, biases) + n, n < outputs, TRANSPOSED)
+            total = add_bias(total, pick(slice_id, biases) + n, n < outputs, TRANSPOSED)
         if h is not None:
             total = add_lora(
-                total, h + (part * tokens + m).to(tl.int64) * width, first, last, n, n < outputs,
-                pick(part, tables), (b, scales, capacity, table_stride, b_stride),
-                BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, False, DEPENDENT,
+                total, h + (slice_id * tokens + m).to(tl.int64) * width,
+                OutputBlock(first, last, n, n < outputs),
+                pick(slice_id, tables), TileStorage(b, b_stride, scales, num_tiles, table_stride),
+                BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=False, DEPENDENT=DEPENDENT,
             )  # fmt: skip
         result = total.T if TRANSPOSED else total
         if DESCRIPTORS:
-            y = _pick_descriptor(part, (y0, y1, y2))
+            y = _pick_descriptor(slice_id, (y0, y1, y2))
             y.store([m0, n0], result.to(y.dtype))
         else:
-            tl.store(y_block, result.to(y0.dtype.element_ty), present)
+            tl.store(y_block, result.to(y0.dtype.element_ty), y_mask)
 
 
 def launch_linear(
@@ -131,25 +140,31 @@ def launch_linear(
     x: Tensor | None = None,
     weights: Sequence[Tensor] = (),
     biases: Sequence[Tensor] = (),
-    tiles: Tiles | None = None,
+    lora: LoRAOperands | None = None,
 ) -> None:
-    def operands(tensors: Sequence[Tensor], *block: int) -> tuple[Any, ...]:
+    """Write each slice's linear to `ys`. Without x, only add the expand to what they hold."""
+
+    def slices(
+        tensors: Sequence[Tensor], *block: int
+    ) -> Sequence[Tensor | TensorDescriptor | None]:
         if not tensors:
             return (None,) * MAX_SLICES
         if config.descriptors:
-            return padded([TensorDescriptor.from_tensor(t, list(block)) for t in tensors])
-        return padded(tensors)
+            return pad_slices([TensorDescriptor.from_tensor(t, list(block)) for t in tensors])
+        return pad_slices(tensors)
 
-    tokens, sizes = len(ys[0]), [y.shape[1] for y in ys]
-    blocks = triton.cdiv(tokens, config.block_m) * sum(
-        triton.cdiv(size, config.block_n) for size in sizes
-    )
+    tokens = len(ys[0])
+    inputs = 0 if x is None else x.shape[1]
+    sizes = [y.shape[1] for y in ys]
+    column_blocks = sum(triton.cdiv(size, config.block_n) for size in sizes)
+    blocks = triton.cdiv(tokens, config.block_m) * column_blocks
+    sizes += [0] * (MAX_SLICES - len(sizes))
     gpus.launch(
         linear_kernel, (min(blocks, gpu.processors) if config.persistent else blocks,), gpu,
-        operands([] if x is None else [x], config.block_m, config.block_k)[0],
-        *operands(weights, config.block_n, config.block_k),
-        *operands(ys, config.block_m, config.block_n),
-        padded(biases) if biases else None, (*sizes, *[0] * (MAX_SLICES - len(sizes))),
-        tokens, 0 if x is None else x.shape[1], **expand_arguments(tiles), **config.constants,
+        slices([] if x is None else [x], config.block_m, config.block_k)[0],
+        *slices(weights, config.block_n, config.block_k),
+        *slices(ys, config.block_m, config.block_n),
+        pad_slices(biases) if biases else None, tuple(sizes), tokens, inputs,
+        **expand_arguments(lora), **config.constants,
         TRANSPOSED=config.transposed, DESCRIPTORS=config.descriptors,
     )  # fmt: skip

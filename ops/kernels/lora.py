@@ -12,22 +12,21 @@ from . import gpu as gpus
 from . import tuning
 from .gate import launch_gate
 from .linear import launch_linear
-from .shrink import Tiles, shrink
+from .operands import LoRAOperands
+from .shrink import shrink
 from .swiglu import activate_in_place, launch_swiglu
 
 
-def with_buffer(lora: LoRA, h: Tensor) -> Tiles:
-    return Tiles(h, lora.a, lora.b, lora.tiles, lora.spans.contiguous(), lora.scales.contiguous())
-
-
 def shrink_into(h: Tensor, x: Tensor, lora: LoRA) -> None:
+    """The GPU path of `lora_shrink`."""
     config = tuning.choose(tuning.UNTUNED["linear"], len(x)).shrink
-    shrink(gpus.describe(x.device), config, x, with_buffer(lora, h[None]))
+    shrink(gpus.describe(x.device), config, x, LoRAOperands.of(lora, h[None]))
 
 
 def expand_into(y: Tensor, h: Tensor, lora: LoRA) -> None:
+    """The GPU path of `lora_expand`, in place."""
     config = tuning.choose(tuning.UNTUNED["linear"], len(y)).adapted
-    launch_linear(gpus.describe(y.device), config, [y], tiles=with_buffer(lora, h[None]))
+    launch_linear(gpus.describe(y.device), config, [y], lora=LoRAOperands.of(lora, h[None]))
 
 
 def linear(
@@ -38,60 +37,68 @@ def linear(
     op: tuning.Op = "linear",
     out_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
+    """The GPU path of `fused_linear` and `gate_gemm`, with the settings in `op`'s table."""
     gpu = gpus.describe(x.device)
-    settings = _choose(gpu, op, x, weights)
+    settings = choose_settings(gpu, op, x, weights)
     config = settings.adapted if lora else settings.plain
-    if config.block_m == 1:
+    if config.gemv:
         y = x.new_empty(len(x), len(weights[0]), dtype=out_dtype)
-        launch_gate(gpu, config, y, x, weights[0], next(iter(biases), None), lora)
+        launch_gate(gpu, config, y, x, weights[0], biases[0] if biases else None, lora)
         return [y]
-    tiles = with_buffer(lora, x.new_empty(len(weights), len(x), lora.width)) if lora else None
+    slices = len(weights)
+    operands = LoRAOperands.of(lora, x.new_empty(slices, len(x), lora.width)) if lora else None
     if config.fused:
         ys = [x.new_empty(len(x), len(weight), dtype=out_dtype) for weight in weights]
-        if tiles:
-            shrink(gpu, settings.shrink, x, tiles)
-        launch_linear(gpu, config, ys, x, weights, biases, tiles)
+        if operands:
+            shrink(gpu, settings.shrink, x, operands)
+        launch_linear(gpu, config, ys, x, weights, biases, operands)
         return ys
-    if not tiles:
+    if not operands:
         return base_outputs(x, weights, biases, out_dtype)
     # The library's GEMM cannot be launched as a dependent, so shrink overlaps it from a stream.
-    main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
+    main = torch.cuda.current_stream(x.device)
+    side = _side_stream(x.device)
     side.wait_stream(main)
     with torch.cuda.stream(side):
-        shrink(gpu, settings.shrink, x, tiles)
+        shrink(gpu, settings.shrink, x, operands)
     ys = base_outputs(x, weights, biases, out_dtype)
     main.wait_stream(side)
-    launch_linear(gpu, config, ys, tiles=tiles)
+    launch_linear(gpu, config, ys, lora=operands)
     return ys
 
 
 def swiglu(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], lora: LoRA | None
 ) -> Tensor:
+    """The GPU path of `fused_swiglu`."""
     gpu = gpus.describe(x.device)
-    settings = _choose(gpu, "swiglu", x, weights)
+    settings = choose_settings(gpu, "swiglu", x, weights)
     config = settings.adapted if lora else settings.plain
     if not config.fused:
         return activate_in_place(gpu, *linear(x, weights, biases, lora))
     y = x.new_empty(len(x), len(weights[0]))
-    tiles = with_buffer(lora, x.new_empty(2, len(x), lora.width)) if lora else None
-    if tiles:
-        shrink(gpu, settings.shrink, x, tiles)
-    launch_swiglu(gpu, config, y, x, weights, biases, tiles)
+    operands = LoRAOperands.of(lora, x.new_empty(2, len(x), lora.width)) if lora else None
+    if operands:
+        shrink(gpu, settings.shrink, x, operands)
+    launch_swiglu(gpu, config, y, x, weights, biases, operands)
     return y
 
 
-def _choose(gpu: gpus.Gpu, op: tuning.Op, x: Tensor, weights: Sequence[Tensor]) -> tuning.Tuning:
+def choose_settings(
+    gpu: gpus.Gpu, op: tuning.Op, x: Tensor, weights: Sequence[Tensor]
+) -> tuning.Tuning:
+    """The settings for one call of a dense linear."""
     if not 0 < len(weights) <= MAX_SLICES:
         raise ValueError(f"a fused linear takes 1 to {MAX_SLICES} weights, not {len(weights)}")
     # The tables assume contiguous rows that 16-byte loads can reach.
     usable = len(x) > 0 and all(t.is_contiguous() and not t.data_ptr() % 16 for t in (x, *weights))
-    rows = _rows(gpu, op, x.dtype, x.shape[1], *map(len, weights)) if usable else tuning.UNTUNED[op]
-    return tuning.choose(rows, len(x))
+    if not usable:
+        return tuning.choose(tuning.UNTUNED[op], len(x))
+    return tuning.choose(tuned_rows(gpu, op, x.dtype, x.shape[1], *map(len, weights)), len(x))
 
 
 @functools.cache
-def _rows(
+def tuned_rows(
     gpu: gpus.Gpu, op: tuning.Op, dtype: torch.dtype, inputs: int, *outputs: int
 ) -> Sequence[tuning.Tuning]:
     """A linear's settings for each number of tokens: worked out once, not on each call."""

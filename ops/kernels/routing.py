@@ -1,4 +1,4 @@
-"""From a router's scores to each expert's rows, without the host and without atomics."""
+"""Routing for experts: from a router's scores to each expert's pairs, with no host or atomics."""
 
 import torch
 import triton
@@ -20,19 +20,22 @@ def top_k_kernel(
     SOFTMAX: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One warp takes a row. Of equal scores, the first wins."""
+    """The K largest scores of one row, by one warp. Of equal scores, the first wins."""
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    row, e = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    row = tl.program_id(0)
+    e = tl.arange(0, triton.next_power_of_2(EXPERTS))
     score = tl.load(scores + row * EXPERTS + e, e < EXPERTS)
     # NaN counts as largest, as in torch, so even a padding row names experts that exist.
     key = tl.where(score == score, score.to(tl.float32), float("inf"))
-    free, place = e < EXPERTS, tl.zeros_like(e)
+    free = e < EXPERTS
+    place = tl.zeros_like(e)
     for rank in range(K):
         best = tl.max(tl.where(free, key, float("-inf")))
         chosen = e == tl.min(tl.where(free & (key == best), e, EXPERTS))
-        free, place = free & ~chosen, tl.where(chosen, rank, place)
+        free = free & ~chosen
+        place = tl.where(chosen, rank, place)
     if SOFTMAX:
         weights = tl.where(
             e < EXPERTS, tl.exp(key - tl.max(tl.where(e < EXPERTS, key, -1e38))), 0.0
@@ -56,42 +59,38 @@ def routes_kernel(
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    expert, experts, i = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    expert, experts = tl.program_id(0), tl.num_programs(0)
+    i = tl.arange(0, BLOCK)
     before = tl.zeros((BLOCK,), tl.int32)
-    for done in range(0, pairs, BLOCK):
-        choice = tl.load(choices + done + i, i < pairs - done, experts).to(tl.int32)
+    for start in range(0, pairs, BLOCK):
+        choice = tl.load(choices + start + i, i < pairs - start, experts).to(tl.int32)
         before += (choice < expert).to(tl.int32)
     at = tl.sum(before)
     tl.store(offsets + expert, at)
-    for done in range(0, pairs, BLOCK):
-        choice = tl.load(choices + done + i, i < pairs - done, experts).to(tl.int32)
+    for start in range(0, pairs, BLOCK):
+        choice = tl.load(choices + start + i, i < pairs - start, experts).to(tl.int32)
         own = (choice == expert).to(tl.int32)
-        tl.store(order + at + tl.cumsum(own, 0) - 1, done + i, own > 0)
+        tl.store(order + at + tl.cumsum(own, 0) - 1, start + i, own > 0)
         at += tl.sum(own)
     tl.store(offsets + experts, at, expert == experts - 1)
 
 
 def top_k(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor]:
+    """The GPU path of `ops.experts.top_k`."""
     rows, experts = scores.shape
-    values, indices = scores.new_empty(rows, k), scores.new_empty(rows, k, dtype=torch.int64)
-    gpu = gpus.describe(scores.device)
+    values = scores.new_empty(rows, k)
+    indices = scores.new_empty(rows, k, dtype=torch.int64)
     gpus.launch(
-        top_k_kernel,
-        (rows,),
-        gpu,
-        values,
-        indices,
-        scores,
-        EXPERTS=experts,
-        K=k,
-        SOFTMAX=softmax,
-        num_warps=1,
-    )
+        top_k_kernel, (rows,), gpus.describe(scores.device),
+        values, indices, scores, EXPERTS=experts, K=k, SOFTMAX=softmax, num_warps=1,
+    )  # fmt: skip
     return values, indices
 
 
 def routes(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    order, offsets = (choices.new_empty(n, dtype=torch.int32) for n in (len(choices), experts + 1))
+    """The GPU path of `expert_routes`, for flat `choices`."""
+    order = choices.new_empty(len(choices), dtype=torch.int32)
+    offsets = choices.new_empty(experts + 1, dtype=torch.int32)
     gpu = gpus.describe(choices.device)
     gpus.launch(routes_kernel, (experts,), gpu, order, offsets, choices, len(order), BLOCK=_BLOCK)
     return order, offsets

@@ -1,22 +1,21 @@
 """Shrink: h = scale * x A^T for each tile that a block of rows uses."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import MAX_SLICES, Routes
+from .. import layout
+from ..layout import Routes
 from . import gpu as gpus
 from .blocks import expert_rows, load_spans, pick, span_union
+from .columns import a_column
+from .operands import LoRAOperands, pad_slices
 from .tuning import ShrinkConfig
 
-_T = TypeVar("_T")
 _WARPS = 4
 
 
-@triton.jit(do_not_specialize=["rows", "capacity", "slices"])
+@triton.jit(do_not_specialize=["rows", "num_tiles", "slices"])
 def shrink_kernel(
     h: tl.tensor,
     x: tl.tensor,
@@ -29,7 +28,7 @@ def shrink_kernel(
     rows: tl.tensor,
     inputs: tl.tensor,
     width: tl.tensor,
-    capacity: tl.tensor,
+    num_tiles: tl.tensor,
     table_stride: tl.tensor,
     slices: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -38,116 +37,77 @@ def shrink_kernel(
     LANES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SHARES: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program takes one slice and block of rows, and every LANES-th tile that they use.
+    """Shrink one block of rows for one slice, with every LANES-th tile that the rows use.
 
-    With several SHARES, each warp takes its own part of every step along K.
+    With SPLIT_K above 1, each warp takes its own part of every step along K.
     """
+    TILE_RANK: tl.constexpr = layout.TILE_RANK
     program = tl.program_id(0)
-    part, lane, block = program % slices, program // slices % LANES, program // slices // LANES
-    r, k = tl.arange(0, 16), tl.arange(0, BLOCK_K // SHARES)
-    skipped = tl.arange(0, SHARES)[:, None, None] * (BLOCK_K // SHARES) if SHARES > 1 else 0
-    x_k, a_k = skipped + k[None, :], skipped + k[:, None]
+    slice_id = program % slices
+    lane = program // slices % LANES
+    block = program // slices // LANES
+    r, k = tl.arange(0, TILE_RANK), tl.arange(0, BLOCK_K // SPLIT_K)
+    split_start = tl.arange(0, SPLIT_K)[:, None, None] * (BLOCK_K // SPLIT_K) if SPLIT_K > 1 else 0
+    x_k, a_k = split_start + k[None, :], split_start + k[:, None]
     if DEPENDENT:
         # In this order: the linear behind us reads x without a wait of its own.
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     if order is None:
         m = block * BLOCK_M + tl.arange(0, BLOCK_M)
-        exists = m < rows
+        m_mask = m < rows
     else:
-        m, exists, expert = expert_rows(block, order, offsets, EXPERTS, BLOCK_M)
-        a += expert.to(tl.int64) * 16 * inputs
-    first, last = load_spans(spans, m // ROWS_PER_SPAN, exists, capacity, width)
-    begin, end = span_union(first, last, capacity)
-    table = pick(part, tables)
+        m, m_mask, expert = expert_rows(block, order, offsets, EXPERTS, BLOCK_M)
+        a += expert.to(tl.int64) * TILE_RANK * inputs
+    first, last = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
+    begin, end = span_union(first, last, num_tiles)
+    table = pick(slice_id, tables)
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + x_k
-    h_rows = h + (part * rows + m[:, None]).to(tl.int64) * width + r[None, :]
+    h_rows = h + (slice_id * rows + m[:, None]).to(tl.int64) * width + r[None, :]
 
     for tile in range(begin + lane, end, LANES):
-        start = tl.multiple_of(tl.load(table + tile * table_stride), 16)
-        owns = (first <= tile) & (tile < last)
+        start = tl.multiple_of(tl.load(a_column(table + tile * table_stride)), 16)
+        uses = (first <= tile) & (tile < last)
         needed = start >= 0
         if order is not None:
-            needed &= tl.max(owns.to(tl.int32)) > 0
+            needed &= tl.max(uses.to(tl.int32)) > 0
         if needed:
             a_rows = a + start + r[None, :] * inputs + a_k
-            total = tl.zeros((SHARES, BLOCK_M, 16) if SHARES > 1 else (BLOCK_M, 16), tl.float32)
-            for done in range(0, inputs, BLOCK_K):
-                x_block = tl.load(x_rows + done, owns[:, None] & (x_k < inputs - done), 0.0)
-                a_block = tl.load(a_rows + done, a_k < inputs - done, 0.0)
+            if SPLIT_K > 1:
+                total = tl.zeros((SPLIT_K, BLOCK_M, TILE_RANK), tl.float32)
+            else:
+                total = tl.zeros((BLOCK_M, TILE_RANK), tl.float32)
+            for k0 in range(0, inputs, BLOCK_K):
+                x_block = tl.load(x_rows + k0, uses[:, None] & (x_k < inputs - k0), 0.0)
+                a_block = tl.load(a_rows + k0, a_k < inputs - k0, 0.0)
                 total = tl.dot(x_block, a_block, total, input_precision="ieee")
-            if SHARES > 1:
+            if SPLIT_K > 1:
                 total = tl.sum(total, 0)
             total *= tl.load(scales + tile)
-            columns = (tile - first)[:, None] * 16
-            tl.store(h_rows + columns, total.to(h.dtype.element_ty), owns[:, None])
-
-
-def padded(items: Sequence[_T]) -> tuple[_T, ...]:
-    """Kernels always take three slices, so that one build serves any number."""
-    return (*items, *[items[0]] * (MAX_SLICES - len(items)))
-
-
-class Tiles(NamedTuple):
-    """`layout.LoRA`, with the buffer h, [slices, rows, width], between shrink and expand."""
-
-    h: Tensor
-    a: Tensor
-    b: Tensor
-    tables: Sequence[Tensor]
-    spans: Tensor
-    scales: Tensor
-
-    @property
-    def table_stride(self) -> int:
-        strides = {table.stride() for table in self.tables}
-        stride, inner = strides.pop()
-        if strides or inner != 1:
-            raise ValueError("a linear's tile tables must share a stride, with adjacent columns")
-        return stride
-
-
-def expand_arguments(tiles: Tiles | None) -> dict[str, Any]:
-    """What a GEMM kernel takes for `blocks.add_lora`."""
-    if tiles is None:
-        pointers = dict.fromkeys(("h", "b", "tables", "spans", "scales"))
-        return pointers | dict.fromkeys(
-            ("width", "capacity", "table_stride", "b_stride", "VECTORS"), 0
-        )
-    return {
-        "h": tiles.h,
-        "b": tiles.b,
-        "tables": padded(tiles.tables),
-        "spans": tiles.spans,
-        "scales": tiles.scales,
-        "width": tiles.h.shape[2],
-        "capacity": len(tiles.scales),
-        "table_stride": tiles.table_stride,
-        "b_stride": tiles.b.shape[1],
-        "VECTORS": tiles.tables[0].shape[1] > 2,
-    }
+            columns = (tile - first)[:, None] * TILE_RANK
+            tl.store(h_rows + columns, total.to(h.dtype.element_ty), uses[:, None])
 
 
 def shrink(
-    gpu: gpus.Gpu, config: ShrinkConfig, x: Tensor, tiles: Tiles, routes: Routes | None = None
+    gpu: gpus.Gpu, config: ShrinkConfig, x: Tensor, lora: LoRAOperands, routes: Routes | None = None
 ) -> None:
-    """Fill the columns of `tiles.h` that each row uses. With `routes`, rows are routed pairs."""
-    (slices, rows, width), inputs = tiles.h.shape, x.shape[1]
+    """Fill the columns of `lora.h` that each row uses. With `routes`, rows are routed pairs."""
+    slices, rows, width = lora.h.shape
     blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
-    # Few rows cannot be shared out, and one long chain of products would wait on tensor cores
-    # that the GEMM beside it keeps busy.
-    shares = _WARPS if config.block_m == 16 else 1
+    # Few rows cannot be divided between warps, and one long chain of products would wait on
+    # tensor cores that the GEMM beside it keeps busy.
+    split_k = _WARPS if config.block_m == 16 else 1
+    order, offsets = routes or (None, None)
     gpus.launch(
         shrink_kernel, (blocks * config.lanes * slices,), gpu,
-        tiles.h, x, tiles.a, padded(tiles.tables), tiles.spans, tiles.scales,
-        *(routes or (None, None)),
-        rows, inputs, width, len(tiles.scales), tiles.table_stride, slices,
+        lora.h, x, lora.a, pad_slices(lora.tables), lora.spans, lora.scales, order, offsets,
+        rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices,
         EXPERTS=routes.experts if routes else 0,
         ROWS_PER_X=rows // len(x) if routes else 1,
-        ROWS_PER_SPAN=rows // len(tiles.spans) if routes else 1,
-        LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_K=config.block_k, SHARES=shares,
+        ROWS_PER_SPAN=rows // len(lora.spans) if routes else 1,
+        LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_K=config.block_k, SPLIT_K=split_k,
         num_stages=config.stages, num_warps=_WARPS,
     )  # fmt: skip

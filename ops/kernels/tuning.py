@@ -1,7 +1,8 @@
 """Kernel settings by token count and output width, from the table for each architecture.
 
-`tools/tune.py` writes the tables. They hold for 16-bit types. Without one, a dense GEMM is the
-vendor library's, and the settings fit 64 KiB of shared memory.
+A tier is a range of token counts that get the same settings. `tools/tune.py` writes the tables,
+which hold for 16-bit types. Without one, a dense GEMM is the vendor library's, and the settings
+fit 64 KiB of shared memory.
 """
 
 import functools
@@ -22,45 +23,65 @@ Op: TypeAlias = Literal["linear", "swiglu", "gate", "experts"]
 
 @dataclass(frozen=True)
 class ShrinkConfig:
+    """How to launch the shrink kernel."""
+
     block_m: int = 16
     block_k: int = 128
     stages: int = 3
     lanes: int = 16
-    """Programs that share out the tiles of one block of rows."""
+    """How many programs divide the tiles of one block of rows between them."""
 
 
 @dataclass(frozen=True)
 class LinearConfig:
+    """Which kernel computes a linear and its expand, and how to launch it."""
+
     fused: bool = False
     """Whether our kernel computes the base GEMM too, or only adds expand to the library's."""
     block_m: int = 16
-    """1 stands for the gate's own kernel."""
     block_n: int = 64
     block_k: int = 64
     block_r: int = 32
+    """Ranks in one step of the expand."""
     stages: int = 3
     warps: int = 4
     transposed: bool = False
+    """Whether the weight is the tensor cores' first operand, which suits few rows."""
     descriptors: bool = False
+    """Whether operands go through tensor descriptors (TMA) instead of pointers."""
     persistent: bool = False
+    """Whether one program for each processor loops over the blocks."""
+    gemv: bool = False
+    """Whether to use `gate_kernel`, which takes a row at a time and does its own shrink."""
 
     @property
     def constants(self) -> dict[str, int]:
-        blocks = {"M": self.block_m, "N": self.block_n, "K": self.block_k, "R": self.block_r}
-        sizes = {f"BLOCK_{name}": size for name, size in blocks.items()}
-        # Expand takes over the shared memory of the main loop.
-        expand = min(self.stages * self.block_k // self.block_r, 4)
-        return sizes | {"EXPAND_STAGES": expand, "num_stages": self.stages, "num_warps": self.warps}
+        """The launch arguments that all the GEMM kernels take from these settings."""
+        return {
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "BLOCK_K": self.block_k,
+            "BLOCK_R": self.block_r,
+            # Expand takes over the shared memory of the main loop.
+            "EXPAND_STAGES": min(self.stages * self.block_k // self.block_r, 4),
+            "num_stages": self.stages,
+            "num_warps": self.warps,
+        }
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """The settings for at most `tokens` rows (an expert's, on average) and `outputs` columns."""
+    """A row of a table: the settings for at most `tokens` rows and `outputs` columns.
+
+    For experts, `tokens` counts one expert's rows, on average.
+    """
 
     tokens: int
     outputs: int
     plain: LinearConfig
+    """For a call without adapters."""
     adapted: LinearConfig
+    """For a call with adapters."""
     shrink: ShrinkConfig
 
 
@@ -68,26 +89,33 @@ _LIBRARY = (
     Tuning(256, 0, LinearConfig(), LinearConfig(), ShrinkConfig()),
     Tuning(257, 0, LinearConfig(), LinearConfig(block_m=64), ShrinkConfig(64, 64, lanes=4)),
 )
-_FEW, _MANY = LinearConfig(True, 16, 64, 64, transposed=True), LinearConfig(True, 64, 64, 32)
+_FEW_PAIRS = LinearConfig(fused=True, block_m=16, block_n=64, block_k=64, transposed=True)
+_MANY_PAIRS = LinearConfig(fused=True, block_m=64, block_n=64, block_k=32)
 UNTUNED: dict[Op, Sequence[Tuning]] = {
     "linear": _LIBRARY,
     "swiglu": _LIBRARY,
     "gate": _LIBRARY,
     "experts": (
-        Tuning(16, 0, _FEW, _FEW, ShrinkConfig(lanes=4)),
-        Tuning(17, 0, _MANY, _MANY, ShrinkConfig(64, 64, lanes=4)),
+        Tuning(16, 0, _FEW_PAIRS, _FEW_PAIRS, ShrinkConfig(lanes=4)),
+        Tuning(17, 0, _MANY_PAIRS, _MANY_PAIRS, ShrinkConfig(64, 64, lanes=4)),
     ),
 }
+"""The settings for a GPU, dtype or shape that no table covers."""
 
 
 def _parse(row: dict[str, Any]) -> Tuning:
-    plain, adapted = LinearConfig(**row["plain"]), LinearConfig(**row["adapted"])
-    return Tuning(row["tokens"], row["outputs"], plain, adapted, ShrinkConfig(**row["shrink"]))
+    return Tuning(
+        tokens=row["tokens"],
+        outputs=row["outputs"],
+        plain=LinearConfig(**row["plain"]),
+        adapted=LinearConfig(**row["adapted"]),
+        shrink=ShrinkConfig(**row["shrink"]),
+    )
 
 
 @functools.cache
 def table(gpu: Gpu, dtype: torch.dtype, op: Op) -> Sequence[Tuning]:
-    """Ordered by tokens, then outputs."""
+    """An op's settings on this GPU, ordered by tokens and then by outputs."""
     path = TABLES / gpu.architecture / f"{op}.json"
     if dtype.itemsize != 2 or not path.exists():
         return UNTUNED[op]
@@ -107,7 +135,8 @@ def choose(rows: Sequence[Tuning], tokens: int) -> Tuning:
 
 def tier_starts(gpu: Gpu, dtype: torch.dtype, op: Op) -> set[int]:
     """The fewest tokens that reach each tier, of this GPU's table and of the untuned one."""
-    ends = (
-        sorted({row.tokens for row in rows})[:-1] for rows in (table(gpu, dtype, op), UNTUNED[op])
-    )
-    return {1, *(end + 1 for tiers in ends for end in tiers)}
+    starts = {1}
+    for rows in (table(gpu, dtype, op), UNTUNED[op]):
+        limits = sorted({row.tokens for row in rows})
+        starts.update(limit + 1 for limit in limits[:-1])
+    return starts

@@ -14,7 +14,9 @@ from compiled_lora.ops.layout import (
     TILE_RANK,
     LoRA,
     Routes,
+    Segment,
     Softmax,
+    TileColumn,
     tile_count,
 )
 
@@ -30,6 +32,8 @@ def assert_close(actual, expected, dtype=None):
 
 @dataclass
 class LinearCase:
+    """The arguments of a fused linear, and each slice's expected output."""
+
     x: torch.Tensor
     weights: list
     biases: list
@@ -80,10 +84,15 @@ def linear_case(
     x = random(tokens, inputs)
     weights = [random(size, inputs, scale=inputs**-0.5) for size in outputs]
     biases = [random(size) for size in outputs] if bias else []
-    table = torch.full((len(scales), len(outputs), 4), -1)
+    table = torch.full((len(scales), len(outputs), len(TileColumn)), -1)
     # NaN around the tiles shows any read that strays from them.
     gap = torch.full((TILE_RANK,), torch.nan, dtype=dtype, device=device)
-    pool, used, expected = [gap], len(gap), []
+    pool = [gap]
+    used = len(gap)
+    expected = []
+    vector_columns = (
+        {0: [TileColumn.BIAS], 2: [TileColumn.GAIN, TileColumn.BIAS]} if vectors else {}
+    )
     for part, size in enumerate(outputs):
         y = F.linear(x.double(), weights[part].double(), biases[part].double() if bias else None)
         for adapter, rank in enumerate(ranks):
@@ -95,13 +104,14 @@ def linear_case(
             padding = -rank % TILE_RANK
             a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
             for j, pair in enumerate(zip(a.split(TILE_RANK), b.split(TILE_RANK, 1), strict=True)):
-                for column, tile in enumerate(pair):
+                for column, tile in zip((TileColumn.A, TileColumn.B), pair, strict=True):
                     table[int(ends[adapter]) + j, part, column] = used
                     pool += [tile.flatten(), gap]
                     used += tile.numel() + len(gap)
-            for column in {0: [3], 2: [2, 3]}.get(adapter, []) if vectors else []:
+            for column in vector_columns.get(adapter, []):
                 vector = random(size, scale=0.1)
-                y[rows] += factors[adapter] * vector.double() * (y[rows] if column == 2 else 1)
+                times = y[rows] if column == TileColumn.GAIN else 1
+                y[rows] += factors[adapter] * vector.double() * times
                 table[int(ends[adapter]), part, column] = used
                 pool += [F.pad(vector, (0, -size % TILE_RANK), value=torch.nan), gap]
                 used += len(pool[-2]) + len(gap)
@@ -114,6 +124,8 @@ def linear_case(
 
 @dataclass
 class ExpertsCase:
+    """The arguments of `expert_linear`, and its expected output."""
+
     arguments: tuple
     expected: torch.Tensor
 
@@ -139,13 +151,13 @@ def experts_case(
     ends = torch.tensor([0, *map(tile_count, ranks)], device=device).cumsum(0)
     spans = torch.stack([ends[owner.clamp(min=0)], ends[owner + 1]], 1).int()
     x = random(tokens if shares_rows else tokens * k, inputs)
-    weight, bias = (
-        random(experts, sum(outputs), inputs, scale=inputs**-0.5),
-        random(experts, sum(outputs)),
-    )
+    weight = random(experts, sum(outputs), inputs, scale=inputs**-0.5)
+    bias = random(experts, sum(outputs))
     # Adapter -1, the last of these, is none.
     weights, biases = (t.double().repeat(len(ranks) + 1, *[1] * t.dim()) for t in (weight, bias))
-    table, pool, size = torch.full((int(ends[-1]), len(outputs), 4), -1), [random(16)], outputs[0]
+    table = torch.full((int(ends[-1]), len(outputs), len(TileColumn)), -1)
+    pool = [random(16)]
+    size = outputs[0]
 
     def store(tile, part, column, values):
         table[tile, part, column] = sum(map(len, pool))
@@ -156,18 +168,19 @@ def experts_case(
         b, own = random(experts, size, rank, scale=rank**-0.5), random(experts, size)
         weights[adapter, :, part * size : (part + 1) * size] += 0.5 * b.double() @ a.double()
         biases[adapter, :, part * size : (part + 1) * size] += 0.5 * own.double()
-        store(ends[adapter], part, 3, own)
+        store(ends[adapter], part, TileColumn.BIAS, own)
         a, b = F.pad(a, (0, 0, 0, -rank % 16)), F.pad(b, (0, -rank % 16))
         for j in range(tile_count(rank)):
-            store(ends[adapter] + j, part, 0, a.split(16, 1)[j])
-            store(ends[adapter] + j, part, 1, b.split(16, 2)[j])
+            store(ends[adapter] + j, part, TileColumn.A, a.split(16, 1)[j])
+            store(ends[adapter] + j, part, TileColumn.B, b.split(16, 2)[j])
 
     rows = x.double().repeat_interleave(k if shares_rows else 1, 0)
     expected = rows.new_empty(tokens * k, sum(outputs))
     for adapter, expert in itertools.product(range(-1, len(ranks)), range(experts)):
         own = ((owner[:, None] == adapter) & (choices == expert)).flatten()
         expected[own] = F.linear(rows[own], weights[adapter, expert], biases[adapter, expert])
-    pool, scales = torch.cat(pool).view(-1, 16), torch.full((len(table),), 0.5, device=device)
+    pool = torch.cat(pool).view(-1, TILE_RANK)
+    scales = torch.full((len(table),), 0.5, device=device)
     lora = (list(table.to(device).unbind(1)), pool, pool, spans, scales)
     return ExpertsCase((x, weight, bias, *expert_routes(choices, experts), *lora), expected)
 
@@ -175,8 +188,8 @@ def experts_case(
 def norm_weight(tokens, width, **options):
     """The op's argument, and each row's weight. Rows have no tile, a tile without one, or one."""
     weight, pool = torch.randn(width, **options), torch.randn(16 + width, 16, **options)
-    tiles = torch.full((2, 3, 4), -1, device=pool.device)[:, 1]
-    tiles[1, 2] = 32
+    tiles = torch.full((2, 3, len(TileColumn)), -1, device=pool.device)[:, 1]
+    tiles[1, TileColumn.GAIN] = 32
     norm_tiles = (torch.arange(tokens, device=pool.device).int() + 2) % 3
     rows = torch.where(norm_tiles[:, None] == 2, pool.flatten()[32 : 32 + width], weight)
     return [weight, tiles, pool, norm_tiles], rows.double()
@@ -207,14 +220,10 @@ def rotary_results(run, tokens, heads, kv_heads, dim, normed, **options):
     return [(out, expected[0]), (keys[slots], expected[1]), (values[slots], v[0].double())]
 
 
-def rotary_kernel(*arguments):
-    from compiled_lora.ops.kernels import norm
-
-    return norm.rotate_and_cache(arguments[:5], *arguments[5:])
-
-
 @dataclass
 class AttentionCase:
+    """The arguments of `paged_attention`, and what it should write to all rows but the last."""
+
     arguments: tuple
     expected: torch.Tensor
 
@@ -240,7 +249,10 @@ def attention_case(
     keys, values = (torch.full(shape, torch.nan, dtype=dtype, device=device) for _ in "kv")
     q = torch.randn(sum(new for _, new in requests) + 1, heads, dim, device=device).to(dtype)
     sinks = (torch.randn(heads, device=device) + 3).to(dtype) if sinks else None
-    decodes, prefills, expected, row, first_page = [[0, 0, 0, 0]], [], [], 0, 0
+    decodes = [Segment(0, 0, 0, 0)]  # padding
+    prefills = []
+    expected = []
+    row = first_page = 0
     for (cached, new), count in zip(requests, counts, strict=True):
         context = torch.arange(cached + new, device=device)
         slots = pages[first_page + context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
@@ -255,10 +267,15 @@ def attention_case(
             scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, new, 1)], -1)
         expected.append(torch.einsum("htn,nhd->thd", scores.softmax(-1)[..., : len(v)], v))
         for done in range(0, new, SEGMENT_TOKENS):
-            span = [row + done, min(new - done, SEGMENT_TOKENS), cached + done, first_page]
-            (decodes if new == 1 else prefills).append(span)
-        row, first_page = row + new, first_page + count
-    spans = [torch.tensor(s, dtype=torch.int32).view(-1, 4).to(device) for s in (decodes, prefills)]
+            segment = Segment(
+                row + done, min(new - done, SEGMENT_TOKENS), cached + done, first_page
+            )
+            (decodes if new == 1 else prefills).append(segment)
+        row += new
+        first_page += count
+    tables = [
+        torch.tensor(s, dtype=torch.int32).view(-1, 4).to(device) for s in (decodes, prefills)
+    ]
     softmax = (dim**-0.5, window, softcap, sinks)
-    arguments = (torch.full_like(q, 7), q, keys, values, pages.int(), *spans, *softmax)
+    arguments = (torch.full_like(q, 7), q, keys, values, pages.int(), *tables, *softmax)
     return AttentionCase(arguments, torch.cat(expected))

@@ -14,7 +14,6 @@ from tests.ops.cases import (
     experts_case,
     linear_case,
     norm_results,
-    rotary_kernel,
     rotary_results,
 )
 
@@ -24,7 +23,7 @@ DTYPES = [torch.float32, torch.float16]  # the interpreter's bf16 products are w
 @pytest.fixture(autouse=True)
 def pretend_gpu(monkeypatch):
     monkeypatch.setattr(gpu, "describe", lambda _: gpu.Gpu(-1, "none", 8, 200_000, False))
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_tensor = interpreter._patch_lang_tensor  # noqa: SLF001 (no public hook)
 
     def patch_loop_bounds(tensor, scope):
         """Triton 3.6 turns a one-element array into an int in a way that NumPy 2.4 refuses."""
@@ -56,7 +55,7 @@ FUSED = [
 )
 def test_fused_linear(monkeypatch, config, tokens, dtype, ordered):
     row = Tuning(1, 1, config, config, ShrinkConfig(16 if ordered else 32, 64, lanes=2))
-    monkeypatch.setattr(lora, "_rows", lambda *_: [row])
+    monkeypatch.setattr(lora, "tuned_rows", lambda *_: [row])
     case = linear_case(tokens, dtype=dtype, ordered=ordered)
     for y, expected in zip(lora.linear(*case.arguments[:3], case.lora), case.expected, strict=True):
         assert_close(y, expected)
@@ -70,7 +69,8 @@ def test_shrink_then_expand(dtype, tokens):
     case = linear_case(tokens, inputs=37, outputs=(19, 70), dtype=dtype)
     ys = lora.base_outputs(case.x, case.weights, case.biases)
     for y, table, expected in zip(ys, case.tiles, case.expected, strict=True):
-        h, one = torch.full((tokens, 48), torch.nan, dtype=dtype), case.lora._replace(tiles=[table])
+        h = torch.full((tokens, 48), torch.nan, dtype=dtype)
+        one = case.lora._replace(tiles=[table])
         lora.shrink_into(h, case.x, one)
         lora.expand_into(y, h, one)
         assert_close(y, expected)
@@ -78,7 +78,7 @@ def test_shrink_then_expand(dtype, tokens):
 
 def test_more_tiles_than_one_chunk(monkeypatch):
     row = Tuning(1, 1, FUSED[2], FUSED[2], ShrinkConfig(16, 64, lanes=2))
-    monkeypatch.setattr(lora, "_rows", lambda *_: [row])
+    monkeypatch.setattr(lora, "tuned_rows", lambda *_: [row])
     monkeypatch.setattr(tuning, "table", lambda *_: [row])
     case = linear_case(9, outputs=(24, 24), ranks=MANY_TILES)
     for y, expected in zip(lora.linear(*case.arguments[:3], case.lora), case.expected, strict=True):
@@ -93,7 +93,7 @@ def test_swiglu(monkeypatch, config):
     rows = {"swiglu": config, "linear": FUSED[0]}
     shrink = ShrinkConfig(16, 64, lanes=2)
     monkeypatch.setattr(
-        lora, "_rows", lambda _, op, *__: [Tuning(1, 1, rows[op], rows[op], shrink)]
+        lora, "tuned_rows", lambda _, op, *__: [Tuning(1, 1, rows[op], rows[op], shrink)]
     )
     case = linear_case(37, outputs=(72, 72))
     assert_close(lora.swiglu(*case.arguments[:3], case.lora), case.swiglu)
@@ -134,8 +134,10 @@ def test_attention(requests, window, dtype):
 
 
 def test_gate(monkeypatch):
-    config = LinearConfig(True, 1, 4, 64)
-    monkeypatch.setattr(lora, "_choose", lambda *_: Tuning(1, 1, config, config, ShrinkConfig()))
+    config = LinearConfig(True, 1, 4, 64, gemv=True)
+    monkeypatch.setattr(
+        lora, "choose_settings", lambda *_: Tuning(1, 1, config, config, ShrinkConfig())
+    )
     case = linear_case(5, outputs=(7,), dtype=torch.float16)
     (y,) = lora.linear(*case.arguments[:3], case.lora, "gate", torch.float32)
     assert_close(y, case.expected[0])
@@ -144,5 +146,5 @@ def test_gate(monkeypatch):
 @pytest.mark.parametrize("more", [False, True])
 def test_norm_and_rotary(more):
     results = norm_results(norm.add_rms_norm, 4, 72, more)
-    for actual, expected in results + rotary_results(rotary_kernel, 4, 18, 9, 24, more):
+    for actual, expected in results + rotary_results(norm.rotate_and_cache, 4, 18, 9, 24, more):
         assert_close(actual, expected)

@@ -7,23 +7,26 @@ import torch.nn.functional as F
 
 from compiled_lora.ops.kernels import attention, experts, lora, norm, routing, tuning
 from compiled_lora.ops.kernels.linear import launch_linear
+from compiled_lora.ops.kernels.operands import LoRAOperands
 from compiled_lora.ops.kernels.shrink import shrink
+from compiled_lora.ops.layout import TileColumn
 from tests.ops.cases import (
     MANY_TILES,
     attention_case,
     experts_case,
     linear_case,
     norm_results,
-    rotary_kernel,
     rotary_results,
 )
 
 
 def distinct(card, dtype, op):
     """Rows that between them hold each setting of a table."""
-    rows, seen = [], set()
+    rows = []
+    seen = set()
     for row in (*tuning.table(card, dtype, op), *tuning.UNTUNED[op]):
-        if not seen >= (settings := {(0, row.plain), (1, row.adapted), row.shrink}):
+        settings = {("plain", row.plain), ("adapted", row.adapted), row.shrink}
+        if not seen >= settings:
             rows.append(row)
             seen |= settings
     return rows
@@ -31,7 +34,8 @@ def distinct(card, dtype, op):
 
 def launch_each_setting(card, dtype, device, tokens=37):
     """Returns (actual, expected) pairs. With tensors on the CPU, it can only build the kernels."""
-    options, results = {"dtype": dtype, "device": device}, []
+    options = {"dtype": dtype, "device": device}
+    results = []
     # A build for plain linears differs by one branch, so only a real card makes those too.
     variants = (True, False) if device == "cuda" else (True,)
 
@@ -41,17 +45,16 @@ def launch_each_setting(card, dtype, device, tokens=37):
         F.linear(x.double(), w.double(), b.double()) for w, b in zip(weights, biases, strict=True)
     ]
     for op, count in (("linear", 3), ("gate", 1), ("swiglu", 2)):
-        arguments, own = (
-            (x, weights[:count], biases[:count]),
-            case.lora._replace(tiles=case.tiles[:count]),
-        )
+        arguments = (x, weights[:count], biases[:count])
+        own = case.lora._replace(tiles=case.tiles[:count])
         for row, adapted in ((r, a) for r in distinct(card, dtype, op) for a in variants):
             expected = (case.expected if adapted else plain)[:count]
-            with mock.patch.object(lora, "_choose", return_value=row):
+            with mock.patch.object(lora, "choose_settings", return_value=row):
                 if device == "cpu" and not row.adapted.fused:  # its side stream needs a card
-                    tiles = lora.with_buffer(own, x.new_empty(count, tokens, own.width))
-                    shrink(card, row.shrink, x, tiles)
-                    launch_linear(card, row.adapted, [y.to(dtype) for y in expected], tiles=tiles)
+                    operands = LoRAOperands.of(own, x.new_empty(count, tokens, own.width))
+                    shrink(card, row.shrink, x, operands)
+                    ys = [y.to(dtype) for y in expected]
+                    launch_linear(card, row.adapted, ys, lora=operands)
                 elif op == "swiglu":
                     y = lora.swiglu(*arguments, own if adapted else None)
                     results.append((y, F.silu(expected[0]) * expected[1]))
@@ -60,13 +63,11 @@ def launch_each_setting(card, dtype, device, tokens=37):
                     ys = lora.linear(*arguments, own if adapted else None, op, out_dtype)
                     results += zip(ys, expected, strict=True)
     # The public op's tables have no columns for vectors.
-    bare, fused = (
-        linear_case(tokens, 256, (64,), vectors=False, **options),
-        tuning.LinearConfig(True),
-    )
+    bare = linear_case(tokens, 256, (64,), vectors=False, **options)
+    fused = tuning.LinearConfig(fused=True)
     row = tuning.Tuning(0, 0, fused, fused, tuning.ShrinkConfig())
-    with mock.patch.object(lora, "_choose", return_value=row):
-        own = bare.lora._replace(tiles=[bare.tiles[0][:, :2]])
+    with mock.patch.object(lora, "choose_settings", return_value=row):
+        own = bare.lora._replace(tiles=[bare.tiles[0][:, : TileColumn.GAIN]])
         results += zip(lora.linear(*bare.arguments[:3], own), bare.expected, strict=True)
     lora.activate_in_place(card, plain[0].to(dtype), plain[1].to(dtype))
 
@@ -77,7 +78,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     routing.top_k(torch.randn(tokens, 11, **options), 3, softmax=True)
     for more in (False, True):
         results += norm_results(norm.add_rms_norm, tokens, 2880, more, **options)
-        results += rotary_results(rotary_kernel, tokens, 18, 9, 96, more, **options)
+        results += rotary_results(norm.rotate_and_cache, tokens, 18, 9, 96, more, **options)
     routing.routes(torch.randint(11, (1500,), device=device), 11)
 
     for requests, features in (

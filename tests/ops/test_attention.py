@@ -1,3 +1,5 @@
+"""`paged_attention` against dense attention."""
+
 import pytest
 import torch
 

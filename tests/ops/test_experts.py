@@ -1,3 +1,5 @@
+"""Routing and the experts' linear, against dense weights."""
+
 import pytest
 import torch
 

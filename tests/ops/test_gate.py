@@ -1,3 +1,5 @@
+"""The router's linear, as the engine's op and as the public `gate_linear`."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -1,3 +1,5 @@
+"""The public `lora_linear`, in a user's own module."""
+
 import pytest
 import torch
 

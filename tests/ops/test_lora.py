@@ -1,3 +1,5 @@
+"""Shrink, expand and the fused linears, against dense weights."""
+
 import dataclasses
 import importlib
 

@@ -1,3 +1,5 @@
+"""The fused RMSNorm and RoPE ops, against float64."""
+
 import functools
 
 import pytest

@@ -1,0 +1,60 @@
+"""Turns an op's LoRA arguments into what the shrink and GEMM kernels take."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+from ..layout import MAX_SLICES, LoRA, TileColumn
+
+_T = TypeVar("_T")
+
+
+def pad_slices(items: Sequence[_T]) -> tuple[_T, ...]:
+    """Repeat the first item up to `MAX_SLICES`, so that one build serves any number of slices."""
+    return (*items, *[items[0]] * (MAX_SLICES - len(items)))
+
+
+class LoRAOperands(NamedTuple):
+    """What shrink and expand work on: `layout.LoRA`, and the buffer between the two."""
+
+    h: Tensor
+    """[slices, rows, width]. Shrink writes it and expand reads it."""
+    a: Tensor
+    b: Tensor
+    tables: Sequence[Tensor]
+    spans: Tensor
+    scales: Tensor
+
+    @classmethod
+    def of(cls, lora: LoRA, h: Tensor) -> "LoRAOperands":
+        return cls(h, lora.a, lora.b, lora.tiles, lora.spans.contiguous(), lora.scales.contiguous())
+
+    @property
+    def table_stride(self) -> int:
+        """The distance between two tiles' entries, which a kernel takes once for all slices."""
+        strides = {table.stride() for table in self.tables}
+        stride, inner = strides.pop()
+        if strides or inner != 1:
+            raise ValueError("a linear's tile tables must share a stride, with adjacent columns")
+        return stride
+
+
+def expand_arguments(lora: LoRAOperands | None) -> dict[str, object]:
+    """The keyword arguments that a GEMM kernel takes for `blocks.add_lora`."""
+    if lora is None:
+        pointers = ("h", "b", "tables", "spans", "scales")
+        numbers = ("width", "num_tiles", "table_stride", "b_stride", "VECTORS")
+        return {**dict.fromkeys(pointers), **dict.fromkeys(numbers, 0)}
+    return {
+        "h": lora.h,
+        "b": lora.b,
+        "tables": pad_slices(lora.tables),
+        "spans": lora.spans,
+        "scales": lora.scales,
+        "width": lora.h.shape[2],
+        "num_tiles": len(lora.scales),
+        "table_stride": lora.table_stride,
+        "b_stride": lora.b.shape[1],
+        "VECTORS": lora.tables[0].shape[1] > TileColumn.GAIN,
+    }
