@@ -1,101 +1,165 @@
-"""The norms of q and k, RoPE, and the two writes to the KV cache  ->  rotate_and_cache"""
+"""Makes one op of all that lies between the q, k and v projections and attention.
+
+    the norms of q and k, RoPE, and the two writes to the KV cache  ->  rotate_and_cache
+
+One kernel then does it all, and may start before the GEMM ahead of it has ended.
+"""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
-from ..ops import norm  # noqa: F401 (registers the ops)
-from .linears import aten, erase_unused, value
-from .matching import NoMatchError, arguments, fresh_value, match_norm, require
+from ..ops import norm as norm_ops  # noqa: F401 (registers the ops)
+from .matching import NoMatchError, Norm, arguments, match_norm, operand, require
+from .nodes import (
+    as_ints,
+    as_node,
+    as_nodes,
+    aten,
+    erase_unused,
+    fresh_value,
+    is_input,
+    skip_back,
+    value,
+)
 from .outcome import Outcome
+
+_ROTATE_AND_CACHE = torch.ops.compiled_lora.rotate_and_cache.default
+_HEAD_AXIS = 3
+"""The axis along one head, in [1, heads, T, D]."""
+
+
+class _CacheWrite(NamedTuple):
+    """A write to the keys or the values: cache[indices] = rows."""
+
+    cache: fx.Node
+    indices: list[fx.Node]
+    rows: fx.Node
 
 
 class _Rotation(NamedTuple):
+    """RoPE of the queries or the keys, after an RMSNorm over each head if there is a weight."""
+
     x: fx.Node
+    cos: fx.Node
+    sin: fx.Node
     weight: list[fx.Node]
-    shared: tuple[Any, ...]
-    """cos, sin, and the norm's eps and offset."""
+    eps: float
+    offset: float
 
 
 def fuse_rotary(graph: fx.Graph) -> Outcome:
+    """Replace the RoPE and the cache writes of a piece that has them."""
     outcome = Outcome()
-    if writes := graph.find_nodes(op="call_function", target=aten.copy_.default):
+    if copies := graph.find_nodes(op="call_function", target=aten.copy_.default):
         try:
-            _rewrite(graph, writes)
+            _rewrite(graph, copies)
             outcome.rewrites += 1
         except NoMatchError as reason:
-            outcome.miss(writes[0], None, str(reason))
+            outcome.miss(copies[0], None, str(reason))
     return outcome
 
 
-def _rewrite(graph: fx.Graph, writes: list[fx.Node]) -> None:
-    """A piece ends at attention, so it writes each cache once, and q is among its results."""
-    require(len(writes) == 2, "the piece does not write just keys and values")
-    puts = [arguments(write.args[1], aten.index_put.default) for write in writes]
-    require(all(len(put) == 3 for put in puts), "it accumulates into a cache")
-    # The keys are the one of the two that is computed.
-    puts.sort(key=lambda put: _heads_first(put[2]).target is aten.permute.default)
-    (keys, slots, new_keys), (values, value_slots, new_values) = puts
-    require(slots == value_slots and len(slots) == 1, "keys and values go to different slots")
-    require(slots[0].op == "placeholder", "its slots are computed in the graph")
-    require(len(keys.users) == len(values.users) == 2, "something else reads a cache")
-    k, v = _match_rotation(new_keys), _tokens_first(_heads_first(new_values))
-    queries = {}
-    for result in graph.output_node().all_input_nodes:
-        with contextlib.suppress(NoMatchError):
-            queries[result] = _match_rotation(result)
-    require(len(queries) == 1, "its queries are not rotated as its keys are")
-    ((result, q),) = queries.items()
-    require(q.shared == k.shared and len(q.weight) == len(k.weight), "q and k are treated unalike")
-    require(len({value(n).dtype for n in (q.x, k.x, v, keys, result)}) == 1, "its dtypes differ")
+def _rewrite(graph: fx.Graph, copies: list[fx.Node]) -> None:
+    """Match and replace. A piece ends at attention, so q is among its results."""
+    keys, values = _match_cache_writes(copies)
+    k = _match_rotation(keys.rows)
+    v = _tokens_first(_heads_first(values.rows))
+    result, q = _match_queries(graph)
+    require(_are_alike(q, k), "q and k are treated unalike")
+    dtypes = {value(node).dtype for node in (q.x, k.x, v, keys.cache, result)}
+    require(len(dtypes) == 1, "its dtypes differ")
 
-    cos, sin, *numbers = q.shared
+    (slots,) = keys.indices
+    tensors = (q.x, k.x, v, q.cos, q.sin, keys.cache, values.cache, slots)
     with graph.inserting_before(graph.output_node()):
-        op = graph.call_function(
-            torch.ops.compiled_lora.rotate_and_cache.default,
-            (q.x, k.x, v, cos, sin, keys, values, slots[0], q.weight, k.weight, *numbers),
-        )
+        op = graph.call_function(_ROTATE_AND_CACHE, (*tensors, q.weight, k.weight, q.eps, q.offset))
     op.meta["val"] = fresh_value(result)
     graph.output_node().replace_input_with(result, op)
-    for node in (*writes, result):
+    for node in (*copies, result):
         erase_unused(graph, node)
 
 
-def _heads_first(node: fx.Node) -> Any:
-    """The [1, heads, T, D] tensor that the model handed to attention."""
-    while node.target is aten.clone.default:
-        node = node.all_input_nodes[0]
-    heads, order = arguments(node, aten.permute.default)
+def _match_cache_writes(copies: list[fx.Node]) -> tuple[_CacheWrite, _CacheWrite]:
+    """The write to the keys, then to the values. Each is an `index_put` that is copied back."""
+    require(len(copies) == 2, "the piece does not write just keys and values")
+    puts = [arguments(copy.args[1], aten.index_put.default) for copy in copies]
+    require(all(len(put) == 3 for put in puts), "it accumulates into a cache")
+    writes = [_CacheWrite(as_node(cache), as_nodes(at), as_node(rows)) for cache, at, rows in puts]
+    # The keys are the one of the two that is computed. The values are only transposed.
+    keys, values = sorted(writes, key=lambda w: _heads_first(w.rows).target is aten.permute.default)
+    has_same_slots = keys.indices == values.indices and len(keys.indices) == 1
+    require(has_same_slots, "keys and values go to different slots")
+    require(is_input(keys.indices[0]), "its slots are computed in the graph")
+    require(len(keys.cache.users) == len(values.cache.users) == 2, "something else reads a cache")
+    return keys, values
+
+
+def _match_queries(graph: fx.Graph) -> tuple[fx.Node, _Rotation]:
+    """The one result of the graph that is rotated, and its rotation."""
+    rotated = []
+    for result in graph.output_node().all_input_nodes:
+        with contextlib.suppress(NoMatchError):
+            rotated.append((result, _match_rotation(result)))
+    require(len(rotated) == 1, "its queries are not rotated as its keys are")
+    return rotated[0]
+
+
+def _are_alike(q: _Rotation, k: _Rotation) -> bool:
+    """Whether q and k agree in all that the op takes only once."""
+    has_same_angles = q.cos is k.cos and q.sin is k.sin
+    has_same_norm = len(q.weight) == len(k.weight) and q.eps == k.eps and q.offset == k.offset
+    return has_same_angles and has_same_norm
+
+
+def _heads_first(rows: fx.Node) -> fx.Node:
+    """The [1, heads, T, D] tensor that the model handed to attention, given its [T, heads, D]."""
+    heads, order = arguments(skip_back(rows, aten.clone.default), aten.permute.default)
     whole, *index = arguments(heads, aten.select.int)
-    require((list(order), index) == ([1, 0, 2], [0, 0]), "its axes are in another order")
-    return whole
+    require(as_ints(order) == [1, 0, 2] and index == [0, 0], "its axes are in another order")
+    return as_node(whole)
 
 
-def _tokens_first(node: fx.Node) -> Any:
-    x, order = arguments(node, aten.permute.default)
-    require(list(order) == [0, 2, 1, 3], "its axes are in another order")
-    return x
+def _tokens_first(heads_first: Argument) -> fx.Node:
+    """The [1, T, heads, D] tensor that the model transposed to [1, heads, T, D]."""
+    x, order = arguments(heads_first, aten.permute.default)
+    require(as_ints(order) == [0, 2, 1, 3], "its axes are in another order")
+    return as_node(x)
 
 
-def _match_rotation(node: fx.Node) -> _Rotation:
-    straight, turned = arguments(_heads_first(node), aten.add.Tensor)
-    (x, cos), (swapped, sin) = (arguments(term, aten.mul.Tensor) for term in (straight, turned))
-    halves, *axis = arguments(swapped, aten.cat.default)
-    require(len(halves) == 2 and axis in ([-1], [3]), "it is not rotated by halves")
-    width = value(x).shape[-1]
-    high = arguments(*arguments(halves[0], aten.neg.default), aten.slice.Tensor)
-    low = arguments(halves[1], aten.slice.Tensor)
-    is_high = len(high) == 4 and high[:3] == (x, 3, width / 2) and high[3] >= width
-    require(is_high and low == (x, 3, 0, width // 2), "it is not rotated by halves")
-    angles = [arguments(factor, aten.unsqueeze.default) for factor in (cos, sin)]
-    x = _tokens_first(x)
-    shape = str([1, value(x).shape[1], width])
-    is_shared = all(axis == 1 and str(list(value(a).shape)) == shape for a, axis in angles)
-    require(is_shared, "its angles are not one row for each token")
+def _match_rotation(rows: fx.Node) -> _Rotation:
+    """The x * cos + rotate_half(x) * sin that gives these rows, and x's norm if it has one."""
+    cos_term, sin_term = arguments(_heads_first(rows), aten.add.Tensor)
+    heads, cos = arguments(cos_term, aten.mul.Tensor)
+    rotated, sin = arguments(sin_term, aten.mul.Tensor)
+    _require_rotate_half(rotated, as_node(heads))
+    cos, cos_axis = arguments(cos, aten.unsqueeze.default)
+    sin, sin_axis = arguments(sin, aten.unsqueeze.default)
+    x = _tokens_first(heads)
+    _, tokens, _, width = value(x).shape
+    for angles, axis in ((cos, cos_axis), (sin, sin_axis)):
+        has_shape = str(list(value(as_node(angles)).shape)) == str([1, tokens, width])
+        require(axis == 1 and has_shape, "its angles are not one row for each token")
     try:
-        x, weight, eps, offset = match_norm(x)
+        norm = match_norm(x)
     except NoMatchError:
-        weight, eps, offset = [], 0.0, 0.0
-    return _Rotation(x, weight, (angles[0][0], angles[1][0], eps, offset))
+        norm = Norm(x, weight=[], eps=0.0, offset=0.0)
+    return _Rotation(norm.x, as_node(cos), as_node(sin), norm.weight, norm.eps, norm.offset)
+
+
+def _require_rotate_half(rotated: Argument, x: fx.Node) -> None:
+    """Give up unless `rotated` is cat(-x[D / 2 :], x[: D / 2]), along each head."""
+    reason = "it is not rotated by halves"
+    joined, *axis = arguments(rotated, aten.cat.default)
+    halves = as_nodes(joined)
+    require(len(halves) == 2 and axis in ([-1], [_HEAD_AXIS]), reason)
+    width = value(x).shape[-1]
+    high = arguments(operand(halves[0], aten.neg.default), aten.slice.Tensor)
+    low = arguments(halves[1], aten.slice.Tensor)
+    require(len(high) == 4, reason)
+    source, dim, start, stop = high
+    require((source, dim, start) == (x, _HEAD_AXIS, width / 2) and cast(int, stop) >= width, reason)
+    require(low == (x, _HEAD_AXIS, 0, width // 2), reason)

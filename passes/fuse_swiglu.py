@@ -1,81 +1,108 @@
-"""silu(gate) * up, for gate, up = fused_linear(x)  ->  fused_swiglu(x)
+"""Moves an MLP's activation into the GEMM of its gate and up projections.
 
-Neither half then goes to memory and back, where the card's table says that this pays.
+    silu(gate) * up, for gate, up = fused_linear(x)  ->  fused_swiglu(x)
+
+Neither half then goes to memory and back, where the GPU's table says that this pays.
 """
 
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import fx
 
-from .linears import CONVERT, FUSED, RESHAPES, aten, erase_unused, value
+from .linears import FUSED
+from .nodes import CONVERT, RESHAPES, as_nodes, aten, erase_unused, only_user, same_shape, value
 from .outcome import Outcome
+
+_FUSED_SWIGLU = torch.ops.compiled_lora.fused_swiglu.default
+
+
+class _SwiGLU(NamedTuple):
+    """The two outputs of a fused linear, and their `product`, silu(gate) * up."""
+
+    gate: fx.Node
+    up: fx.Node
+    product: fx.Node
 
 
 def fuse_swiglu(graph: fx.Graph) -> Outcome:
+    """Replace each fused linear of two weights whose outputs go only to a SwiGLU."""
     outcome = Outcome()
     for fused in graph.find_nodes(op="call_function", target=FUSED):
-        args: Any = fused.args
-        x, weights, biases, tiles, *shared = args
+        weights = as_nodes(fused.args[1])
         if len(weights) != 2 or len(fused.users) != 2:
             continue
-        for gate, up in (list(fused.users), list(fused.users)[::-1]):
-            if product := _product(gate, up):
-                break
-        else:
+        first, second = fused.users
+        swiglu = _match(gate=first, up=second) or _match(gate=second, up=first)
+        if swiglu is None:
             outcome.miss(fused, weights[0], "its outputs do not go to silu(gate) * up alone")
-            continue
-        order: Any = (gate.args[1], up.args[1])
-        slices = [[items[i] for i in order] if items else [] for items in (weights, biases, tiles)]
-        with graph.inserting_before(fused):
-            op = graph.call_function(
-                torch.ops.compiled_lora.fused_swiglu.default, (x, *slices, *shared)
-            )
-        op.meta["val"] = value(up)
-        # The reshapes that led from `up` to the product now shape the result.
-        shaped = _last_of(up, RESHAPES)
-        up.replace_all_uses_with(op)
-        product.replace_all_uses_with(op if shaped is up else shaped)
-        for node in (product, up):
-            erase_unused(graph, node)
-        outcome.rewrites += 1
+        else:
+            _rewrite(graph, fused, swiglu)
+            outcome.rewrites += 1
     return outcome
 
 
-def _only_user(node: fx.Node | None, target: object) -> fx.Node | None:
-    user = next(iter(node.users)) if node and len(node.users) == 1 else None
-    return user if user and user.target is target and not user.kwargs else None
+def _rewrite(graph: fx.Graph, fused: fx.Node, swiglu: _SwiGLU) -> None:
+    gate, up, product = swiglu
+    x, weights, biases, tiles, *lora = fused.args
+    # The op takes the gate's slice first. Each output is a getitem of its slice.
+    order = [cast(int, output.args[1]) for output in (gate, up)]
+    slices = [
+        [items[index] for index in order] if items else []
+        for items in map(as_nodes, (weights, biases, tiles))
+    ]
+    with graph.inserting_before(fused):
+        op = graph.call_function(_FUSED_SWIGLU, (x, *slices, *lora))
+    op.meta["val"] = value(up)
+    # The reshapes that led from `up` to the product now shape the result.
+    shaped = _skip_forward(up, *RESHAPES)
+    up.replace_all_uses_with(op)
+    product.replace_all_uses_with(op if shaped is up else shaped)
+    for node in (product, up):
+        erase_unused(graph, node)
 
 
-def _last_of(node: fx.Node, targets: tuple[object, ...]) -> fx.Node:
-    """Follow a chain of these ops, while nothing else reads it."""
-    while len(node.users) == 1 and next(iter(node.users)).target in targets:
-        node = next(iter(node.users))
-    return node
+def _match(gate: fx.Node, up: fx.Node) -> _SwiGLU | None:
+    x = _skip_forward(gate, *RESHAPES, CONVERT)
+    factor = _skip_forward(up, *RESHAPES)
+    silu = _silu_of(x)
+    if silu is None or not same_shape(x, factor):
+        return None
+    product = _sole_call(_skip_forward(silu, CONVERT), aten.mul.Tensor)
+    if product is None or product is not _sole_call(factor, aten.mul.Tensor):
+        return None
+    if value(product).dtype != value(up).dtype or value(gate).shape[1] != value(up).shape[1]:
+        return None
+    return _SwiGLU(gate, up, product)
 
 
 def _silu_of(x: fx.Node) -> fx.Node | None:
-    """torch spells it x * sigmoid(x) or x / (exp(-x) + 1), by its version."""
-    users = {user.target: user for user in x.users}
-    if len(x.users) == 2 and (sigmoid := users.get(aten.sigmoid.default)):
-        result = _only_user(sigmoid, aten.mul.Tensor)
-        return result if result in x.users else None
-    plus = _only_user(_only_user(users.get(aten.neg.default), aten.exp.default), aten.add.Tensor)
-    result = _only_user(plus, aten.div.Tensor)
-    if len(x.users) == 2 and plus and result and result.args == (x, plus) and plus.args[1] == 1:
-        return result
-    return None
+    """The node that is silu(x), if nothing else reads x.
 
-
-def _product(gate: fx.Node, up: fx.Node) -> fx.Node | None:
-    x, factor = _last_of(gate, (*RESHAPES, CONVERT)), _last_of(up, RESHAPES)
-    if (silu := _silu_of(x)) is None or str(value(x).shape) != str(value(factor).shape):
+    torch spells it x * sigmoid(x) or x / (exp(-x) + 1), by its version.
+    """
+    if len(x.users) != 2:
         return None
-    product = _only_user(_last_of(silu, (CONVERT,)), aten.mul.Tensor)
-    if product and product is _only_user(factor, aten.mul.Tensor):
-        alike = (value(product).dtype, value(gate).shape[1]) == (
-            value(up).dtype,
-            value(up).shape[1],
-        )
-        return product if alike else None
+    users = {user.target: user for user in x.users}
+    if sigmoid := users.get(aten.sigmoid.default):
+        product = _sole_call(sigmoid, aten.mul.Tensor)
+        return product if product in x.users else None
+    exp = _sole_call(users.get(aten.neg.default), aten.exp.default)
+    denominator = _sole_call(exp, aten.add.Tensor)
+    quotient = _sole_call(denominator, aten.div.Tensor)
+    if denominator and quotient and quotient.args == (x, denominator) and denominator.args[1] == 1:
+        return quotient
     return None
+
+
+def _sole_call(node: fx.Node | None, target: object) -> fx.Node | None:
+    """The only reader of `node`, if that is a call of `target` without keywords."""
+    user = only_user(node) if node else None
+    return user if user and user.target is target and not user.kwargs else None
+
+
+def _skip_forward(node: fx.Node, *targets: object) -> fx.Node:
+    """The end of a chain of these ops that starts at `node`, as far as nothing else reads it."""
+    while (user := only_user(node)) and user.target in targets:
+        node = user
+    return node

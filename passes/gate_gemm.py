@@ -1,4 +1,6 @@
-"""A router's linear  ->  gate_gemm
+"""Gives a router's linear, which has few outputs, kernels of its own.
+
+    a linear that leads to expert_routes  ->  gate_gemm
 
 If the model upcasts the logits before anything else reads them, the op gives float32 at once.
 """
@@ -6,43 +8,53 @@ If the model upcasts the logits before anything else reads them, the op gives fl
 import torch
 from torch import fx
 
-from .linears import GATE, erase_unused, is_upcast, match, value
-from .matching import fresh_value
+from .linears import GATE, match_linear
+from .nodes import CONVERT, aten, erase_unused, fresh_value, value
 from .outcome import Outcome
 from .routers import router_linears
 
 
 def gate_gemm(graph: fx.Graph) -> Outcome:
+    """Replace the linear of each router."""
     outcome = Outcome()
     for node in router_linears(graph):
-        if (linear := match(node)) is None:
+        linear = match_linear(node)
+        if linear is None:
             outcome.miss(node, None, "it leads to the experts' routes, but is not a plain linear")
             continue
-        result, x, weight, bias, tiles, lora = linear
-        readers = _readers(result)
-        upcasts = [reader for reader in readers if is_upcast(reader)]
-        dtype = torch.float32 if upcasts == readers else value(result).dtype
+        logits = linear.result
+        dtype = torch.float32 if all(map(_is_upcast, _readers(logits))) else value(logits).dtype
+        tiles = [linear.tiles] if linear.tiles else []
         with graph.inserting_before(node):
             gate = graph.call_function(
-                GATE, (x, weight, bias, dtype, [tiles] if tiles else [], *lora)
+                GATE, (linear.x, linear.weight, linear.bias, dtype, tiles, *(linear.lora or ()))
             )
-        gate.meta["val"] = value(result)
-        result.replace_all_uses_with(gate)
-        erase_unused(graph, result)
+        gate.meta["val"] = value(logits)
+        logits.replace_all_uses_with(gate)
+        erase_unused(graph, logits)
         _retype(gate, dtype)
         outcome.rewrites += 1
     return outcome
 
 
+def _is_upcast(node: fx.Node) -> bool:
+    return node.target is CONVERT and node.args[1] is torch.float32
+
+
 def _is_reshape(node: fx.Node) -> bool:
-    return node.target in (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
+    return node.target in (aten.view.default, aten.reshape.default)
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:
-    return [r for user in node.users for r in (_readers(user) if _is_reshape(user) else [user])]
+    """The nodes that read this one's numbers, directly or through reshapes."""
+    readers = []
+    for user in node.users:
+        readers += _readers(user) if _is_reshape(user) else [user]
+    return readers
 
 
 def _retype(node: fx.Node, dtype: torch.dtype) -> None:
+    """Record a new dtype for a node and for its reshapes."""
     node.meta["val"] = fresh_value(node, dtype)
     for user in filter(_is_reshape, node.users):
         _retype(user, dtype)

@@ -1,4 +1,6 @@
-"""linear(x, w1), linear(x, w2), ...  ->  fused_linear(x, [w1, w2, ...])
+"""Makes one op of the linears that read the same input.
+
+    linear(x, w1), linear(x, w2), ...  ->  fused_linear(x, [w1, w2, ...])
 
 Siblings such as q, k and v then share one launch and fill the GPU together. The op takes the
 weights as a list, so none is copied.
@@ -10,36 +12,45 @@ from collections.abc import Hashable
 from torch import fx
 
 from ..ops.layout import MAX_SLICES
-from .linears import match, replace_with_fused, rows_of, value
+from .linears import Linear, input_key, match_linear, replace_with_fused
+from .nodes import is_input, value
 from .outcome import Outcome
 
 
 def merge_linears(graph: fx.Graph) -> Outcome:
+    """Merge each group of siblings, up to `MAX_SLICES` of them in an op."""
     outcome = Outcome()
-    for family in _families(graph, outcome):
-        for start in range(0, len(family) - 1, MAX_SLICES):
-            nodes = family[start : start + MAX_SLICES]
+    for siblings in _group_siblings(graph, outcome):
+        for start in range(0, len(siblings) - 1, MAX_SLICES):
+            nodes = siblings[start : start + MAX_SLICES]
             # Matched afresh, since an earlier rewrite may have replaced the node that gives x.
-            replace_with_fused(graph, list(filter(None, map(match, nodes))), before=nodes[0])
+            linears = [linear for linear in map(match_linear, nodes) if linear]
+            replace_with_fused(graph, linears, before=nodes[0])
             outcome.rewrites += 1
     return outcome
 
 
-def _families(graph: fx.Graph, outcome: Outcome) -> list[list[fx.Node]]:
-    linears = {node: linear for node in graph.nodes if (linear := match(node))}
-    readers = Counter(rows_of(linear.x) for linear in linears.values())
-    families: dict[Hashable, list[fx.Node]] = {}
-    for node, (_, x, weight, bias, tiles, lora) in linears.items():
-        if readers[rows_of(x)] == 1:
-            outcome.miss(node, weight, "no other linear reads its input")
+def _group_siblings(graph: fx.Graph, outcome: Outcome) -> list[list[fx.Node]]:
+    """Group the linears that one op could compute, and record a miss for each that is left over."""
+    linears = {node: linear for node in graph.nodes if (linear := match_linear(node))}
+    readers = Counter(input_key(linear.x) for linear in linears.values())
+    groups: dict[Hashable, list[fx.Node]] = {}
+    for node, linear in linears.items():
+        if readers[input_key(linear.x)] == 1:
+            outcome.miss(node, linear.weight, "no other linear reads its input")
         # All siblings run where the first did, so what they do not share must exist by then.
-        elif any(own and own.op != "placeholder" for own in (weight, bias, tiles)):
-            outcome.miss(node, weight, "its weight, bias or tiles are computed in the graph")
+        elif not all(is_input(own) for own in (linear.weight, linear.bias, linear.tiles) if own):
+            outcome.miss(node, linear.weight, "its weight, bias or tiles are computed in the graph")
         else:
-            key = (rows_of(x), bias is None, tiles and str(value(tiles).stride()), lora)
-            families.setdefault(key, []).append(node)
-    for family in families.values():
-        if len(family) % MAX_SLICES == 1:
-            reason = "its siblings differ in bias or LoRA" if len(family) == 1 else "the op is full"
-            outcome.miss(family[-1], linears[family[-1]].weight, reason)
-    return list(families.values())
+            groups.setdefault(_sibling_key(linear), []).append(node)
+    for group in groups.values():
+        if len(group) % MAX_SLICES == 1:
+            reason = "its siblings differ in bias or LoRA" if len(group) == 1 else "the op is full"
+            outcome.miss(group[-1], linears[group[-1]].weight, reason)
+    return list(groups.values())
+
+
+def _sibling_key(linear: Linear) -> Hashable:
+    """All that the slices of one fused linear must have in common."""
+    table_strides = str(value(linear.tiles).stride()) if linear.tiles else None
+    return input_key(linear.x), linear.bias is None, table_strides, linear.lora

@@ -33,6 +33,7 @@ GPU_ONLY = ("fuse_rotary", "fuse_norm")
 
 
 def check_names(names: Collection[str]) -> None:
+    """Refuse a name that no pass has."""
     if unknown := sorted(set(names) - PASSES.keys()):
         raise ValueError(f"no pass is named {unknown[0]!r}; there are {', '.join(PASSES)}")
 
@@ -48,6 +49,8 @@ class Report(NamedTuple):
 
 
 class Pipeline(CustomGraphPass):
+    """Runs the enabled passes on each graph that Inductor hands it, and reports on each pass."""
+
     def __init__(self, disabled: Collection[str] = ()) -> None:
         check_names(disabled)
         self.enabled = [name for name in PASSES if name not in disabled]
@@ -55,6 +58,7 @@ class Pipeline(CustomGraphPass):
 
     @property
     def rewrites(self) -> dict[str, int]:
+        """How many rewrites each pass has made, over all graphs so far."""
         return {
             name: sum(r.outcome.rewrites for r in self.reports if r.outcome and r.name == name)
             for name in PASSES
@@ -68,10 +72,16 @@ class Pipeline(CustomGraphPass):
         graph.lint()
 
     def uuid(self) -> str:
-        """Covers the ops' source too: Inductor's key leaves out an op's schema and fake."""
+        """These passes' part of Inductor's cache key: which are enabled, and their source.
+
+        It covers the ops' source too, since Inductor's key leaves out an op's schema and fake.
+        """
         digest = hashlib.sha256(repr(self.enabled).encode())
         for folder in (Path(__file__).parent, Path(ops.__file__).parent):
-            for path in sorted(folder.glob("*.py")):
+            paths = sorted(folder.glob("*.py"))
+            if not paths:
+                raise FileNotFoundError(f"{folder} has no source files to hash for the cache key")
+            for path in paths:
                 digest.update(path.read_bytes())
         return digest.hexdigest()
 

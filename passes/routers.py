@@ -6,7 +6,8 @@ import torch
 from torch import fx
 
 from ..ops import experts  # noqa: F401 (registers the ops)
-from .linears import EXPAND, FUSED, GATE, aten
+from .linears import EXPAND, FUSED, GATE
+from .nodes import aten
 
 _ROUTES = torch.ops.compiled_lora.expert_routes.default
 _LINEARS = (FUSED, GATE, aten.mm.default, aten.addmm.default)
@@ -28,4 +29,5 @@ def routing_nodes(graph: fx.Graph) -> list[fx.Node]:
 
 
 def router_linears(graph: fx.Graph) -> list[fx.Node]:
+    """The linears whose outputs decide a route."""
     return [node for node in routing_nodes(graph) if node.target in _LINEARS]

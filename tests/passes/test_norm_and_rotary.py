@@ -1,3 +1,5 @@
+"""`fuse_norm` and `fuse_rotary`: what each rewrites, and the near misses it leaves."""
+
 import pytest
 import torch
 from torch._inductor.decomposition import select_decomp_table
@@ -55,9 +57,8 @@ def attention_inputs(turn_q=by_halves, turn_k=by_halves, normed=(False, False), 
         q, k = (weight * unit(x) if on else x for x, on in zip((q, k), normed, strict=True))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         q = q * cos.unsqueeze(1) + turn_q(q) * sin.unsqueeze(1)
-        k = k * cos.unsqueeze(1) + turn_k(k) * (sin if k_factor == 1 else sin * k_factor).unsqueeze(
-            1
-        )
+        k_sin = sin if k_factor == 1 else sin * k_factor
+        k = k * cos.unsqueeze(1) + turn_k(k) * k_sin.unsqueeze(1)
         keys.index_put_((slots,), k[0].transpose(0, 1))
         values.index_put_((slots,), v[0].transpose(0, 1))
         return (q[0].transpose(0, 1).contiguous(),)
@@ -78,6 +79,7 @@ def attention_inputs(turn_q=by_halves, turn_k=by_halves, normed=(False, False), 
 )
 def test_fuse_rotary(options, expected):
     heads = [torch.randn(1, 5, count, 8) for count in (4, 2, 2)]
-    angles, caches = [torch.randn(1, 5, 8) for _ in "cs"], [torch.randn(9, 2, 8) for _ in "kv"]
+    angles = [torch.randn(1, 5, 8) for _ in "cs"]
+    caches = [torch.randn(9, 2, 8) for _ in "kv"]
     inputs = (*heads, *angles, *caches, torch.tensor([7, 1, 2, 0, 4]), torch.randn(8))
     assert rewrites("fuse_rotary", attention_inputs(**options), *inputs) == expected

@@ -1,9 +1,12 @@
+"""The passes over linears and routers: what each rewrites, and the near misses it leaves."""
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import compiled_lora.ops
 from compiled_lora.ops.experts import expert_routes
 from compiled_lora.ops.lora import lora_expand, lora_shrink
 from compiled_lora.passes import Pipeline
@@ -116,12 +119,19 @@ def test_the_key_tells_pipelines_apart():
     assert Pipeline().uuid() == Pipeline().uuid() != Pipeline(["fuse_expand"]).uuid()
 
 
+def test_a_missing_source_folder_does_not_hash_as_empty(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiled_lora.ops, "__file__", str(tmp_path / "gone" / "__init__.py"))
+    with pytest.raises(FileNotFoundError, match="no source files"):
+        Pipeline().uuid()
+
+
 def count(name, function, dtype=torch.float32):
     """How often one pass rewrote the graph, and the graph's source; numbers must hold."""
     case = linear_case(9, 48, (48, 48, 48, 48), dtype=dtype)
     case.pool.nan_to_num_()
     inputs = (case.x, case.weights, case.biases, case.tiles, (case.pool, case.spans, case.scales))
-    module, passes = make_fx(function, select_decomp_table(), "fake")(*inputs), Pipeline()
+    module = make_fx(function, select_decomp_table(), "fake")(*inputs)
+    passes = Pipeline()
     passes(module.graph)
     module.recompile()
     torch.testing.assert_close(module(*inputs), function(*inputs), atol=1e-2, rtol=1e-2)
