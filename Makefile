@@ -14,7 +14,7 @@ test: install
 # The compiler leans on torch's internals, so its tests also run on the oldest versions we declare.
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
-		tests/compiler tests/passes tests/runtime tests/test_parity.py tests/cli/test_cache_commands.py
+		tests/compiler tests/passes tests/runner tests/model/test_loader.py tests/test_parity.py tests/cli/test_cache_commands.py
 
 lint: install
 	$(BIN)/ruff check .

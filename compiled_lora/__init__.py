@@ -1,18 +1,27 @@
 """Serve many LoRA adapters on one language model, compiled into its GEMMs."""
 
-from .errors import AdapterError, RankError
+from .api.lora_request import LoRAMix, LoRARequest
+from .api.outputs import CompletionOutput, Logprob, RequestOutput
+from .api.sampling_params import SamplingParams
+from .async_llm import AsyncLLM
+from .errors import AdapterError, ConfigError, RankError, RequestError, UnsupportedModelError
 from .llm import LLM
-from .outputs import CompletionOutput, Logprob, RequestOutput
-from .request import LoRAMix, LoRARequest, SamplingParams
+
+__version__ = "0.1.0"
 
 __all__ = [
     "LLM",
     "AdapterError",
+    "AsyncLLM",
     "CompletionOutput",
+    "ConfigError",
     "LoRAMix",
     "LoRARequest",
     "Logprob",
     "RankError",
+    "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "UnsupportedModelError",
+    "__version__",
 ]

@@ -1,32 +1,28 @@
-"""The offline interface."""
+"""The offline interface: hand in a batch of prompts, and wait for all the answers."""
 
+import contextlib
 import itertools
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from tqdm import tqdm
 
-from .config import EngineConfig
-from .outputs import RequestOutput
-from .quick_start import gpu_waking, importing_the_engine
-from .request import Adapters, Chat, Prompt, Request, SamplingParams
-from .stats import Acceptance, CompileStats
+from .api.config import EngineConfig
+from .api.lora_request import LoRAChoice
+from .api.outputs import RequestOutput
+from .api.request import Chat, Conversation, Prompt, Request
+from .api.sampling_params import SamplingParams
+from .api.stats import Acceptance, CompileStats
+from .engine.llm_engine import LLMEngine
+from .engine.loop import start_core
+from .errors import RequestError
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from .model.hf.tokenizer import Tokenizer
 
-Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _T = TypeVar("_T")
-
-
-def start_engine(config: EngineConfig, stats: CompileStats) -> "Engine":
-    """torch and transformers are imported here, so that the GPU can start up meanwhile."""
-    with gpu_waking("cpu" if config.torchrun_rank else config.device):
-        with stats.phase("import"), importing_the_engine():
-            from .engine import Engine
-        return Engine(config, stats)
 
 
 class LLM:
@@ -34,37 +30,37 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self.compile_stats = CompileStats()
-        self._engine: Engine | None = start_engine(
-            EngineConfig.from_arguments(model, settings), self.compile_stats
-        )
+        config = EngineConfig.from_arguments(model, settings)
+        self._engine: LLMEngine | None = LLMEngine(start_core(config, self.compile_stats))
         self._request_ids = map(str, itertools.count())
         self._lock = threading.Lock()
 
     @property
-    def llm_engine(self) -> "Engine":
+    def llm_engine(self) -> LLMEngine:
+        """The engine, to step it yourself or to manage its adapters."""
         if self._engine is None:
-            raise ValueError("this LLM is closed")
+            raise RequestError("this LLM is closed")
         return self._engine
 
     @property
     def speculation_stats(self) -> dict[str | None, Acceptance]:
         """What came of the drafts of ended requests, by adapter name; None is the base model."""
-        return dict(self.llm_engine._acceptance)
+        return dict(self.llm_engine.core.acceptance)
 
-    def get_tokenizer(self) -> Any:
-        return self.llm_engine._intake.require_tokenizer("get_tokenizer")
+    def get_tokenizer(self) -> "Tokenizer":
+        return self.llm_engine.core.input_processor.vocabulary.require_tokenizer("get_tokenizer")
 
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        lora_request: Adapters | Sequence[Adapters] = None,
+        lora_request: LoRAChoice | Sequence[LoRAChoice] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer prompts in one batch. Parameters and adapters are one for all, or one each."""
         is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
-        each: list[Any] = [prompts] if is_one else list(prompts)
+        each = cast(list[Prompt], [prompts] if is_one else list(prompts))
         return self._answer(each, sampling_params, lora_request, use_tqdm)
 
     def chat(
@@ -72,23 +68,26 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        lora_request: Adapters | Sequence[Adapters] = None,
+        lora_request: LoRAChoice | Sequence[LoRAChoice] = None,
         use_tqdm: bool = True,
         chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the chat template."""
-        if not isinstance(options := chat_template_kwargs or {}, Mapping):
-            raise ValueError(f"chat_template_kwargs must be a dict, not {options!r}")
-        chats = [Chat(each, chat_template, options) for each in _conversations(messages)]
+        template_kwargs = chat_template_kwargs or {}
+        if not isinstance(template_kwargs, Mapping):
+            message = f"chat_template_kwargs must be a dict, not {template_kwargs!r}"
+            raise RequestError(message, "chat_template_kwargs")
+        chats = [Chat(each, chat_template, template_kwargs) for each in _conversations(messages)]
         return self._answer(chats, sampling_params, lora_request, use_tqdm)
 
     def close(self) -> None:
         """Free the model's memory. Closing twice is harmless."""
         with self._lock:
-            engine, self._engine = self._engine, None
+            engine = self._engine
+            self._engine = None
             if engine is not None:
-                engine._close()
+                engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -97,56 +96,44 @@ class LLM:
         self.close()
 
     def _answer(
-        self, prompts: Sequence[Prompt | Chat], params: Any, adapters: Any, use_tqdm: bool
+        self,
+        prompts: Sequence[Prompt | Chat],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        lora_request: LoRAChoice | Sequence[LoRAChoice],
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
-        params = SamplingParams() if params is None else params
+        each_params: Sequence[SamplingParams] = _one_each(
+            "sampling_params", SamplingParams() if params is None else params, len(prompts)
+        )
+        each_lora: Sequence[LoRAChoice] = _one_each("lora_request", lora_request, len(prompts))
         requests = [
-            Request(next(self._request_ids), *parts)
-            for parts in zip(
-                prompts,
-                _one_each("sampling_params", params, len(prompts)),
-                _one_each("lora_request", adapters, len(prompts)),
-                strict=True,
-            )
+            Request(next(self._request_ids), prompt, own_params, lora)
+            for prompt, own_params, lora in zip(prompts, each_params, each_lora, strict=True)
         ]
-        with self._lock:
-            return self._run(requests, use_tqdm)
-
-    def _run(self, requests: Sequence[Request], use_tqdm: bool) -> list[RequestOutput]:
-        engine = self.llm_engine
-        if engine.has_unfinished_requests():
-            raise ValueError("requests added through llm_engine must end before generate is called")
-        outputs = {}
-        try:
-            engine._submit(requests)
-            with tqdm(total=len(requests), desc="Generating", disable=not use_tqdm) as progress:
-                while engine.has_unfinished_requests():
-                    for generation in engine._advance():
-                        if generation.finished:
-                            outputs[generation.request_id] = generation.output()
-                            progress.update()
-        finally:
-            engine.abort_request(request.request_id for request in requests)
+        with self._lock, contextlib.closing(self.llm_engine.run_to_completion(requests)) as ended:
+            progress = tqdm(ended, total=len(requests), desc="Generating", disable=not use_tqdm)
+            outputs = {output.request_id: output for output in progress}
         return [outputs[request.request_id] for request in requests]
 
 
-def _one_each(name: str, value: _T | Sequence[_T], count: int) -> Sequence[Any]:
+def _one_each(name: str, value: _T | Sequence[_T], num_prompts: int) -> Sequence[_T]:
     if not isinstance(value, list | tuple):
-        return [value] * count
-    if len(value) != count:
-        raise ValueError(f"{name} has {len(value)} entries for {count} prompts")
+        return [cast(_T, value)] * num_prompts
+    if len(value) != num_prompts:
+        raise RequestError(f"{name} has {len(value)} entries for {num_prompts} prompts", name)
     return value
 
 
-def _conversations(messages: Any) -> list[Conversation]:
-    def is_conversation(value: object) -> bool:
-        is_filled = isinstance(value, list | tuple) and len(value) > 0
-        return is_filled and all(isinstance(m, Mapping) and "role" in m for m in value)  # type: ignore[attr-defined]
+def _is_conversation(value: object) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(message, Mapping) and "role" in message for message in value)
 
-    if is_conversation(messages):
-        return [messages]
-    if isinstance(messages, list | tuple) and all(map(is_conversation, messages)):
+
+def _conversations(messages: object) -> list[Conversation]:
+    if _is_conversation(messages):
+        return [cast(Conversation, messages)]
+    if isinstance(messages, list | tuple) and all(map(_is_conversation, messages)):
         return list(messages)
-    raise ValueError(
-        "messages must be a list of {'role', 'content'} dicts, or a list of such lists"
-    )
+    expected = "a list of {'role', 'content'} dicts, or a list of such lists"
+    raise RequestError(f"messages must be {expected}", "messages")

@@ -9,7 +9,7 @@ import torch
 
 import compiled_lora
 from compiled_lora import SamplingParams, cli
-from compiled_lora.config import EngineConfig
+from compiled_lora.api.config import EngineConfig
 from compiled_lora.passes import PASSES
 from tests.models import random_prompt
 

@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from compiled_lora import LLM, host
-from compiled_lora.runtime import startup
+from compiled_lora import LLM, ConfigError
+from compiled_lora.runner import startup
+from compiled_lora.utils import host_memory
 from tests.processes import spawn
 
 
@@ -19,26 +20,26 @@ def test_a_wrong_model(llama, tmp_path):
         (tmp_path, "has no config.json"),
         (llama.loras[0].lora_path, "it is an adapter: name its base model"),
     ):
-        with pytest.raises(ValueError, match=advice):
+        with pytest.raises(ConfigError, match=advice):
             LLM(name)
 
 
 def test_weights_larger_than_the_memory(llama, tmp_path):
     config = json.loads((llama.model / "config.json").read_text()) | {"intermediate_size": 2**32}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"the weights take 9216 GiB .* choose a smaller model"):
+    with pytest.raises(ConfigError, match=r"the weights take 9216 GiB .* choose a smaller model"):
         LLM(tmp_path, device="cpu", load_format="dummy", skip_tokenizer_init=True)
 
 
 def test_a_kv_cache_larger_than_the_memory(eager):
-    with pytest.raises(ValueError, match=r"left after the weights: lower them$"):
+    with pytest.raises(ConfigError, match=r"left after the weights: lower them$"):
         eager(kv_cache_memory_bytes=2**50)
 
 
 def test_an_allocation_that_fails(eager):
     with (
-        mock.patch.object(startup, "Runner", side_effect=lambda *_: torch.empty(2**50)),
-        pytest.raises(ValueError, match="too little memory: choose"),
+        mock.patch.object(startup, "ModelRunner", side_effect=lambda *_: torch.empty(2**50)),
+        pytest.raises(ConfigError, match="too little memory: choose"),
     ):
         eager()
 
@@ -48,8 +49,12 @@ def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, limit, expected
     files = {"max": limit, "current": "700", "stat": "anon 500\ninactive_file 200"}
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(text + "\n")
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    assert host.available_memory() == expected if expected else host.available_memory() > 2**20
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    assert (
+        host_memory.available_memory() == expected
+        if expected
+        else host_memory.available_memory() > 2**20
+    )
 
 
 def warm_up(llama, cache, **environment):

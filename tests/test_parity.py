@@ -38,7 +38,7 @@ def test_after_preemption(llama, eager, compile, prefix_caching):
     settings = {"kv_cache_memory_bytes": 6 * page_bytes, "max_model_len": 200}
     llm = eager(compile=compile, enable_prefix_caching=prefix_caching, **settings)
     outputs = generate(llm, [*llama.loras, None], [60, 50, 62, 40, 30], scored(max_tokens=80))
-    assert llm.llm_engine._scheduler.preemptions > 0
+    assert llm.llm_engine.core.scheduler.num_preemptions > 0
     for output in outputs:
         assert len(output.outputs[0].token_ids) == 80
         llama.oracle.assert_matches(output)

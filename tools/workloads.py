@@ -4,6 +4,7 @@ import json
 import random
 import statistics
 import time
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from compiled_lora import LLM, LoRARequest, SamplingParams
-from compiled_lora.decoding.ngram import NgramProposer
+from compiled_lora.speculation.ngram import NgramProposer
 from tools.shapes import SHAPES, linears
 
 SETTINGS: dict[str, Any] = {
@@ -117,13 +118,13 @@ def decode(
 
 def verify(llm: LLM, space: Workspace) -> float:
     """`decode` for one request whose every step has a full set of drafts, all of them wrong."""
-    look_up = NgramProposer._continue
+    look_up = NgramProposer.look_up
 
-    def wrong_drafts(proposer: NgramProposer, tokens: Any, count: int) -> list[int]:
+    def wrong_drafts(proposer: NgramProposer, tokens: "array[int]", count: int) -> list[int]:
         look_up(proposer, tokens, count)
         return [1] * count
 
-    with mock.patch.object(NgramProposer, "_continue", wrong_drafts):
+    with mock.patch.object(NgramProposer, "look_up", wrong_drafts):
         milliseconds = decode(llm, space, size=1, adapters=1)
     assert [counts.rate for counts in llm.speculation_stats.values()] == [0]
     return milliseconds
@@ -163,7 +164,7 @@ def experts_touched(llm: LLM, space: Workspace, size: int) -> float:
     from compiled_lora.ops.kernels import routing
 
     with (
-        mock.patch.object(llm.llm_engine._runner, "_graphs", {}),
+        mock.patch.object(llm.llm_engine.core.executor.runner, "cuda_graphs", {}),
         mock.patch.object(routing, "routes", wraps=routing.routes) as routes,
     ):
         seconds(llm, batch(size, 256, 9, [space.adapter(i) for i in range(4)]))

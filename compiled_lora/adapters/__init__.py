@@ -1,1 +1,1 @@
-"""From a PEFT folder to rank tiles on the device."""
+"""An adapter's life, from its source to rank tiles on the device. Start at `manager`."""

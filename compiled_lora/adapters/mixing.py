@@ -1,26 +1,57 @@
-"""Which adapters may share a request."""
+"""Which adapters may run on one request: by their kinds, and by the room that they need."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..errors import AdapterError
-from ..step import Adapter, Mix
+from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
 
 
-def make_mix(parts: Sequence[tuple[Adapter, float]], names: Sequence[str]) -> Mix:
-    """An adapter with whole weights of its own goes first, where the model looks for them."""
+def make_mix(parts: Sequence[ScaledAdapter], names: Sequence[str]) -> Mix:
+    """Put adapters together, unless that would have no clear meaning."""
     reasons = []
     for index, (adapter, scale) in enumerate(parts):
-        name, others = names[index], [*parts[:index], *parts[index + 1 :]]
-        if adapter.solitary == "DoRA" and scale != 1:
+        name = names[index]
+        others = [other.adapter for other in (*parts[:index], *parts[index + 1 :])]
+        if adapter.exclusive_kind == "DoRA" and scale != 1:
             reasons.append(f"{name} is DoRA, which cannot be scaled")
-        if adapter.solitary and others:
-            reasons.append(f"{name} is {adapter.solitary}, which cannot be mixed with others")
+        if adapter.exclusive_kind and others:
+            reasons.append(f"{name} is {adapter.exclusive_kind}, which cannot be mixed with others")
         if adapter.replaced and scale != 1:
             reasons.append(f"{name} replaces {min(adapter.replaced)}, so its scale must be 1")
-        if clash := [n for other, _ in others for n in sorted(adapter.replaced & other.adapted)]:
-            reasons.append(f"{name} replaces {clash[0]}, to which another adapter adds LoRA")
-    if len(replacing := [n for n, (a, _) in zip(names, parts, strict=True) if a.replaced]) > 1:
+        if clashes := [weight for other in others for weight in adapter.replaced & other.adapted]:
+            reasons.append(f"{name} replaces {min(clashes)}, to which another adapter adds LoRA")
+    replacing = [name for name, part in zip(names, parts, strict=True) if part.adapter.replaced]
+    if len(replacing) > 1:
         reasons.append(f"only one may replace whole weights, and {' and '.join(replacing)} do")
     if reasons:
         raise AdapterError.refusing(" + ".join(names), reasons)
-    return tuple(sorted(parts, key=lambda part: not part[0].replaced))
+    return Mix(sorted(parts, key=lambda part: not part.adapter.replaced))
+
+
+def check_fits(
+    adapters: Sequence[Adapter], name: str, limits: PoolLimits, pinned: Collection[Adapter]
+) -> None:
+    """Refuse a request's adapters if they would not fit the pool even with nothing else running."""
+    distinct = set(adapters)
+    size = sum(adapter.size for adapter in distinct)
+    room = limits.size - sum(adapter.size for adapter in pinned if adapter not in distinct)
+    num_tiles = sum(adapter.num_tiles for adapter in adapters)
+    reasons = []
+    if size > room:
+        reasons.append(too_large(size, room) + (", or remove a pinned adapter" if pinned else ""))
+    if limits.max_loras is not None and len(distinct) > limits.max_loras:
+        reasons.append(f"it mixes {len(distinct)} adapters: raise max_loras")
+    if num_tiles > limits.max_request_tiles:
+        reasons.append(
+            f"it takes {num_tiles} rank tiles, and a request may use {limits.max_request_tiles}"
+        )
+    if reasons:
+        raise AdapterError.refusing(name, reasons)
+
+
+def too_large(size: int, room: int) -> str:
+    """The reason for refusing adapters that the pool has no room for."""
+    return (
+        f"it takes {size:,} elements and the device pool has room for {room:,}: "
+        "raise max_loras or max_lora_rank, whose product sizes the pool"
+    )

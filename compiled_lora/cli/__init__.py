@@ -7,13 +7,14 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from ..errors import RankError
+from ..errors import RankError, UserError
 from . import bench, cache, dump, generate, serve, verify, warmup
 
 _COMMANDS = (generate, serve, bench, verify, warmup, cache, dump)
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of every command and flag."""
     parser = argparse.ArgumentParser(
         prog="compiled-lora", description="Serve many LoRA adapters on one language model."
     )
@@ -25,8 +26,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def _logging_progress() -> Iterator[None]:
-    """A program that calls `main` gets its logging back as it was."""
-    logger, handler = logging.getLogger("compiled_lora"), logging.StreamHandler()
+    """Show our log in the block. A program that calls `main` gets its logging back as it was."""
+    logger = logging.getLogger("compiled_lora")
+    handler = logging.StreamHandler()
     level = logger.level
     if not logger.handlers:
         logger.addHandler(handler)
@@ -39,6 +41,7 @@ def _logging_progress() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. The user's mistake ends it with one line, and a fault with a traceback."""
     options = build_parser().parse_args(arguments)
     try:
         with _logging_progress():
@@ -47,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # The reader has gone, as `head` does; Python would complain again while exiting.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (RankError, ValueError, OSError) as error:
+    except (UserError, RankError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -4,6 +4,8 @@ import argparse
 import json
 from collections.abc import Sequence
 
+from ..errors import ConfigError
+
 
 def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -17,15 +19,16 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_adapters(entries: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
+    """The flag's paths by name. No name may be one of `taken`."""
     adapters: dict[str, str] = {}
     for entry in entries:
         name, path = (
             _from_json(entry) if entry.lstrip().startswith("{") else entry.partition("=")[::2]
         )
         if not (name and path and isinstance(name, str) and isinstance(path, str)):
-            raise ValueError(f"--lora-modules takes NAME=PATH, not {entry!r}")
+            raise ConfigError(f"--lora-modules takes NAME=PATH, not {entry!r}")
         if name in adapters or name in taken:
-            raise ValueError(f"the name {name!r} in --lora-modules is taken")
+            raise ConfigError(f"the name {name!r} in --lora-modules is taken")
         adapters[name] = path
     return adapters
 
@@ -34,8 +37,8 @@ def _from_json(entry: str) -> tuple[object, object]:
     try:
         fields = json.loads(entry)
     except ValueError as error:
-        raise ValueError(f"--lora-modules {entry!r} is not JSON: {error}") from None
+        raise ConfigError(f"--lora-modules {entry!r} is not JSON: {error}") from None
     # There is one base model, so its name says nothing.
     if unknown := fields.keys() - {"name", "path", "base_model_name"}:
-        raise ValueError(f"--lora-modules has fields that are not supported: {sorted(unknown)}")
+        raise ConfigError(f"--lora-modules has fields that are not supported: {sorted(unknown)}")
     return fields.get("name"), fields.get("path")

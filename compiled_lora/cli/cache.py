@@ -4,32 +4,31 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
+from ..api.config import EngineConfig
 from ..compiler.cache import Cache, DamagedError, Ingredients, key_of
-from ..config import EngineConfig
-from ..errors import check_number
-from .engine_flags import add_engine_flags, engine_settings
+from ..errors import ConfigError
+from ..utils.checks import Checker
+from .flags import Subcommands, add_engine_flags, engine_settings
+
+_check = Checker(ConfigError)
 
 
-def register(commands: Any) -> None:
+def register(commands: Subcommands) -> None:
+    """Add the command and its flags."""
     text = "Inspect and tidy the compile cache."
     actions = commands.add_parser("cache", help=text, description=text).add_subparsers(
         required=True, metavar="ACTION"
     )
 
-    def action(name: str, run: Callable[[argparse.Namespace], None]) -> Any:
+    def action(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         parser = actions.add_parser(name, help=run.__doc__, description=run.__doc__)
         parser.set_defaults(run=run)
         return parser
 
     add_engine_flags(action("explain", _explain))
-    listing, verify, prune = (
-        action("list", _list),
-        action("verify", _verify),
-        action("prune", _prune),
-    )
-    for parser in (listing, verify, prune):
+    prune = action("prune", _prune)
+    for parser in (action("list", _list), action("verify", _verify), prune):
         parser.add_argument("--cache-dir", metavar="DIR", help="The cache, if not the default one.")
     extent = prune.add_mutually_exclusive_group()
     extent.add_argument("--unused-days", type=float, metavar="N", help="Also those unused so long.")
@@ -72,12 +71,13 @@ def _prune(options: argparse.Namespace) -> None:
     """Remove damaged entries and what killed processes left behind."""
     cutoff = float("-inf")
     if options.unused_days is not None:
-        check_number("--unused-days", options.unused_days, 0)
+        _check.number("--unused-days", options.unused_days, 0)
         cutoff = time.time() - options.unused_days * 86_400
     cache = Cache(options.cache_dir)
     doomed = [e for e in cache.entries() if e.last_used <= cutoff or _damage(cache, e.key)]
     removed = [entry for entry in doomed if cache.remove(entry.key)]
-    size, partial = sum(entry.size for entry in removed), cache.remove_partial()
+    size = sum(entry.size for entry in removed)
+    partial = cache.remove_partial()
     print(f"removed {len(removed)} entries ({size / 2**20:.1f} MiB) and {partial} partial ones")
 
 
@@ -85,11 +85,11 @@ def _explain(options: argparse.Namespace) -> None:
     """Say whether a start with these settings would be warm. If not, say why and exit with 1."""
     config = EngineConfig.from_arguments(options.model, engine_settings(options))
     if not config.compile:
-        raise ValueError("a start that does not compile does not use the cache")
+        raise ConfigError("a start that does not compile does not use the cache")
     cache = Cache(config.cache_dir)
-    from ..runtime.cache_key import ingredients_without_weights
+    from ..engine.executors import cache_ingredients
 
-    found = [_look_up(cache, ingredients) for ingredients in ingredients_without_weights(config)]
+    found = [_look_up(cache, ingredients) for ingredients in cache_ingredients(config)]
     for prefix, (is_hit, text) in zip(("", "draft: "), found, strict=False):
         print(f"{prefix}{'hit' if is_hit else 'miss'}: {text}")
     if not all(is_hit for is_hit, _ in found):

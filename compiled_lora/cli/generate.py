@@ -5,21 +5,26 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..request import LoRARequest, SamplingParams
+from ..api.lora_request import LoRARequest
+from ..api.sampling_params import SamplingParams
+from ..errors import ConfigError, RequestError
 from .adapter_flags import add_adapter_flags, parse_adapters
-from .engine_flags import add_engine_flags, start_llm
+from .flags import Subcommands, add_engine_flags, start_llm
 
 _BASE = "base"
 
 
 class _Job(NamedTuple):
+    """One prompt, for the base model or for one adapter."""
+
     prompt: str
     adapter: str
 
 
-def register(commands: Any) -> None:
+def register(commands: Subcommands) -> None:
+    """Add the command and its flags."""
     text = "Answer with the base model and each adapter, in one batch."
     parser = commands.add_parser("generate", help=text, description=text)
     parser.set_defaults(run=run)
@@ -43,9 +48,8 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     adapters: dict[str, LoRARequest | None] = {_BASE: None}
-    for lora_id, (name, path) in enumerate(
-        parse_adapters(options.lora_modules, [_BASE]).items(), 1
-    ):
+    paths = parse_adapters(options.lora_modules, [_BASE])
+    for lora_id, (name, path) in enumerate(paths.items(), 1):
         adapters[name] = LoRARequest(name, lora_id, path)
     params = SamplingParams(
         temperature=options.temperature, top_p=options.top_p, max_tokens=options.max_tokens
@@ -54,18 +58,18 @@ def run(options: argparse.Namespace) -> None:
         jobs = _read_jobs(options.input, list(adapters))
     else:
         jobs = [_Job(prompt, name) for prompt in options.prompt for name in adapters]
-    common: dict[str, Any] = {
-        "lora_request": [adapters[job.adapter] for job in jobs],
-        "use_tqdm": sys.stderr.isatty(),
-    }
+    loras = [adapters[job.adapter] for job in jobs]
+    use_tqdm = sys.stderr.isatty()
     with start_llm(options) as llm:
         if options.raw:
-            outputs = llm.generate([job.prompt for job in jobs], params, **common)
+            outputs = llm.generate(
+                [job.prompt for job in jobs], params, lora_request=loras, use_tqdm=use_tqdm
+            )
         elif not llm.get_tokenizer().chat_template:
-            raise ValueError(f"{options.model} has no chat template: pass --raw")
+            raise ConfigError(f"{options.model} has no chat template: pass --raw")
         else:
             chats = [[{"role": "user", "content": job.prompt}] for job in jobs]
-            outputs = llm.chat(chats, params, **common)
+            outputs = llm.chat(chats, params, lora_request=loras, use_tqdm=use_tqdm)
     for (prompt, name), output in zip(jobs, outputs, strict=True):
         answer = output.outputs[0]
         if options.input or options.json:
@@ -83,21 +87,21 @@ def _read_jobs(path: Path, names: Sequence[str]) -> list[_Job]:
             if text := line.decode("utf-8-sig").strip():
                 jobs += _parse_line(text, names)
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from error
+            raise RequestError(f"{path}, line {number}: {error}") from error
     if not jobs:
-        raise ValueError(f"{path} holds no prompts")
+        raise RequestError(f"{path} holds no prompts")
     return jobs
 
 
 def _parse_line(line: str, names: Sequence[str]) -> list[_Job]:
     fields = json.loads(line)
     if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
-        raise ValueError('expected an object with text under "prompt"')
+        raise RequestError('expected an object with text under "prompt"')
     if unknown := fields.keys() - {"prompt", "adapter"}:
-        raise ValueError(f"fields that are not supported: {', '.join(sorted(unknown))}")
+        raise RequestError(f"fields that are not supported: {', '.join(sorted(unknown))}")
     if "adapter" not in fields:
         return [_Job(fields["prompt"], name) for name in names]
     name = _BASE if fields["adapter"] is None else fields["adapter"]
     if name not in names:
-        raise ValueError(f"--lora-modules names no adapter {name!r}")
+        raise RequestError(f"--lora-modules names no adapter {name!r}")
     return [_Job(fields["prompt"], name)]

@@ -3,16 +3,20 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Any
 
-from ..config import EngineConfig
-from ..errors import check_integer, needing_extra
-from ..server.messages import Front, Setup
+from ..api.config import EngineConfig
+from ..errors import ConfigError
+from ..server.messages import HttpConfig, ServingConfig
+from ..utils.checks import Checker
+from ..utils.imports import needing_extra
 from .adapter_flags import add_adapter_flags, parse_adapters
-from .engine_flags import add_engine_flags, engine_settings, start_llm
+from .flags import Subcommands, add_engine_flags, engine_settings, start_llm
+
+_check = Checker(ConfigError)
 
 
-def register(commands: Any) -> None:
+def register(commands: Subcommands) -> None:
+    """Add the command and its flags."""
     text = "Serve OpenAI's completions and chat routes, with vLLM's adapter routes."
     parser = commands.add_parser("serve", help=text, description=text)
     parser.set_defaults(run=run)
@@ -41,35 +45,38 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    settings, names = engine_settings(options), options.served_model_name or [options.model]
+    settings = engine_settings(options)
+    names = options.served_model_name or [options.model]
     if EngineConfig.from_arguments(options.model, settings).torchrun_rank:
         start_llm(options)  # runs rank 0's steps, and ends the process
-    check_integer("--max-queued-requests", options.max_queued_requests, 1)
+    _check.integer("--max-queued-requests", options.max_queued_requests, 1)
     adapters = parse_adapters(options.lora_modules, names)
     keys = options.api_key or [key for key in [os.environ.get("VLLM_API_KEY")] if key]
     if not all(keys):
-        raise ValueError("--api-key must not be empty")
+        raise ConfigError("--api-key must not be empty")
     allowed = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower()
     with needing_extra("serve"):
         from ..server.cluster import serve_replicas
         from ..server.run import serve
     template = None if options.chat_template is None else _read_template(options.chat_template)
-    setup = Setup(options.model, settings, names, [*adapters.items()], options.lora_root, template)
+    config = ServingConfig(options.model, settings, names, adapters, options.lora_root, template)
     updating = options.allow_runtime_lora_updating or allowed in ("1", "true")
-    front = Front(options.host, options.port, keys, updating, options.max_queued_requests)
+    http = HttpConfig(options.host, options.port, keys, updating, options.max_queued_requests)
     if options.replicas is None:
-        serve(setup, front)
+        serve(config, http)
         return
-    check_integer("--replicas", options.replicas, 1)
+    _check.integer("--replicas", options.replicas, 1)
     with needing_extra("ray"):
-        serve_replicas(setup, front, options.replicas)
+        serve_replicas(config, http, options.replicas)
 
 
 def _read_template(given: str) -> str:
     try:
         text = given if "{" in given else Path(given).expanduser().read_text(encoding="utf-8")
     except (OSError, UnicodeError) as error:
-        raise ValueError(f"--chat-template is neither Jinja nor a readable file: {error}") from None
+        raise ConfigError(
+            f"--chat-template is neither Jinja nor a readable file: {error}"
+        ) from None
     if "{" not in text:
-        raise ValueError(f"--chat-template {given} holds no Jinja")
+        raise ConfigError(f"--chat-template {given} holds no Jinja")
     return text

@@ -4,13 +4,13 @@ import argparse
 import re
 import sys
 from collections import Counter
-from typing import Any
 
-from ..request import LoRARequest
-from .engine_flags import add_engine_flags, engine_settings
+from ..api.lora_request import LoRARequest
+from .flags import Subcommands, add_engine_flags, engine_settings
 
 
-def register(commands: Any) -> None:
+def register(commands: Subcommands) -> None:
+    """Add the command and its flags."""
     text = "Compare an adapter's output with PEFT's and with the base model's."
     ending = " Exits with 1 on a mismatch, or if the adapter has no effect."
     parser = commands.add_parser("verify", help=text, description=text + ending)
@@ -22,12 +22,12 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..verification import verify
+    from .peft_comparison import verify
 
     lora = LoRARequest("adapter", 1, options.adapter)
     verdict = verify(options.model, engine_settings(options), lora, options.prompt)
     print("It holds", "; ".join(verdict.holds), "\n")
-    lines = [f"{key} -> {place}" for key, place in sorted(verdict.placed.items())]
+    lines = [f"{key} -> {place}" for key, place in sorted(verdict.destinations.items())]
     if not options.all_tensors:
         lines = [re.sub(r"\.\d+(?=\.)", ".*", line) for line in lines]
     for line, count in Counter(lines).items():

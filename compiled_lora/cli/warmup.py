@@ -4,14 +4,15 @@ import argparse
 import dataclasses
 import json
 import time
-from typing import Any
 
+from ..api.config import EngineConfig
 from ..compiler.cache import Cache
-from ..config import EngineConfig
-from .engine_flags import add_engine_flags, engine_settings, start_llm
+from ..errors import ConfigError
+from .flags import Subcommands, add_engine_flags, engine_settings, start_llm
 
 
-def register(commands: Any) -> None:
+def register(commands: Subcommands) -> None:
+    """Add the command and its flags."""
     text = "Fill the compile cache, so that the next start is warm."
     parser = commands.add_parser("warmup", help=text, description=text)
     parser.set_defaults(run=run)
@@ -22,13 +23,14 @@ def register(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     config = EngineConfig.from_arguments(options.model, engine_settings(options))
     if not config.compile or config.debug_dump_dir:
-        raise ValueError("warmup fills the cache, which --no-compile and --debug-dump-dir pass by")
+        raise ConfigError("warmup fills the cache, which --no-compile and --debug-dump-dir pass by")
     root = Cache(config.cache_dir).root
     began = time.perf_counter()
     with start_llm(options, needs_text=False) as llm:
-        stats, total = llm.compile_stats, time.perf_counter() - began
+        total = time.perf_counter() - began
+        stats = llm.compile_stats
     if stats.cache_key is None:
-        raise ValueError(f"the compiled code could not be stored in {root}")
+        raise ConfigError(f"the compiled code could not be stored in {root}")
 
     seconds = dict(stats.seconds)
     seconds["other"] = total - sum(seconds.values())

@@ -1,1 +1,1 @@
-"""Traces a function of tensors, splits it at attention, compiles the pieces and captures them."""
+"""Traces a function of tensors, splits it at boundary ops, then compiles and caches it."""

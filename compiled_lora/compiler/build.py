@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import SymInt, Tensor, fx, nn
 
+from ..api.stats import CompileStats
+from ..errors import ConfigError, UnsupportedModelError
 from ..passes import GPU_ONLY, Pipeline
-from ..stats import CompileStats
 from . import artifacts, internals
 from .cache import Files
 from .dump import Dump
-from .program import TOKEN_COUNT
-from .split import split
-from .trace import TOKENS, trace
+from .program import TOKEN_COUNT, BoundaryOp
+from .split import FakeValue, split
+from .trace import trace
 
 _INDUCTOR = {
     # Timing-based choices would change the order of sums, and so the output, between processes.
@@ -40,35 +41,46 @@ _TYPICAL_TOKENS = 256
 _TYPICAL_LENGTH = 2**31
 
 
-class Source(NamedTuple):
-    function: Callable[..., Tensor]
-    inputs: Mapping[str, Tensor]
-    """Example arguments for a step of `trace.TOKENS` rows. The first has a row for each."""
+class Function(NamedTuple):
+    """A function to compile, whose keyword arguments and result are tensors."""
+
+    call: Callable[..., Tensor]
+    example_inputs: Mapping[str, Tensor]
+    input_lengths: Mapping[str, str]
+    """For each input, a name for its dynamic first size. TOKEN_COUNT is the number of rows."""
     layers: Sequence[nn.Module] = ()
+    """Modules that it calls and that may be alike, so that they need be traced only once."""
+
+
+class State(NamedTuple):
+    """The tensors that the functions read besides their inputs: weights and caches."""
+
+    tensors: Mapping[str, Tensor]
+    lengths: Mapping[str, str]
+    """For those whose first size is dynamic, a name for it. Layers share pieces by equal names."""
 
 
 def build(
-    sources: Mapping[str, Source],
-    state: Mapping[str, Tensor],
-    is_resizable: Callable[[str], bool],
+    functions: Mapping[str, Function],
+    state: State,
+    boundary_ops: Mapping[str, BoundaryOp],
     disabled_passes: Collection[str],
     stats: CompileStats,
     dump: Dump | None = None,
 ) -> Files:
-    """A program takes any length of its inputs, and of the state that `is_resizable` names."""
-    on_cpu = all(tensor.is_cpu for tensor in state.values())
+    """Compile each function into a program of the same name, which `artifacts.load` reads."""
+    on_cpu = all(tensor.is_cpu for tensor in state.tensors.values())
     passes = Pipeline([*disabled_passes, *(GPU_ONLY if on_cpu else ())])
     if on_cpu and not internals.has_cpp_compiler():
-        raise ValueError(
-            "compiling for the CPU needs a C++ compiler: install g++, "
-            "or pass compile=False (--no-compile)"
-        )
+        advice = "install g++, or pass compile=False (--no-compile)"
+        raise ConfigError(f"compiling for the CPU needs a C++ compiler: {advice}")
     with stats.phase("trace"), dump.bytecode() if dump else nullcontext():
-        graphs = {name: trace(s.function, s.inputs, state, s.layers) for name, s in sources.items()}
+        graphs = {name: _trace(function, state) for name, function in functions.items()}
         stats.traces += 1
 
     settings = {**_INDUCTOR, "post_grad_custom_pre_pass": passes}
-    plans, compiled = {}, {}
+    programs = {}
+    compiled = {}
     with (
         stats.phase("compile"),
         internals.size_one_is_not_special(),
@@ -76,38 +88,48 @@ def build(
     ):
         for name, graph in graphs.items():
             symbols = internals.Symbols()
-            examples = _examples(sources[name].inputs, state, is_resizable, symbols)
-            plans[name], pieces = split(graph, examples, symbols, prefix=name)
+            num_tokens = symbols.size(TOKEN_COUNT, _TYPICAL_TOKENS)
+            fakes = _fake_values(functions[name], state, symbols, num_tokens)
+            calls, pieces = split(graph, fakes, symbols, boundary_ops, prefix=name)
+            programs[name] = calls
             if dump:
-                dump.graph(name, graph, plans[name])
-            for key, (module, inputs, _) in pieces.items():
-                call = next(call for call in plans[name] if call.target == key)
-                with dump.piece(key, module.graph, call, passes.reports) if dump else nullcontext():
-                    compiled[key] = internals.compile_piece(module, inputs, settings)
+                dump.graph(name, graph, calls)
+            for key, piece in pieces.items():
+                call = next(call for call in calls if call.target == key)
+                with (
+                    dump.piece(key, piece.module.graph, call, passes.reports)
+                    if dump
+                    else nullcontext()
+                ):
+                    compiled[key] = internals.compile_piece(piece.module, piece.inputs, settings)
                 stats.pieces_compiled += 1
-            if symbols.is_fixed(examples[TOKEN_COUNT]):
-                raise ValueError("the model's code fixes the number of tokens: use compile=False")
-    return artifacts.save(plans, compiled, libraries, passes.rewrites)
+            if symbols.is_fixed(num_tokens):
+                reason = "the model's code fixes the number of tokens: use compile=False"
+                raise UnsupportedModelError(reason)
+    return artifacts.save(programs, compiled, libraries, passes.rewrites)
 
 
-def _examples(
-    inputs: Mapping[str, Tensor],
-    state: Mapping[str, Tensor],
-    is_resizable: Callable[[str], bool],
-    symbols: internals.Symbols,
-) -> dict[str, Any]:
-    examples = {TOKEN_COUNT: symbols.size(TOKEN_COUNT, _TYPICAL_TOKENS)}
-    lengths: dict[str, Any] = {}
-    for name, tensor in (*inputs.items(), *state.items()):
-        shape: list[Any] = list(tensor.shape)
-        if name in inputs and shape[0] == TOKENS:
-            shape[0] = examples[TOKEN_COUNT]
-        elif name in inputs or is_resizable(name):
-            # The same attribute of different layers has one length, or they could share no piece.
-            kind = name.rpartition(".")[2]
-            if kind not in lengths:
-                typical = _TYPICAL_TOKENS if name in inputs else _TYPICAL_LENGTH
-                lengths[kind] = symbols.size(kind, typical)
-            shape[0] = lengths[kind]
-        examples[name] = symbols.like(tensor, shape)
-    return examples
+def _trace(function: Function, state: State) -> fx.Graph:
+    with_tokens = next(n for n, length in function.input_lengths.items() if length == TOKEN_COUNT)
+    num_tokens = len(function.example_inputs[with_tokens])
+    return trace(function.call, function.example_inputs, state.tensors, num_tokens, function.layers)
+
+
+def _fake_values(
+    function: Function, state: State, symbols: internals.Symbols, num_tokens: SymInt
+) -> dict[str, FakeValue]:
+    """A fake of every value that the function's graph may take, by name."""
+    sizes = {TOKEN_COUNT: num_tokens}
+    fakes: dict[str, FakeValue] = {TOKEN_COUNT: num_tokens}
+    for tensors, lengths, typical in (
+        (function.example_inputs, function.input_lengths, _TYPICAL_TOKENS),
+        (state.tensors, state.lengths, _TYPICAL_LENGTH),
+    ):
+        for name, tensor in tensors.items():
+            shape: list[int | SymInt] = list(tensor.shape)
+            if length := lengths.get(name):
+                if length not in sizes:
+                    sizes[length] = symbols.size(length, typical)
+                shape[0] = sizes[length]
+            fakes[name] = symbols.like(tensor, shape)
+    return fakes

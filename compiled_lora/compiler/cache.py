@@ -23,6 +23,8 @@ from typing import Final, NamedTuple, TypeAlias, TypeVar
 
 import filelock
 
+from ..errors import ConfigError
+
 logger = logging.getLogger(__name__)
 
 FORMAT: Final = 1
@@ -30,6 +32,7 @@ _MANIFEST = "manifest.json"
 _KEY = re.compile(r"[0-9a-f]{32}")
 
 Files: TypeAlias = dict[str, bytes]
+"""By their path within an entry."""
 Ingredients: TypeAlias = Mapping[str, str]
 """All that shapes an entry's code, by name."""
 _T = TypeVar("_T")
@@ -40,6 +43,8 @@ class DamagedError(Exception):
 
 
 class Summary(NamedTuple):
+    """What `cache list` shows of an entry."""
+
     key: str
     ingredients: Ingredients
     """Empty if the manifest is damaged."""
@@ -47,17 +52,36 @@ class Summary(NamedTuple):
     last_used: float
 
 
+class _Manifest(NamedTuple):
+    """What an entry was built from, and what it should hold."""
+
+    ingredients: Ingredients
+    checksums: Mapping[str, str]
+
+    def to_dict(self) -> dict[str, object]:
+        return {
+            "format": FORMAT,
+            "ingredients": dict(self.ingredients),
+            "files": self.checksums,
+            "checksum": key_of(self.checksums),
+        }
+
+
 def default_root() -> Path:
+    """Where the cache is, unless a setting says."""
     if chosen := os.environ.get("COMPILED_LORA_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "compiled_lora"
 
 
 def key_of(ingredients: Ingredients) -> str:
+    """The name of the entry that these ingredients make."""
     return _checksum(json.dumps(dict(ingredients), sort_keys=True).encode())[:32]
 
 
 class Cache:
+    """A folder of compiled code, which any number of processes may use at once."""
+
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
         self.root = Path(default_root() if root is None else root).expanduser().absolute()
         self._folder = self.root / f"v{FORMAT}"
@@ -65,7 +89,7 @@ class Cache:
             if os.path.exists(folder):  # noqa: PTH110 (Path.exists raises if it may not look)
                 _refuse_if_open_to_others(folder)
                 if not folder.is_dir():
-                    raise ValueError(f"the compile cache {folder} is not a folder")
+                    raise ConfigError(f"the compile cache {folder} is not a folder")
 
     def fetch(
         self, ingredients: Ingredients, build: Callable[[], Files], load: Callable[[Files], _T]
@@ -91,25 +115,26 @@ class Cache:
     def holds(self, key: str) -> bool:
         return os.access(self._folder / key / _MANIFEST, os.R_OK)
 
-    def read(self, key: str) -> Files:
-        """An entry's files, checked. Raises FileNotFoundError if there is no such entry."""
+    def read(self, key: str, only: str | None = None) -> Files:
+        """An entry's files, or just one, checked. Raises FileNotFoundError without such an entry."""
         entry = self._folder / key
         _refuse_if_open_to_others(entry)
         files = {}
-        for name, checksum in self._read_manifest(key)["files"].items():
-            files[name] = _read(entry, name)
-            if _checksum(files[name]) != checksum:
-                raise DamagedError(f"{name} does not match its checksum")
+        for name, checksum in self._read_manifest(key).checksums.items():
+            if only in (None, name):
+                files[name] = _read(entry, name)
+                if _checksum(files[name]) != checksum:
+                    raise DamagedError(f"{name} does not match its checksum")
         return files
 
     def entries(self) -> list[Summary]:
-        """Most recently used first."""
+        """Every entry, the most recently used first."""
         found = []
         for entry in self._folder.glob("*"):
             if _KEY.fullmatch(entry.name):
-                ingredients = {}
+                ingredients: Ingredients = {}
                 with contextlib.suppress(DamagedError):
-                    ingredients = self._read_manifest(entry.name)["ingredients"]
+                    ingredients = self._read_manifest(entry.name).ingredients
                 with contextlib.suppress(FileNotFoundError):  # removed while we looked
                     size = sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
                     found.append(Summary(entry.name, ingredients, size, entry.stat().st_mtime))
@@ -140,14 +165,13 @@ class Cache:
         keys = {path.name.partition(".")[0] for path in self._folder.glob("*.partial-*")}
         return sum(self._if_idle(key, lambda: None) for key in keys)
 
-    def _read_manifest(self, key: str) -> dict[str, dict[str, str]]:
+    def _read_manifest(self, key: str) -> _Manifest:
         data = _read(self._folder / key, _MANIFEST)
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            manifest = json.loads(data)
-            if manifest == _manifest(manifest["ingredients"], manifest["files"]) and (
-                key_of(manifest["ingredients"]) == key
-            ):
-                return manifest  # type: ignore[no-any-return]
+            saved = json.loads(data)
+            manifest = _Manifest(saved["ingredients"], saved["files"])
+            if saved == manifest.to_dict() and key_of(manifest.ingredients) == key:
+                return manifest
         raise DamagedError(f"{_MANIFEST} is not this entry's")
 
     def _load(self, key: str, load: Callable[[Files], _T]) -> _T:
@@ -165,7 +189,7 @@ class Cache:
 
     @contextlib.contextmanager
     def _locked(self, key: str) -> Iterator[bool]:
-        """Yields whether the cache can be written. The system frees a dead process's lock."""
+        """Hold an entry's lock, which dies with its process. Yields whether we can write."""
         lock = self._lock(key)
         try:
             for folder in (self.root, self._folder):
@@ -192,7 +216,8 @@ class Cache:
         return True
 
     def _write(self, key: str, ingredients: Ingredients, files: Files) -> None:
-        manifest = _manifest(ingredients, {name: _checksum(data) for name, data in files.items()})
+        checksums = {name: _checksum(data) for name, data in files.items()}
+        manifest = _Manifest(ingredients, checksums).to_dict()
         try:
             self._sweep(key)
             partial = self._new_partial(key)
@@ -218,11 +243,6 @@ class Cache:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _manifest(ingredients: Ingredients, checksums: Mapping[str, str]) -> dict[str, object]:
-    contents = {"ingredients": dict(ingredients), "files": checksums}
-    return {"format": FORMAT, **contents, "checksum": key_of(checksums)}
-
-
 def _refuse_if_open_to_others(path: Path) -> None:
     status = path.stat()
     if status.st_mode & stat.S_IWOTH:
@@ -231,7 +251,7 @@ def _refuse_if_open_to_others(path: Path) -> None:
         fault = f"{path} belongs to another user: make it yours or root's"
     else:
         return
-    raise ValueError(f"the compile cache is executable code, and {fault}, or set cache_dir")
+    raise ConfigError(f"the compile cache is executable code, and {fault}, or set cache_dir")
 
 
 def _checksum(data: bytes) -> str:

@@ -20,7 +20,7 @@ Read in this order:
 1. The fusions below: what each pass rewrote, and what it left alone and why.
 2. `pieces/NAME/`: a piece as traced, before and after each pass, and as Inductor's kernels.
    Our own ops appear there as calls to `torch.ops.compiled_lora`.
-3. `graphs/NAME.split.txt`: the order in which pieces and attention run, with their arguments.
+3. `graphs/NAME.split.txt`: the order in which pieces and boundary ops run, with their arguments.
    `graphs/NAME.traced.py` is the graph before the split.
 4. `bytecode/`: what Dynamo turned each traced function into, decompiled by depyf. `_call_layer`
    is a decoder layer, once for each distinct one, and `_call` is the code around the layers.
@@ -30,6 +30,8 @@ Read in this order:
 
 
 class Dump:
+    """A folder that a compile writes its stages to, as it goes."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._index = [_INTRODUCTION]
@@ -42,6 +44,7 @@ class Dump:
 
     @contextlib.contextmanager
     def bytecode(self) -> Iterator[None]:
+        """Record what Dynamo generates in the block."""
         codes: list[CodeType] = []
         with internals.watching_bytecode(codes.append):
             yield
@@ -49,6 +52,7 @@ class Dump:
             self._write(f"bytecode/{index}{code.co_name}.py", _decompile(code))
 
     def graph(self, name: str, graph: fx.Graph, calls: Sequence[Call]) -> None:
+        """Record a traced graph, and the calls that it was split into."""
         names = [f"# {n.name}: {n.meta['name']}\n" for n in graph.nodes if n.op == "placeholder"]
         self._write(f"graphs/{name}.traced.py", "".join(names) + _source(graph))
         lines = (
@@ -61,7 +65,7 @@ class Dump:
     def piece(
         self, name: str, graph: fx.Graph, call: Call, reports: list[Report]
     ) -> Iterator[None]:
-        """Around one piece's compile, during which its passes append to `reports`."""
+        """Record one piece's compile in the block, during which its passes append to `reports`."""
         self._write(f"pieces/{name}/0-traced.py", _source(graph))
         first = len(reports)
         with internals.watching_output_code(lambda c: self._write(f"pieces/{name}/kernels.py", c)):

@@ -1,4 +1,4 @@
-"""Every use of a private torch API, each with its reason."""
+"""The private torch APIs that compiling and capturing need, each with its reason."""
 
 import contextlib
 import hashlib
@@ -9,18 +9,20 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
-from torch import Tensor, fx
+from torch import SymInt, Tensor, fx
 
-from ..quick_start import StandIn
+from ..errors import UnsupportedModelError
+from ..utils.imports import LazyModule
+from .program import CompiledPiece
 
 
 @contextlib.contextmanager
 def size_one_is_not_special() -> Iterator[None]:
-    """One graph serves every token count, so tracing must not assume that there are two or more."""
+    """Keep tracing from assuming two tokens or more, since one graph serves every count."""
     import torch.fx.experimental._config as config
 
     with config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
@@ -28,7 +30,7 @@ def size_one_is_not_special() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def dynamo_session(*functions: Callable[..., Any], variants: int) -> Iterator[None]:
+def dynamo_session(*functions: Callable[..., object], variants: int) -> Iterator[None]:
     """Let Dynamo trace up to `variants` forms of each function, and forget them afterwards.
 
     Its cache would otherwise keep the model alive, and count against the next engine's limit.
@@ -44,7 +46,7 @@ def dynamo_session(*functions: Callable[..., Any], variants: int) -> Iterator[No
             yield
     except torch._dynamo.exc.Unsupported as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
+        raise UnsupportedModelError(
             f"the model's code cannot be traced ({cause}): use compile=False"
         ) from error
     finally:
@@ -52,15 +54,20 @@ def dynamo_session(*functions: Callable[..., Any], variants: int) -> Iterator[No
             torch._dynamo.reset_code(function.__code__)  # type: ignore[attr-defined]
 
 
+def example_size(size: int | SymInt) -> int:
+    """What a traced size was in the example that it was traced from."""
+    return size if isinstance(size, int) else cast(int, size.node.hint)
+
+
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
-    """Unlike `dynamic=True`, this leaves other sizes static, and fails if the size gets fixed."""
+    """Trace one size as dynamic. Unlike `dynamic=True`, this fails if the size gets fixed."""
     import torch._dynamo
 
     torch._dynamo.mark_dynamic(tensor, dim)
 
 
 def tensors_in(tree: object) -> list[Tensor]:
-    """torch's pytree is the one that Dynamo can trace."""
+    """The tensors in nested containers, by the one pytree that Dynamo can trace."""
     return [leaf for leaf in torch.utils._pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
@@ -74,16 +81,17 @@ class Symbols:
         self._sizes = ShapeEnv()
         self._mode = FakeTensorMode(shape_env=self._sizes)
 
-    def size(self, name: str, typical: int) -> Any:
+    def size(self, name: str, typical: int) -> SymInt:
+        """A new dynamic size, for which Inductor will tune as if it were `typical`."""
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
         source = ConstantSource(name)
         symbol = self._sizes.create_symbol(typical, source, DimDynamic.DYNAMIC)
-        return self._sizes.create_symintnode(symbol, hint=typical, source=source)
+        return cast(SymInt, self._sizes.create_symintnode(symbol, hint=typical, source=source))
 
     @staticmethod
-    def is_fixed(size: Any) -> bool:
+    def is_fixed(size: SymInt) -> bool:
         """Whether some op has narrowed a symbolic size to one number."""
         return bool(size.node.expr.is_number)
 
@@ -95,15 +103,18 @@ class Symbols:
         with self._mode, enable_python_dispatcher():
             yield
 
-    def like(self, tensor: Tensor, shape: Sequence[Any] | None = None) -> Tensor:
+    def like(self, tensor: Tensor, shape: Sequence[int | SymInt] | None = None) -> Tensor:
+        """A fake with a tensor's dtype, device and strides."""
         with self._mode:
             return torch.empty_strided(
                 shape or tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
 
 
-def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any]) -> bytes:
-    """Inductor without Dynamo in front: no guards are evaluated when the result is called."""
+def compile_piece(
+    piece: fx.GraphModule, inputs: Sequence[Tensor | SymInt], settings: Mapping[str, object]
+) -> bytes:
+    """Run Inductor without Dynamo in front, so that calling the result evaluates no guards."""
     import torch._functorch.config
     import torch._inductor.config
 
@@ -132,7 +143,7 @@ def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any], settings: dict[s
 
 @contextlib.contextmanager
 def _with_light_imports() -> Iterator[None]:
-    """Two lines of generated code import all of Inductor, which costs a warm start seconds."""
+    """Drop the two generated lines that import all of Inductor, and cost a warm start seconds."""
     from torch._inductor.graph import GraphLowering
 
     to_module = GraphLowering._compile_to_module_lines
@@ -152,7 +163,15 @@ def _with_light_imports() -> Iterator[None]:
         yield
 
 
+def inductor_overrides() -> str:
+    """The settings of Inductor that the program has changed, as Python statements."""
+    import torch._inductor.config
+
+    return str(cast(Any, torch._inductor.config).codegen_config())
+
+
 def has_cpp_compiler() -> bool:
+    """Whether Inductor would find one."""
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     try:
@@ -162,17 +181,19 @@ def has_cpp_compiler() -> bool:
     return True
 
 
-def load_piece(data: bytes) -> Callable[..., Any]:
-    """`CompiledArtifact.load` would do the same, but only from a path."""
+def load_piece(data: bytes) -> CompiledPiece:
+    """Load what `compile_piece` gave. `CompiledArtifact.load` does so only from a path."""
     import torch._inductor.config
     from torch._inductor.standalone_compile import AOTCompiledArtifact
 
     # torch would import all of Inductor, only to see that nobody watches the code or its calls.
-    graph = StandIn("torch._inductor.graph", GraphLowering=SimpleNamespace(save_output_code=None))
-    debug = StandIn("torch._inductor.debug", RECORD_GRAPH_EXECUTION=False)
+    graph = LazyModule(
+        "torch._inductor.graph", GraphLowering=SimpleNamespace(save_output_code=None)
+    )
+    debug = LazyModule("torch._inductor.debug", RECORD_GRAPH_EXECUTION=False)
     vars(torch._inductor).setdefault("debug", debug)
     # With nothing to build, a pool of compile workers would only cost its start-up.
-    with torch._inductor.config.patch(compile_threads=1), graph.answering_imports():
+    with torch._inductor.config.patch(compile_threads=1), graph.installed():
         return AOTCompiledArtifact.deserialize(data)
 
 
@@ -185,7 +206,8 @@ def recording_libraries() -> Iterator[dict[str, bytes]]:
     """Collect the CPU kernels that Inductor builds: a serialised piece has only their source."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache as Libraries
 
-    build, kernels = Libraries.load_pybinding_async, {}
+    build = Libraries.load_pybinding_async
+    kernels = {}
 
     def record(argument_types: list[str], source: str, *args: Any, **kwargs: Any) -> Any:
         kernel = build(argument_types, source, *args, **kwargs)
@@ -217,7 +239,7 @@ def using_libraries(libraries: Mapping[str, bytes]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_bytecode(see: Callable[[CodeType], None]) -> Iterator[None]:
-    """Dynamo shows the code that it generates only to a hook."""
+    """Show `see` the code that Dynamo generates, which it gives only to a hook."""
     from torch._dynamo.convert_frame import register_bytecode_hook
 
     with register_bytecode_hook(lambda _, generated: see(generated)):
@@ -226,7 +248,7 @@ def watching_bytecode(see: Callable[[CodeType], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_output_code(see: Callable[[str], None]) -> Iterator[None]:
-    """Likewise Inductor."""
+    """Show `see` the code that Inductor generates."""
     from torch._inductor.graph import GraphLowering
 
     with mock.patch.object(GraphLowering, "save_output_code", staticmethod(see)):

@@ -1,22 +1,30 @@
 """A split graph as plain data, and the loop that runs it."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple, TypeAlias, cast
 
 from torch import Tensor
 
-from ..ops.attention import paged_attention
-
-ATTENTION: Final = "attention"
 TOKEN_COUNT: Final = "tokens"
 """The name of the value that gives the step's number of rows."""
 
+BoundaryOp: TypeAlias = Callable[..., None]
+"""An op at which a graph is split. It writes into its arguments, and returns nothing."""
+
+BoundaryHook: TypeAlias = Callable[[BoundaryOp, Sequence[object]], None]
+"""Is given a boundary op and its arguments, in place of the op's being run."""
+
+CompiledPiece: TypeAlias = Callable[..., Sequence[object]]
+
 
 class Call(NamedTuple):
+    """One line of a program."""
+
     target: str
-    """ATTENTION, or the name of a piece."""
+    """The name of a piece, or of a boundary op."""
     arguments: Sequence[str | float | None]
     """Names of values, and constants."""
     results: Sequence[str]
@@ -24,46 +32,52 @@ class Call(NamedTuple):
     """Values that no later call reads."""
 
 
-Attend: TypeAlias = Callable[..., None]
-
-
 @dataclass(frozen=True)
 class Program:
-    """Calls compiled pieces and attention in turn. The last call's one result is the program's."""
+    """Calls compiled pieces and boundary ops in turn. The last call's one result is its own."""
 
     calls: Sequence[Call]
-    pieces: Mapping[str, Callable[..., Any]]
+    pieces: Mapping[str, CompiledPiece]
+    boundary_ops: Mapping[str, BoundaryOp]
     state: Mapping[str, Tensor] = field(default_factory=dict)
 
     def bound(self, state: Mapping[str, Tensor]) -> "Program":
-        """With the weights and caches, which stay the same from step to step."""
-        return Program(self.calls, self.pieces, state)
+        """This program with its weights and caches, which stay the same from step to step."""
+        return dataclasses.replace(self, state=state)
 
     def abridged(self) -> "Program":
-        """Without the layers that repeat others. It launches the same kernels, for no result."""
-        calls: dict[Hashable, Call] = {}
-        stand_ins: dict[Any, str] = {}
-        for before, call in itertools.pairwise([self.calls[-1], *self.calls]):
-            # Attention takes its shapes from the piece before it.
+        """This program without the layers that repeat others: the same kernels, for no result."""
+        kept: dict[Hashable, Call] = {}
+        substitutes: dict[object, str] = {}
+        last = self.calls[-1]
+        for before, call in itertools.pairwise([last, *self.calls]):
             constants = tuple("" if isinstance(a, str) else a for a in call.arguments)
-            kind = (call.target, constants, before.target if call.target == ATTENTION else None)
-            if kind in calls and call is not self.calls[-1]:
-                stand_ins.update(zip(call.results, calls[kind].results, strict=True))
+            # A boundary op takes its shapes from the piece before it.
+            shaped_by = before.target if call.target in self.boundary_ops else None
+            kind = (call.target, constants, shaped_by)
+            if kind in kept and call is not last:
+                substitutes.update(zip(call.results, kept[kind].results, strict=True))
             else:
-                arguments = [stand_ins.get(a, a) for a in call.arguments]
-                calls[None if kind in calls else kind] = Call(call.target, arguments, call.results)
-        return Program(list(calls.values()), self.pieces, self.state)
+                arguments = [substitutes.get(a, a) for a in call.arguments]
+                kept[None if kind in kept else kind] = Call(call.target, arguments, call.results)
+        return dataclasses.replace(self, calls=list(kept.values()))
 
-    def __call__(self, attend: Attend = paged_attention, **inputs: Tensor) -> Tensor:
-        """The first input has a row for each token."""
-        values: dict[str, Any] = {**self.state, **inputs}
-        values[TOKEN_COUNT] = next(iter(inputs.values())).shape[0]
-        for target, arguments, results, last_uses in self.calls:
-            function = attend if target == ATTENTION else self.pieces[target]
-            outputs = function(*[values[a] if isinstance(a, str) else a for a in arguments])
-            values.update(zip(results, outputs or (), strict=True))
-            del outputs
-            for name in last_uses:
+    def __call__(
+        self, inputs: Mapping[str, Tensor], num_tokens: int, on_boundary: BoundaryHook | None = None
+    ) -> Tensor:
+        values: dict[str, object] = {**self.state, **inputs, TOKEN_COUNT: num_tokens}
+        for call in self.calls:
+            self._run(call, values, on_boundary)
+            for name in call.last_uses:
                 del values[name]
-        result: Tensor = values[self.calls[-1].results[0]]
-        return result
+        (result,) = self.calls[-1].results
+        return cast(Tensor, values[result])
+
+    def _run(self, call: Call, values: dict[str, object], on_boundary: BoundaryHook | None) -> None:
+        arguments = [values[a] if isinstance(a, str) else a for a in call.arguments]
+        if piece := self.pieces.get(call.target):
+            values.update(zip(call.results, piece(*arguments), strict=True))
+        elif on_boundary:
+            on_boundary(self.boundary_ops[call.target], arguments)
+        else:
+            self.boundary_ops[call.target](*arguments)

@@ -1,25 +1,55 @@
-"""Splits a graph at attention. No name or index of a layer enters a piece, so layers share them."""
+"""Splits a graph at its boundary ops. No layer's name enters a piece, so layers share them."""
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
-from torch import Tensor, fx
+from torch import SymInt, Tensor, fx
 
 from .internals import Symbols
-from .program import ATTENTION, Call
+from .program import BoundaryOp, Call
+
+FakeValue: TypeAlias = Tensor | SymInt
+"""A tensor without values, or a size that is not known."""
 
 
 class Piece(NamedTuple):
+    """The part of a graph between two boundary ops."""
+
     module: fx.GraphModule
-    inputs: Sequence[Any]
-    """Fake tensors and symbolic sizes, like `outputs`."""
-    outputs: Sequence[Any]
+    inputs: Sequence[FakeValue]
+    outputs: Sequence[FakeValue]
 
 
-def _is_attention(node: fx.Node) -> bool:
-    return node.target is torch.ops.compiled_lora.paged_attention.default
+def split(
+    graph: fx.Graph,
+    fake_inputs: Mapping[str, FakeValue],
+    symbols: Symbols,
+    boundary_ops: Mapping[str, BoundaryOp],
+    prefix: str,
+) -> tuple[list[Call], dict[str, Piece]]:
+    """The calls that compute the graph, and its distinct pieces, whose names start with `prefix`."""
+    boundary_names: dict[object, str] = {op: name for name, op in boundary_ops.items()}
+    values = dict(fake_inputs)
+    calls: list[Call] = []
+    names_by_code: dict[str, str] = {}
+    pieces: dict[str, Piece] = {}
+    body = (node for node in graph.nodes if node.op not in ("placeholder", "output"))
+    for is_boundary, nodes in itertools.groupby(body, lambda node: node.target in boundary_names):
+        if is_boundary:
+            calls += (_boundary_call(boundary_names[node.target], node) for node in nodes)
+            continue
+        part, inputs, outputs = _extract(list(nodes))
+        fakes = [values[_name(node)] for node in inputs]
+        code = part.python_code("self").src + repr([_signature(fake) for fake in fakes])
+        name = names_by_code.setdefault(code, f"{prefix}{len(pieces)}")
+        if name not in pieces:
+            pieces[name] = _infer_shapes(part, fakes, symbols)
+        results = [_name(node) for node in outputs]
+        values.update(zip(results, pieces[name].outputs, strict=True))
+        calls.append(Call(name, [_name(node) for node in inputs], results))
+    return _with_last_uses(calls), pieces
 
 
 def _name(node: fx.Node) -> str:
@@ -27,38 +57,13 @@ def _name(node: fx.Node) -> str:
     return name
 
 
-def split(
-    graph: fx.Graph, examples: Mapping[str, Any], symbols: Symbols, prefix: str
-) -> tuple[list[Call], dict[str, Piece]]:
-    """The calls that compute the graph, and its distinct pieces. `examples` fakes its inputs."""
-    values = dict(examples)
-    calls: list[Call] = []
-    names: dict[str, str] = {}
-    pieces: dict[str, Piece] = {}
-    body = (node for node in graph.nodes if node.op not in ("placeholder", "output"))
-    for is_attention, nodes in itertools.groupby(body, _is_attention):
-        if is_attention:
-            calls += map(_attention_call, nodes)
-            continue
-        part, inputs, outputs = _extract(list(nodes))
-        fakes = [values[_name(node)] for node in inputs]
-        key = part.python_code("self").src + repr([_signature(fake) for fake in fakes])
-        if key not in names:
-            names[key] = f"{prefix}{len(names)}"
-            pieces[names[key]] = _infer_shapes(part, fakes, symbols)
-        results = [_name(node) for node in outputs]
-        values.update(zip(results, pieces[names[key]].outputs, strict=True))
-        calls.append(Call(names[key], [_name(node) for node in inputs], results))
-    return _with_last_uses(calls), pieces
-
-
-def _attention_call(node: fx.Node) -> Call:
-    arguments: Any = fx.map_arg(node.args, _name)
-    return Call(ATTENTION, list(arguments), ())
+def _boundary_call(name: str, node: fx.Node) -> Call:
+    arguments = [_name(a) if isinstance(a, fx.Node) else cast(float | None, a) for a in node.args]
+    return Call(name, arguments, results=())
 
 
 def _extract(nodes: Sequence[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx.Node]]:
-    """Copy nodes into a graph whose names depend on nothing but their order."""
+    """Copy nodes into a graph whose names depend only on their order. Also its inputs and outputs."""
     inside = set(nodes)
     used = (source for node in nodes for source in node.all_input_nodes)
     inputs = list(dict.fromkeys(source for source in used if source not in inside))
@@ -72,13 +77,13 @@ def _extract(nodes: Sequence[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx
     return graph, inputs, outputs
 
 
-def _signature(value: Any) -> object:
+def _signature(value: FakeValue) -> object:
     if isinstance(value, Tensor):
         return value.dtype, value.device, value.shape, value.stride()
     return value
 
 
-def _infer_shapes(graph: fx.Graph, fakes: Sequence[Any], symbols: Symbols) -> Piece:
+def _infer_shapes(graph: fx.Graph, fakes: Sequence[FakeValue], symbols: Symbols) -> Piece:
     module = fx.GraphModule(torch.nn.Module(), graph)
     # Separate fakes, since Inductor would take two uses of one fake for the same tensor.
     inputs = [symbols.like(fake) if isinstance(fake, Tensor) else fake for fake in fakes]

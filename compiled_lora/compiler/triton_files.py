@@ -16,7 +16,7 @@ _HERE = b"$TRITON_CACHE_DIR"
 
 @functools.cache
 def _folder() -> Path:
-    """One for the process: Triton builds a kernel once, whichever engine asks for it first."""
+    """Our Triton cache, one for the process: Triton builds a kernel once, for all engines."""
     folder = tempfile.mkdtemp(prefix="compiled_lora-triton-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
@@ -37,6 +37,7 @@ def private_cache() -> Iterator[None]:
 
 
 def collect() -> Files:
+    """All that Triton has built in our folder."""
     paths = (path for path in _folder().glob("*/*") if path.is_file())
     return {
         str(path.relative_to(_folder())): _relocate(
@@ -47,6 +48,7 @@ def collect() -> Files:
 
 
 def restore(files: Files) -> None:
+    """Put what `collect` gave where Triton will find it."""
     for name, data in files.items():
         # Overwriting a library that is loaded would crash the process.
         if not (path := _folder() / name).exists():
@@ -55,5 +57,5 @@ def restore(files: Files) -> None:
 
 
 def _relocate(path: Path, data: bytes, old: bytes, new: bytes) -> bytes:
-    """Triton lists each kernel's files by absolute path."""
+    """Change the folder in a kernel's list of files, which Triton writes with absolute paths."""
     return data.replace(old, new) if path.name.startswith("__grp__") else data

@@ -1,1 +1,1 @@
-"""Loads a transformers model, unchanged, and connects it to our ops."""
+"""Loads a transformers model, describes it as a spec, and connects it to our ops."""

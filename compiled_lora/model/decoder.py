@@ -1,177 +1,101 @@
 """A causal language model as two functions of tensors: the body and the head."""
 
-import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Final
 
 import torch
-from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+from torch import Tensor
 
-from ..ops.layout import PAGE_SIZE
-from .attention import PagedAttention
-from .lora import ApplyLoRA, OwnWeights, SwapHead
-from .probe import observe
-from .sites import find_targets
-from .support import TOKENS, attention_layers
+from ..kv_cache.spec import LayerSpec, group_layers
+from ..kv_cache.storage import LayerCache
+from .apply_lora import ApplyLoRA, SwapHead
+from .binding import Binding, bind_kv_cache, bind_weights
+from .hf.attention import PagedAttention
+from .hf.causal_lm import CausalLM, PreTrainedModel
+from .inputs import HeadInputs, StepInputs, resolve_placeholders
+from .spec import ModelSpec, Site
 
-_CACHES = ("paged_keys", "paged_values")
-
-
-class _BodyOutput(BaseModelOutputWithPastAndCrossAttentions):
-    router_logits = None
-
-
-class _FinishedBody(nn.Module):
-    """Stands in for the body, so that the model's own code computes and transforms the logits."""
-
-    def __init__(self, body: nn.Module) -> None:
-        super().__init__()
-        if hasattr(body, "decoder"):  # some heads call this, not the body that wraps it
-            self.decoder = _FinishedBody(nn.Module())
-
-    def forward(self, *_: object, inputs_embeds: Any, **__: object) -> object:
-        return _BodyOutput(last_hidden_state=inputs_embeds)
+_POOL: Final = "lora_pool"
 
 
 class Decoder:
-    """Rows of many requests run as one sequence, and only attention tells them apart."""
+    """Runs a step's rows through a model as one sequence: only attention tells requests apart."""
 
-    def __init__(self, model: Any, *, lora: bool, taps: Sequence[int] = ()) -> None:
-        """`taps` numbers the layers, in order, whose inputs `body` also gives."""
-        self.model, self.taps = model, tuple(taps)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        spec: ModelSpec,
+        *,
+        enable_lora: bool,
+        aux_layers: Sequence[int] = (),
+    ) -> None:
+        """`aux_layers` numbers the layers, in order, whose inputs `body` gives too."""
+        self.model = model
+        self.spec = spec
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.vocab_size: int = model.config.vocab_size
-        self._headless = copy.copy(model)
-        self._headless._modules = {
-            name: _FinishedBody(module) if module is model.base_model else module
-            for name, module in model._modules.items()
-        }
-        try:
-            short, long = observe(model, TOKENS, [0, 1]), observe(model, [3, 4, 5], [0, 1, 2])
-            self._attention = attention_layers(model, short)
-            self._logits(short.hidden)
-        except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
-            raise ValueError(f"{type(model).__name__} cannot be served: {error}") from error
-        for layer in self._attention:
-            layer.module.paged_window = layer.window  # type: ignore[assignment]
-        self.targets = find_targets(model, short, long, lora=lora)
-        self.routing = long.routing
-        self.layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-        self.width: int = self.targets.head.weight.shape[1]
-        if taps and len(self.layers) != model.config.num_hidden_layers:
-            raise ValueError(f"the hidden states of {type(model).__name__}'s layers cannot be read")
-        for index, module in enumerate(self.layers if taps else ()):
-            module.register_forward_pre_hook(_tap(self.taps.count(index)), with_kwargs=True)
+        self.lora_sites: Sequence[Site] = spec.sites if enable_lora else ()
+        self.embedding_weight = model.get_parameter(spec.embedding.name)
+        self.kv_cache_groups = group_layers(self._kv_cache_specs())
+        self.kv_cache: Mapping[str, LayerCache[LayerSpec]] = {}
+        self.bindings: Mapping[str, Binding] = {}
+        self._causal_lm = CausalLM(model, aux_layers)
+        self.layers = self._causal_lm.layers
         self._pool = torch.empty(0)
-        self._adapted: dict[str, Any] = {}
 
-    @property
-    def page_bytes(self) -> int:
-        width = sum(layer.kv_heads * layer.head_dim for layer in self._attention)
-        return 2 * PAGE_SIZE * width * self.dtype.itemsize
+    def bind(
+        self, kv_cache: Mapping[str, LayerCache[LayerSpec]], pool: Tensor, tile_table: Tensor
+    ) -> None:
+        """Run on this KV cache and this adapter pool from now on."""
+        self.kv_cache = kv_cache
+        self._pool = pool
+        self.bindings = bind_weights(self.model, self.spec, tile_table if self.lora_sites else None)
+        bind_kv_cache(self.model, self.spec, kv_cache)
 
-    def allocate_cache(self, pages: int) -> None:
-        for module, kv_heads, head_dim, _ in self._attention:
-            for name in _CACHES:
-                shape = (pages * PAGE_SIZE, kv_heads, head_dim)
-                cache = torch.empty(shape, dtype=self.dtype, device=self.device)
-                module.register_buffer(name, cache, persistent=False)
+    def body(self, inputs: StepInputs) -> Tensor:
+        """Each row's final hidden state, then those of the `aux_layers`. Writes to the KV cache."""
+        with ApplyLoRA(self._pool, inputs):
+            return self._causal_lm.hidden_states(
+                resolve_placeholders(inputs.token_ids, inputs.previous_token_ids),
+                inputs.positions,
+                PagedAttention(inputs.slot_mapping, inputs.pages, inputs.decodes, inputs.prefills),
+                **self._layer_arguments(inputs),
+            )
 
-    def attach_pool(self, pool: Tensor, table: Tensor) -> None:
-        """Column i of the table is for site i."""
-        self._pool, self._adapted = pool, {}
-        for site, tiles in zip(self.targets.sites, table.unbind(1), strict=True):
-            weight = self.model.get_parameter(site.name)
-            weight = self._adapted[site.name] = getattr(weight, "as_rows", weight)
-            weight.lora_tiles = (*weight.lora_tiles, tiles) if site.first_row else (tiles,)
-        if self.targets.sites:
-            self.targets.embedding.weight.embeds_tokens = True  # type: ignore[attr-defined]
+    def head(self, inputs: HeadInputs) -> Tensor:
+        """Each row's logits."""
+        with ApplyLoRA(self._pool, inputs):
+            return self._causal_lm.logits(inputs.hidden_states)
+
+    def head_with(self, hidden_states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The logits that these rows of a head would give."""
+        with SwapHead(self.model.get_parameter(self.spec.head.name), weight, bias):
+            return self._causal_lm.logits(hidden_states)
 
     def state(self) -> dict[str, Tensor]:
-        """Every tensor that `body` and `head` read besides their arguments, by a stable name."""
-        state = {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
-        state |= {f"{k}.as_rows": v.as_rows for k, v in state.items() if hasattr(v, "as_rows")}
+        """Every tensor that `body` and `head` read besides their inputs, by a stable name."""
+        state: dict[str, Tensor] = dict(self.model.named_parameters())
+        state.update(self.model.named_buffers())
         for prefix, module in self.model.named_modules():
             state |= {f"{prefix}.{k}": v for k, v in vars(module).items() if isinstance(v, Tensor)}
-        for name, weight in self._adapted.items():
-            state |= {f"{name}.lora_tiles{i}": tiles for i, tiles in enumerate(weight.lora_tiles)}
-        return {**state, "lora_pool": self._pool}
+        for prefix, binding in self.bindings.items():
+            state |= {f"{prefix}.{name}": tensor for name, tensor in binding.tensors().items()}
+        return state | self._kv_cache_tensors() | {_POOL: self._pool}
 
-    @staticmethod
-    def is_resizable(name: str) -> bool:
-        """Whether this tensor of `state` has a length that depends on the free memory."""
-        return name.endswith((*_CACHES, "lora_pool"))
+    def resizable_state(self) -> dict[str, str]:
+        """The tensors of `state` whose length follows the free memory, each with that length's name."""
+        return dict.fromkeys(self._kv_cache_tensors(), "slots") | {_POOL: _POOL}
 
-    def body(
-        self,
-        token_ids: Tensor,
-        sampled: Tensor,
-        positions: Tensor,
-        slots: Tensor,
-        pages: Tensor,
-        decodes: Tensor,
-        prefills: Tensor,
-        spans: Tensor,
-        scales: Tensor,
-        is_embedded: Tensor,
-        embeddings: Tensor,
-        norm_tiles: Tensor,
-    ) -> Tensor:
-        """Each row's final hidden state, then its taps. Writes its key and value to the cache."""
-        tapped: list[Tensor] = []
-        options = {"tapped": tapped} if self.taps else {}
-        with ApplyLoRA(self._pool, spans, scales, OwnWeights(is_embedded, embeddings, norm_tiles)):
-            attend = PagedAttention(slots, pages, decodes, prefills)
-            hidden = self._run_layers(token_ids, sampled, positions, attend, **options)
-        return torch.cat([hidden, *tapped], dim=-1)[0] if self.taps else hidden[0]
+    def _kv_cache_specs(self) -> Mapping[str, LayerSpec]:
+        return self.spec.kv_cache
 
-    def head(self, hidden: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
-        """Logits. `spans` is for these rows, which need not be all of the step's."""
-        with ApplyLoRA(self._pool, spans, scales):
-            return self._logits(hidden)
+    def _layer_arguments(self, inputs: StepInputs) -> dict[str, Tensor]:
+        """What the model is to hand down to its layers, besides attention."""
+        return {}
 
-    def head_with(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The logits that these rows of a head would give."""
-        with SwapHead(self.targets.head.weight, weight, bias):
-            return self._logits(hidden)
-
-    def _run_layers(
-        self,
-        token_ids: Tensor,
-        sampled: Tensor,
-        positions: Tensor,
-        attend: PagedAttention,
-        **options: Any,
-    ) -> Tensor:
-        """Hidden states as [1, rows, width]. The model hands `options` down to its layers."""
-        hidden: Tensor = self.model.base_model(
-            input_ids=resolve_tokens(token_ids, sampled)[None],
-            position_ids=positions.long()[None],
-            use_cache=False,
-            attend=attend,
-            **options,
-        )[0]
-        return hidden
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._headless.forward(inputs_embeds=hidden[None]).logits
-        return logits[0]
-
-
-def _tap(times: int) -> Any:
-    """A layer's hook, which takes the list that `body` hands down out of the layer's arguments."""
-
-    def hook(_: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        options["tapped"].extend([args[0]] * times)
-        return args, {name: value for name, value in options.items() if name != "tapped"}
-
-    return hook
-
-
-def resolve_tokens(token_ids: Tensor, sampled: Tensor) -> Tensor:
-    """Replace each placeholder -1 - i with the previous step's sample i."""
-    token_ids = token_ids.long()
-    return torch.where(token_ids < 0, sampled[(-1 - token_ids).clamp(min=0)], token_ids)
+    def _kv_cache_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{layer}.kv_cache.{name}": tensor
+            for layer, cache in self.kv_cache.items()
+            for name, tensor in cache.tensors.items()
+        }

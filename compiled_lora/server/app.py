@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Any, Final, Protocol, TypeVar
+from typing import Final, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
@@ -13,36 +13,33 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from .client import Stream
-from .messages import ApiError, Front, Job, Setup
-from .protocol import Body, ChatCompletion, Completion, Generate, LoadAdapter, UnloadAdapter
-from .responses import Answer, error_body
+from .backend import Backend, JobStream
+from .messages import ApiError, HttpConfig, ServingConfig
+from .protocol import (
+    Body,
+    ChatCompletionRequest,
+    CompletionRequest,
+    GenerationRequest,
+    LoadAdapterRequest,
+    UnloadAdapterRequest,
+)
+from .responses import ResponseWriter, error_body
 
 MAX_BODY_BYTES: Final = 2**22
 _B = TypeVar("_B", bound=Body)
 
 
-class Backend(Protocol):
-    """One engine, as `client.EngineClient` has it, or several."""
+def make_app(engine: Backend, config: ServingConfig, http: HttpConfig) -> FastAPI:
+    """The application that serves this backend."""
 
-    is_alive: bool
-    max_model_len: int
-
-    async def call(self, method: str, *arguments: Any) -> Any: ...
-
-    async def open(self, job: Job) -> Stream: ...
-
-    def close(self, stream: Stream) -> None: ...
-
-
-def make_app(engine: Backend, setup: Setup, front: Front) -> FastAPI:
     async def authorise(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        known = [secrets.compare_digest(given.encode(), key.encode()) for key in front.keys]
+        known = [secrets.compare_digest(given.encode(), key.encode()) for key in http.api_keys]
         if known and not (scheme.lower() == "bearer" and any(known)):
             raise ApiError(401, "send the API key as 'Authorization: Bearer KEY'")
 
-    app, started = FastAPI(openapi_url=None), int(time.time())
+    app = FastAPI(openapi_url=None)
+    started = int(time.time())
     guarded = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
     for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _refuse)
@@ -53,59 +50,63 @@ def make_app(engine: Backend, setup: Setup, front: Front) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(await engine.call("metrics"), media_type=CONTENT_TYPE_LATEST)
+        return Response(await engine.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     @guarded.get("/models")
     async def models() -> Response:
-        shared = {"object": "model", "created": started, "owned_by": "compiled_lora"}
-        shared["max_model_len"] = engine.max_model_len
-        cards: list[tuple[str, str, str | None]]
-        cards = [(name, setup.model, None) for name in setup.model_names]
-        adapters = await engine.call("adapters")
-        cards += [(name, path, setup.model_names[0]) for name, path in adapters.items()]
-        data = [
-            shared | {"id": name, "root": root, "parent": parent} for name, root, parent in cards
-        ]
+        def card(name: str, root: str, parent: str | None) -> dict[str, object]:
+            return {
+                "id": name,
+                "object": "model",
+                "created": started,
+                "owned_by": "compiled_lora",
+                "max_model_len": engine.max_model_len,
+                "root": root,
+                "parent": parent,
+            }
+
+        adapters = await engine.list_adapters()
+        data = [card(name, config.model, None) for name in config.model_names]
+        data += (card(name, path, config.model_names[0]) for name, path in adapters.items())
         return JSONResponse({"object": "list", "data": data})
 
     @guarded.post("/completions")
     async def completions(request: Request) -> Response:
-        return await _generate(engine, setup, request, await _read(request, Completion))
+        return await _generate(engine, config, request, await _read(request, CompletionRequest))
 
     @guarded.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return await _generate(engine, setup, request, await _read(request, ChatCompletion))
+        return await _generate(engine, config, request, await _read(request, ChatCompletionRequest))
 
-    if front.updating:
+    if http.allow_lora_updating:
 
         @guarded.post("/load_lora_adapter")
         async def load(request: Request) -> Response:
-            body = await _read(request, LoadAdapter)
-            await engine.call("load", body.lora_name, body.lora_path, body.load_inplace)
+            body = await _read(request, LoadAdapterRequest)
+            await engine.load_adapter(body.lora_name, body.lora_path, body.load_inplace)
             return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added.")
 
         @guarded.post("/unload_lora_adapter")
         async def unload(request: Request) -> Response:
-            body = await _read(request, UnloadAdapter)
-            await engine.call("unload", body.lora_name)
+            body = await _read(request, UnloadAdapterRequest)
+            await engine.unload_adapter(body.lora_name)
             return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} removed.")
 
     app.include_router(guarded)
     return app
 
 
-async def _refuse(_: Request, error: Any) -> Response:
+async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
+    assert isinstance(error, ApiError)
     return JSONResponse(error_body(error), error.status)
 
 
 async def _read(request: Request, kind: type[_B]) -> _B:
     # A web page may send a form to a local server, but not JSON.
-    if (
-        request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        != "application/json"
-    ):
+    media_type, _, _ = request.headers.get("content-type", "").partition(";")
+    if media_type.strip().lower() != "application/json":
         raise ApiError(415, "send the header 'Content-Type: application/json'")
     data = bytearray()
     try:
@@ -118,24 +119,27 @@ async def _read(request: Request, kind: type[_B]) -> _B:
     return kind.parse(bytes(data))
 
 
-async def _generate(engine: Backend, setup: Setup, request: Request, body: Generate) -> Response:
-    stream = await engine.open(body.job(setup))
-    answer, cleanup = Answer(body, stream), contextlib.ExitStack()
+async def _generate(
+    engine: Backend, config: ServingConfig, request: Request, body: GenerationRequest
+) -> Response:
+    stream = await engine.open(body.job(config))
+    writer = ResponseWriter(body, stream)
+    cleanup = contextlib.ExitStack()
     cleanup.callback(asyncio.create_task(_close_on_disconnect(engine, request, stream)).cancel)
     cleanup.callback(engine.close, stream)
 
     async def events() -> AsyncIterator[str]:
         with cleanup:
-            async for event in answer.events():
+            async for event in writer.events():
                 yield event
 
     if body.stream:
         return StreamingResponse(events(), media_type="text/event-stream")
     with cleanup:
-        return JSONResponse(await answer.whole())
+        return JSONResponse(await writer.whole())
 
 
-async def _close_on_disconnect(engine: Backend, request: Request, stream: Stream) -> None:
-    """With the body read, the next message says that the client has gone."""
+async def _close_on_disconnect(engine: Backend, request: Request, stream: JobStream) -> None:
+    """Abort a job whose client goes. With the body read, that is all the next message can say."""
     await request.receive()
     engine.close(stream)

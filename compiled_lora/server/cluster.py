@@ -5,10 +5,11 @@ import logging
 import os
 import secrets
 import signal
-from typing import Any
+from types import ModuleType
 
-from ..config import EngineConfig
-from .messages import Front, Setup
+from ..api.config import EngineConfig
+from ..errors import ConfigError
+from .messages import HttpConfig, ServingConfig
 from .run import bind
 
 logger = logging.getLogger(__name__)
@@ -17,12 +18,12 @@ _NAME = "compiled_lora"
 _DRAIN_SECONDS = 600
 
 
-def serve_replicas(setup: Setup, front: Front, replicas: int) -> None:
-    """On the cluster that RAY_ADDRESS names, or else on one of its own."""
-    host, port, most_sequences = front.host, front.port, front.most_sequences
+def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> None:
+    """Serve several engines, on the cluster that RAY_ADDRESS names or else on one of our own."""
+    port = http.port
     if not (address := os.environ.get("RAY_ADDRESS")):
         _keep_ray_private()
-        with bind(host, port) as listener:
+        with bind(http.host, port) as listener:
             port = listener.getsockname()[1]
     import ray
     from ray import serve
@@ -30,10 +31,10 @@ def serve_replicas(setup: Setup, front: Front, replicas: int) -> None:
     from .ingress import Ingress
     from .replica import Replica
 
-    config = EngineConfig.from_arguments(setup.model, setup.settings)
+    engine = EngineConfig.from_arguments(config.model, config.engine_settings)
     ray.init(address or "local", include_dashboard=False)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    shared: dict[str, Any] = {
+    common = {
         "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
@@ -41,25 +42,25 @@ def serve_replicas(setup: Setup, front: Front, replicas: int) -> None:
         engines = serve.deployment(
             Replica,
             num_replicas=replicas,
-            ray_actor_options=_resources(config, replicas, ray.cluster_resources(), address),
+            ray_actor_options=_resources(engine, replicas, ray.cluster_resources(), address),
             # Ray turns to a replica that lacks the adapter once those that hold it are full.
-            max_ongoing_requests=config.max_num_seqs,
-            max_queued_requests=most_sequences,
+            max_ongoing_requests=engine.max_num_seqs,
+            max_queued_requests=http.max_sequences,
             max_constructor_retry_count=1,
-            **shared,
-        ).bind(setup, most_sequences)
+            **common,
+        ).bind(config, http.max_sequences)
         ingress = serve.deployment(
             serve.ingress()(Ingress),
             ray_actor_options={"num_cpus": 0},
-            max_ongoing_requests=2 * (most_sequences + replicas * config.max_num_seqs),
-            **shared,
+            max_ongoing_requests=2 * (http.max_sequences + replicas * engine.max_num_seqs),
+            **common,
         )
-        serve.start(http_options={"host": host, "port": port})
+        serve.start(http_options={"host": http.host, "port": port})
         try:
-            serve.run(ingress.bind(engines, setup, front), name=_NAME)
+            serve.run(ingress.bind(engines, config, http), name=_NAME)
         except RuntimeError as error:
-            raise ValueError(f"the replicas did not start: {_cause(serve) or error}") from error
-        logger.info("listening on http://%s:%d", host, port)
+            raise ConfigError(f"the replicas did not start: {_cause(serve) or error}") from error
+        logger.info("listening on http://%s:%d", http.host, port)
         with contextlib.suppress(KeyboardInterrupt):
             while True:
                 signal.pause()
@@ -70,7 +71,7 @@ def serve_replicas(setup: Setup, front: Front, replicas: int) -> None:
 
 
 def _keep_ray_private() -> None:
-    """Ray reads these as it is imported."""
+    """Keep a cluster of our own to this machine. Ray reads these as it is imported."""
     for name, value in {
         # This puts its ports on the loopback address, but for one that each replica opens.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -81,22 +82,23 @@ def _keep_ray_private() -> None:
         os.environ.setdefault(name, value)
 
 
-def _cause(serve: Any) -> str:
-    """Out of the traceback that Ray keeps for the engines' deployment."""
+def _cause(serve: ModuleType) -> str:
+    """Why the engines did not start, out of the traceback that Ray keeps."""
     report: str = serve.status().applications[_NAME].deployments["Replica"].message
-    return report.partition("\nValueError: ")[2].strip()
+    return report.partition("ConfigError: ")[2].strip()
 
 
 def _resources(
     config: EngineConfig, replicas: int, available: dict[str, float], address: str | None
 ) -> dict[str, float]:
-    """A cluster that was joined may yet grow, so its size refuses nothing."""
-    gpus, each = available.get("GPU", 0), config.tensor_parallel_size
+    """What each replica asks Ray for. A joined cluster may yet grow, so its size refuses nothing."""
+    gpus = available.get("GPU", 0)
+    each = config.tensor_parallel_size
     if config.device == "cpu" or (config.device == "auto" and not gpus):
         cores = available["CPU"] / replicas
         return {"num_cpus": 1 if address else int(cores) or int(cores * 100) / 100}
     if config.device not in ("auto", "cuda"):
-        raise ValueError("Ray chooses each replica's GPUs: leave the number out of --device")
+        raise ConfigError("Ray chooses each replica's GPUs: leave the number out of --device")
     if not address and gpus < replicas * each:
-        raise ValueError(f"{replicas} replicas need {replicas * each} GPUs, and Ray sees {gpus:g}")
+        raise ConfigError(f"{replicas} replicas need {replicas * each} GPUs, and Ray sees {gpus:g}")
     return {"num_gpus": each, "num_cpus": 0}

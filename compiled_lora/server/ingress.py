@@ -3,124 +3,123 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from fastapi import FastAPI
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 
 from .app import make_app
-from .client import Stream
-from .messages import ApiError, Front, Job, Setup
-from .replica import Source
+from .backend import JobStream
+from .messages import ApiError, HttpConfig, Job, NamedAdapter, PromptInfo, ServingConfig
+from .replica import AdapterVersion
 
-_PATIENCE = 5
-"""Seconds for every replica to answer a broadcast."""
+_BROADCAST_SECONDS = 5
+"""For every replica to answer."""
 
 
 class Ingress:
-    """An `app.Backend`."""
+    """The `Backend` that sends each job to a replica, by preference one that holds its adapter."""
 
     is_alive = True
 
-    async def __init__(self, replicas: Any, setup: Setup, front: Front) -> None:  # type: ignore[misc]
-        self._replicas, self._setup = replicas, setup
-        self._sources = {name: Source(name, path, 0) for name, path in setup.adapters}
-        self._relays: dict[Stream, asyncio.Task[None]] = {}
-        self._changing, self._last_unload = asyncio.Lock(), time.time_ns()
-        self.max_model_len: int = await replicas.describe.remote()
-        self._app = make_app(self, setup, front)
+    async def __init__(  # type: ignore[misc]
+        self, replicas: DeploymentHandle, config: ServingConfig, http: HttpConfig
+    ) -> None:
+        self._replicas = replicas
+        self._config = config
+        self._adapters = {
+            name: AdapterVersion(name, path, 0) for name, path in config.adapters.items()
+        }
+        self._relays: dict[JobStream, asyncio.Task[None]] = {}
+        self._changing = asyncio.Lock()
+        self._last_unload = time.time_ns()
+        self.max_model_len: int = await replicas.max_model_len.remote()
+        self._app = make_app(self, config, http)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self, f"_{method}")(*arguments)
-
-    async def open(self, job: Job) -> Stream:
-        named = [] if job.model in self._setup.model_names else [(job.model, "model")]
-        named += [(name, "adapters") for name, _ in job.mix]
-        sources = [self._find(name, param) for name, param in named]
-        events = self._holder_of(*sources[:1]).options(stream=True).generate.remote(job, sources)
-        stream = Stream(0, job)
+    async def open(self, job: Job) -> JobStream:
+        adapters = [self._find(named) for named in job.adapters]
+        events = self._holder_of(*adapters[:1]).options(stream=True).generate.remote(job, adapters)
+        stream = JobStream(0, job)
         self._relays[stream] = asyncio.create_task(_relay(events, stream))
         try:
-            first: Any = await stream.events.get()
+            first = await stream.events.get()
             if isinstance(first, ApiError):
                 raise first
         except BaseException:
             self.close(stream)
             raise
-        stream.prompts = first
-        for source in sources:
-            if source.version == self._last_unload:
-                self._sources.setdefault(source.name, source)
+        stream.prompts = cast(Sequence[PromptInfo], first)
+        for adapter in adapters:
+            if adapter.version == self._last_unload:
+                self._adapters.setdefault(adapter.name, adapter)
         return stream
 
-    def close(self, stream: Stream) -> None:
+    def close(self, stream: JobStream) -> None:
         if relay := self._relays.pop(stream, None):
             relay.cancel()
             stream.events.put_nowait(ApiError(499, "the client has gone"))
 
-    def _holder_of(self, source: Source | None = None) -> Any:
-        return self._replicas.options(multiplexed_model_id=source.model_id if source else "")
-
-    def _find(self, name: str, param: str) -> Source:
-        """Whether the root has an adapter shows when a replica tries to load it."""
-        if name in self._sources:
-            return self._sources[name]
-        if not self._setup.lora_root or name.startswith("/"):
-            raise ApiError(404, f"no model or adapter is named {name!r}", param)
-        return Source(name, name, self._last_unload)
-
-    async def _load(self, name: str, path: str, inplace: bool) -> None:
-        """One replica checks it now, and others load it when they are first sent it."""
+    async def load_adapter(self, name: str, path: str, inplace: bool) -> None:
+        """Have one replica check an adapter now. Others load it when they are first sent it."""
         async with self._changing:
-            if name in self._sources and not inplace:
+            if name in self._adapters and not inplace:
                 advice = "set load_inplace to replace it"
                 raise ApiError(400, f"the name {name!r} is taken: {advice}", "lora_name")
-            source = Source(name, path, time.time_ns())
+            adapter = AdapterVersion(name, path, time.time_ns())
             try:
-                error = await self._holder_of(source).load.remote(source)
+                error = await self._holder_of(adapter).load.remote(adapter)
             except (RayError, RayServeException) as fault:
                 error = _as_api_error(fault)
             if error:
                 raise error
-            self._sources[name] = source
+            self._adapters[name] = adapter
 
-    async def _unload(self, name: str) -> None:
+    async def unload_adapter(self, name: str) -> None:
         async with self._changing:
-            if (source := self._sources.pop(name, None)) is None:
+            if (adapter := self._adapters.pop(name, None)) is None:
                 raise ApiError(404, f"no adapter is named {name!r}", "lora_name")
             self._last_unload = time.time_ns()
-            await self._ask_all("unload", source)
+            await self._ask_all("unload", adapter)
 
-    async def _adapters(self) -> dict[str, str]:
-        return {name: source.path for name, source in self._sources.items()}
+    async def list_adapters(self) -> dict[str, str]:
+        return {name: adapter.path for name, adapter in self._adapters.items()}
 
-    async def _metrics(self) -> bytes:
-        families = list(_labelled(await self._ask_all("metrics")))
-        registry: Any = SimpleNamespace(collect=lambda: families)
-        return generate_latest(registry)
+    async def metrics(self) -> bytes:
+        return generate_latest(_MergedMetrics(await self._ask_all("metrics")))
 
-    async def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+    def _holder_of(self, adapter: AdapterVersion | None = None) -> DeploymentHandle:
+        return self._replicas.options(multiplexed_model_id=adapter.model_id if adapter else "")
+
+    def _find(self, named: NamedAdapter) -> AdapterVersion:
+        """The adapter of a name. Whether the root has one shows when a replica tries to load it."""
+        if named.name in self._adapters:
+            return self._adapters[named.name]
+        if not self._config.lora_root or named.name.startswith("/"):
+            raise ApiError(404, f"no model or adapter is named {named.name!r}", named.param)
+        return AdapterVersion(named.name, named.name, self._last_unload)
+
+    async def _ask_all(self, method: str, *arguments: object) -> list[Any]:
         """The answers of the replicas that live."""
         response = self._replicas.broadcast(method, *arguments)
-        answers = await response.results_async(timeout_s=_PATIENCE, return_exceptions=True)
+        answers = await response.results_async(timeout_s=_BROADCAST_SECONDS, return_exceptions=True)
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
 
-async def _relay(events: Any, stream: Stream) -> None:
+async def _relay(events: DeploymentResponseGenerator, stream: JobStream) -> None:
     try:
         async for event in events:
             stream.events.put_nowait(event)
     except (RayError, RayServeException) as fault:
         stream.events.put_nowait(_as_api_error(fault))
     except asyncio.CancelledError:
-        if stream.unfinished:
+        if stream.num_unfinished:
             events.cancel()
         raise
 
@@ -131,11 +130,19 @@ def _as_api_error(fault: Exception) -> ApiError:
     return ApiError(503, f"the request's replica was lost ({type(fault).__name__}): try again")
 
 
-def _labelled(reports: Sequence[tuple[str, bytes]]) -> Iterator[Metric]:
-    merged: dict[str, Metric] = {}
-    for replica, report in reports:
-        for family in text_string_to_metric_families(report.decode()):
-            samples = [s._replace(labels={**s.labels, "replica": replica}) for s in family.samples]
-            family.samples = []
-            merged.setdefault(family.name, family).samples += samples
-    yield from merged.values()
+class _MergedMetrics:
+    """Every replica's metrics as one collector's, under the label `replica`."""
+
+    def __init__(self, reports: Sequence[tuple[str, bytes]]) -> None:
+        self._reports = reports
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for replica, report in self._reports:
+            for family in text_string_to_metric_families(report.decode()):
+                samples = [
+                    s._replace(labels={**s.labels, "replica": replica}) for s in family.samples
+                ]
+                family.samples = []
+                merged.setdefault(family.name, family).samples += samples
+        yield from merged.values()

@@ -2,41 +2,55 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..outputs import Delta
-from ..request import Chat, Prompt, SamplingParams
+from ..api.outputs import CompletionDelta
+from ..api.request import Chat, JsonSchema, Prompt
+from ..api.sampling_params import SamplingParams
 
 
 @dataclass
 class ApiError(Exception):
+    """A failure, as an HTTP client is told of it."""
+
     status: int
     message: str
     param: str | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["ApiError"], tuple[int, str, str | None]]:
         return ApiError, (self.status, self.message, self.param)
 
 
-class Setup(NamedTuple):
+class ServingConfig(NamedTuple):
+    """What is served: the model, its engine's settings, and the adapters."""
+
     model: str
-    settings: Mapping[str, Any]
+    engine_settings: Mapping[str, object]
     model_names: Sequence[str]
-    adapters: Sequence[tuple[str, str]]
-    """Names and paths, to load at start-up."""
+    adapters: Mapping[str, str]
+    """Paths by name, to load at start-up."""
     lora_root: str | None
     chat_template: str | None
 
 
-class Front(NamedTuple):
+class HttpConfig(NamedTuple):
     """The settings of the HTTP side."""
 
     host: str
     port: int
-    keys: Sequence[str]
-    updating: bool
-    """Whether adapters may be loaded and unloaded."""
-    most_sequences: int
+    api_keys: Sequence[str]
+    allow_lora_updating: bool
+    max_sequences: int
+    """Most answers running or waiting."""
+
+
+class NamedAdapter(NamedTuple):
+    """An adapter that a request asks for."""
+
+    name: str
+    scale: float
+    param: str
+    """The field of the request that names it."""
 
 
 class Job(NamedTuple):
@@ -45,27 +59,40 @@ class Job(NamedTuple):
     prompts: Sequence[Prompt | Chat]
     params: SamplingParams
     model: str
-    mix: Sequence[tuple[str, float]]
-    json_schema: Mapping[str, Any] | None
+    adapters: Sequence[NamedAdapter]
+    """The one that `model` names, if it names one, and then those mixed with it."""
+    json_schema: JsonSchema | None
     stream: bool
     echo: bool
 
 
+class PromptInfo(NamedTuple):
+    """What the engine has made of one of a job's prompts."""
+
+    num_tokens: int
+    echo: str
+    """Its text, if the job asked for that."""
+
+
 class Call(NamedTuple):
-    number: int
+    """Asks for a method of `EngineProcess` to be run."""
+
+    call_id: int
     method: str
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
 
 
 class Reply(NamedTuple):
-    number: int
-    value: Any
-    """An ApiError if the call failed. Start-up is call 0."""
+    """The end of a call. Start-up is call 0, and its value is `max_model_len`."""
+
+    call_id: int
+    value: object
+    """An ApiError if the call failed."""
 
 
 class Progress(NamedTuple):
-    """What one of a job's prompts has gained. The job's number is that of its call."""
+    """What one of a job's prompts has gained."""
 
-    number: int
-    prompt: int
-    deltas: Sequence[Delta]
+    job_id: int
+    prompt_index: int
+    deltas: Sequence[CompletionDelta]

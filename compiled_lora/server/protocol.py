@@ -2,12 +2,15 @@
 
 import abc
 import dataclasses
-from typing import Annotated, Any, ClassVar, Final, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from ..request import Chat, Prompt, SamplingParams
-from .messages import ApiError, Job, Setup
+from ..api.request import Chat, JsonSchema, Prompt
+from ..api.sampling_params import SamplingParams
+from ..errors import RequestError
+from .messages import ApiError, Job, NamedAdapter, ServingConfig
 
 MAX_N: Final = 128
 MAX_LOGPROBS: Final = 20
@@ -17,7 +20,7 @@ MAX_MIX: Final = 32
 _ANY_VALUE = {"user", "metadata", "store", "service_tier", "safety_identifier"}
 _ANY_VALUE |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 # Fields that we lack, with the values at which they ask for nothing.
-_IDLE_VALUES: dict[str, list[Any]] = {
+_IDLE_VALUES: dict[str, list[object]] = {
     "best_of": [1],
     "tools": [[]],
     "functions": [[]],
@@ -38,6 +41,8 @@ _ENDINGS = {"add_generation_prompt", "continue_final_message"}
 
 
 class Body(BaseModel):
+    """A JSON object of a request, which refuses any unknown field that asks for something."""
+
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     def model_post_init(self, _: object) -> None:
@@ -60,38 +65,50 @@ class Body(BaseModel):
             raise ApiError(400, f"{where}: {first['msg']}", param) from None
 
 
-class LoadAdapter(Body):
+class LoadAdapterRequest(Body):
+    """The body of /v1/load_lora_adapter."""
+
     lora_name: str
     lora_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
     load_inplace: bool = False
 
 
-class UnloadAdapter(Body):
+class UnloadAdapterRequest(Body):
+    """The body of /v1/unload_lora_adapter."""
+
     lora_name: str
 
 
 class _ScaledAdapter(Body):
+    """An entry of `adapters`."""
+
     name: str
     scale: float = Field(1.0, ge=-100, le=100)
 
 
 class _StreamOptions(Body):
+    """The field `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class _NamedSchema(Body):
+    """The field `response_format.json_schema`."""
+
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
-    rules: dict[str, Any] = Field(alias="schema")
+    rules: dict[str, object] = Field(alias="schema")
 
 
 class _ResponseFormat(Body):
+    """The field `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
 
 
-class Generate(Body):
+class GenerationRequest(Body):
     """The fields that completions and chat share."""
 
     is_chat: ClassVar[bool] = False
@@ -121,24 +138,37 @@ class Generate(Body):
     skip_special_tokens: bool | None = None
 
     @abc.abstractmethod
-    def job(self, setup: Setup) -> Job: ...
+    def job(self, config: ServingConfig) -> Job:
+        """What the engine is to do for this request."""
 
     def _job(
-        self, setup: Setup, prompts: list[Prompt | Chat], echo: bool = False, **own: Any
+        self,
+        config: ServingConfig,
+        prompts: list[Prompt | Chat],
+        *,
+        max_tokens: int | None,
+        logprobs: int | None,
+        echo: bool = False,
     ) -> Job:
         if isinstance(self.stop, list) and len(self.stop) > MAX_STOPS:
             raise ApiError(400, f"stop may hold {MAX_STOPS} strings", "stop")
-        given = self.model_dump(include=_SAMPLING, exclude_none=True)
         try:
-            params = SamplingParams(**given, **own)
-        except ValueError as error:
-            named = (name for name in (*given, *own) if str(error).startswith(name + " "))
-            raise ApiError(400, str(error), next(named, None)) from None
-        mix = [(adapter.name, adapter.scale) for adapter in self.adapters or ()]
-        model = self.model or setup.model_names[0]
-        return Job(prompts, params, model, mix, self._schema(), bool(self.stream), echo)
+            params = SamplingParams(
+                **self.model_dump(include=_SAMPLING, exclude_none=True),
+                max_tokens=max_tokens,
+                logprobs=logprobs,
+                prompt_logprobs=logprobs if echo else None,
+            )
+        except RequestError as error:
+            raise ApiError(400, str(error), error.param) from None
+        model = self.model or config.model_names[0]
+        adapters = [] if model in config.model_names else [NamedAdapter(model, 1.0, "model")]
+        adapters += (
+            NamedAdapter(each.name, each.scale, "adapters") for each in self.adapters or ()
+        )
+        return Job(prompts, params, model, adapters, self._schema(), bool(self.stream), echo)
 
-    def _schema(self) -> dict[str, Any] | None:
+    def _schema(self) -> JsonSchema | None:
         if (wanted := self.response_format) is None or wanted.type == "text":
             return None
         if wanted.type == "json_object":
@@ -148,54 +178,53 @@ class Generate(Body):
         return wanted.json_schema.rules
 
 
-class Completion(Generate):
+class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool | None = None
 
-    def job(self, setup: Setup) -> Job:
-        prompt: Any = self.prompt
-        each = (
-            [prompt]
-            if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-            else prompt
-        )
+    def job(self, config: ServingConfig) -> Job:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        each: Sequence[object] = [self.prompt] if is_one else self.prompt
         prompts: list[Prompt | Chat] = [
             p if isinstance(p, str) else {"prompt_token_ids": p} for p in each
         ]
         # To score a prompt, clients ask for its echo and no tokens. We draw one and drop it.
-        most = 1 if self.echo and self.max_tokens == 0 else self.max_tokens
-        scored = self.logprobs if self.echo else None
+        max_tokens = 1 if self.echo and self.max_tokens == 0 else self.max_tokens
         return self._job(
-            setup,
-            prompts,
-            bool(self.echo),
-            max_tokens=most,
-            logprobs=self.logprobs,
-            prompt_logprobs=scored,
+            config, prompts, max_tokens=max_tokens, logprobs=self.logprobs, echo=bool(self.echo)
         )
 
 
 class _TextPart(Body):
+    """One part of a message's content."""
+
     type: Literal["text"]
     text: str
 
 
 class _Message(Body):
+    """An entry of `messages`."""
+
     role: str
     content: str | list[_TextPart]
     name: str | None = None
-    annotations: list[Any] | None = None
-    tool_calls: list[Any] | None = Field(None, max_length=0)
+    annotations: list[object] | None = None
+    tool_calls: list[object] | None = Field(None, max_length=0)
 
     def plain(self) -> dict[str, str]:
+        """The message as chat templates take it."""
         parts = self.content
         text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
         return {"role": self.role, "content": text} | ({"name": self.name} if self.name else {})
 
 
-class ChatCompletion(Generate):
+class ChatCompletionRequest(GenerationRequest):
+    """The body of /v1/chat/completions."""
+
     is_chat = True
 
     messages: list[_Message] = Field(min_length=1)
@@ -206,12 +235,16 @@ class ChatCompletion(Generate):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
 
-    def job(self, setup: Setup) -> Job:
+    def job(self, config: ServingConfig) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         options = self.model_dump(include=_ENDINGS, exclude_none=True)
         messages = [message.plain() for message in self.messages]
-        chat = Chat(messages, setup.chat_template, (self.chat_template_kwargs or {}) | options)
-        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        top = (self.top_logprobs or 0) if self.logprobs else None
-        return self._job(setup, [chat], max_tokens=most, logprobs=top)
+        chat = Chat(messages, config.chat_template, (self.chat_template_kwargs or {}) | options)
+        max_tokens = self.max_completion_tokens
+        return self._job(
+            config,
+            [chat],
+            max_tokens=self.max_tokens if max_tokens is None else max_tokens,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+        )

@@ -6,18 +6,19 @@ import json
 import os
 import weakref
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from ray import serve
 
-from .client import EngineClient, Stream
-from .messages import ApiError, Job, Setup
+from .backend import JobStream
+from .engine_client import EngineClient
+from .messages import ApiError, Job, Progress, PromptInfo, ServingConfig
 
-MOST_ADAPTERS: Final = 1024
+MAX_ADAPTERS: Final = 1024
 """On one replica. Beyond that, the least recently used is unloaded."""
 
 
-class Source(NamedTuple):
+class AdapterVersion(NamedTuple):
     """All that a replica needs to load an adapter, and so its id for multiplexing."""
 
     name: str
@@ -35,39 +36,41 @@ class _Held:
 
 
 class Replica:
-    """Errors are returned and not raised, since Ray would log each as a fault."""
+    """An engine and its adapters. It returns errors, since Ray logs a raised one as a fault."""
 
-    async def __init__(self, setup: Setup, most_sequences: int) -> None:  # type: ignore[misc]
-        self._engine = await asyncio.to_thread(EngineClient, setup, most_sequences)
+    async def __init__(self, config: ServingConfig, max_sequences: int) -> None:  # type: ignore[misc]
+        self._engine = await asyncio.to_thread(EngineClient, config, max_sequences)
         # Ray replaces a replica that has gone, and stops sending it requests at once.
         self._engine.listen(on_death=lambda: os._exit(1))
-        self._versions = {name: 0 for name, _ in setup.adapters}
+        self._versions = dict.fromkeys(config.adapters, 0)
         self._loop = asyncio.get_running_loop()
 
-    async def describe(self) -> int:
+    async def max_model_len(self) -> int:
         return self._engine.max_model_len
 
     async def metrics(self) -> tuple[str, bytes]:
-        return serve.get_replica_context().replica_id.unique_id, await self._engine.call("metrics")
+        return serve.get_replica_context().replica_id.unique_id, await self._engine.metrics()
 
-    async def load(self, source: Source) -> ApiError | None:
+    async def load(self, adapter: AdapterVersion) -> ApiError | None:
         try:
-            await self._hold(source.model_id)
+            await self._hold(adapter.model_id)
         except ApiError as error:
             return error
         return None
 
-    async def unload(self, source: Source) -> None:
-        if self._versions.get(source.name, source.version + 1) <= source.version:
-            del self._versions[source.name]
+    async def unload(self, adapter: AdapterVersion) -> None:
+        if self._versions.get(adapter.name, adapter.version + 1) <= adapter.version:
+            del self._versions[adapter.name]
             with contextlib.suppress(ApiError):
-                await self._engine.call("unload", source.name)
+                await self._engine.unload_adapter(adapter.name)
 
-    async def generate(self, job: Job, sources: Sequence[Source]) -> AsyncIterator[Any]:
-        """Yields the stream's prompts, and then its progress."""
-        stream: Stream | None = None
+    async def generate(
+        self, job: Job, adapters: Sequence[AdapterVersion]
+    ) -> AsyncIterator[Sequence[PromptInfo] | Progress | ApiError]:
+        """Run a job. Yields its prompts and then its progress, or an error."""
+        stream: JobStream | None = None
         try:
-            held = [await self._hold(source.model_id) for source in sources]
+            held = [await self._hold(adapter.model_id) for adapter in adapters]
             stream = await self._engine.open(job)
             del held
             yield stream.prompts
@@ -79,14 +82,15 @@ class Replica:
             if stream:
                 self._engine.close(stream)
 
-    @serve.multiplexed(max_num_models_per_replica=MOST_ADAPTERS)
+    @serve.multiplexed(max_num_models_per_replica=MAX_ADAPTERS)
     async def _hold(self, model_id: str) -> _Held:
-        source, held = Source(*json.loads(model_id)), _Held()
-        if source.version > self._versions.get(source.name, -1):
-            await self._engine.call("load", source.name, source.path, True)
-            self._versions[source.name] = source.version
-            weakref.finalize(held, self._unload_soon, source).atexit = False
+        adapter = AdapterVersion(*json.loads(model_id))
+        held = _Held()
+        if adapter.version > self._versions.get(adapter.name, -1):
+            await self._engine.load_adapter(adapter.name, adapter.path, inplace=True)
+            self._versions[adapter.name] = adapter.version
+            weakref.finalize(held, self._unload_soon, adapter).atexit = False
         return held
 
-    def _unload_soon(self, source: Source) -> None:
-        asyncio.run_coroutine_threadsafe(self.unload(source), self._loop)
+    def _unload_soon(self, adapter: AdapterVersion) -> None:
+        asyncio.run_coroutine_threadsafe(self.unload(adapter), self._loop)

@@ -8,14 +8,16 @@ import sys
 
 import uvicorn
 
+from ..errors import ConfigError
 from .app import make_app
-from .client import EngineClient
-from .messages import Front, Setup
+from .engine_client import EngineClient
+from .messages import HttpConfig, ServingConfig
 
 logger = logging.getLogger(__name__)
 
 
 def bind(host: str, port: int) -> socket.socket:
+    """A socket on this address, which does not listen yet."""
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )
@@ -23,16 +25,17 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         listener.bind((host, port))
     except (OSError, OverflowError) as error:
-        raise ValueError(f"cannot listen on {host}:{port}: {error}") from error
+        raise ConfigError(f"cannot listen on {host}:{port}: {error}") from error
     return listener
 
 
-def serve(setup: Setup, front: Front) -> None:
+def serve(config: ServingConfig, http: HttpConfig) -> None:
+    """Serve one engine, in a process of its own."""
     # Bound first, so that a port in use shows before the model has loaded.
-    listener = bind(front.host, front.port)
+    listener = bind(http.host, http.port)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    engine = EngineClient(setup, front.most_sequences)
-    app = make_app(engine, setup, front)
+    engine = EngineClient(config, http.max_sequences)
+    app = make_app(engine, config, http)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
 
     def stop(*_: object) -> None:

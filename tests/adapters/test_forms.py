@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from compiled_lora import AdapterError, LoRARequest
-from compiled_lora.adapters import files
-from compiled_lora.adapters.reading import read_adapter
+from compiled_lora.adapters.loader import AdapterLoader
+from compiled_lora.adapters.peft import files
 from tests.models import (
     WEIGHTS,
     edit_config,
@@ -28,9 +28,9 @@ Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 
 @pytest.fixture
 def read(llama):
-    targets = llama.engine().llm_engine._runner.decoder.targets
+    targets = llama.engine().llm_engine.core.executor.targets
     return lambda path, room=10**8: (
-        read_adapter(LoRARequest("test", 1, path), targets, room).adapter
+        AdapterLoader(targets, room).load(LoRARequest("test", 1, path)).adapter
     )
 
 
@@ -220,7 +220,7 @@ def test_an_adapter_of_another_model_is_refused(read, tmp_path):
 
 
 def test_limits_are_checked_before_anything_is_allocated(read, adapter_copy, monkeypatch):
-    monkeypatch.setattr("compiled_lora.adapters.host_memory.zeros", None)
+    monkeypatch.setattr("compiled_lora.adapters.store.pinned_memory.zeros", None)
     with pytest.raises(AdapterError, match="device pool has room for 100"):
         read(adapter_copy, room=100)
     monkeypatch.setattr(files, "MAX_TENSORS", 41)

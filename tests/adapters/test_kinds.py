@@ -109,9 +109,7 @@ def test_only_its_own_requests_see_an_adapters_tokens(untied, llm):
 def test_a_saved_table_is_charged_only_for_the_rows_that_differ(untied, llm):
     def size(name):
         llm.llm_engine.add_lora(untied.loras[name])
-        return llm.llm_engine._catalog.registry.get(
-            untied.loras[name].lora_int_id
-        ).lease.adapter.size
+        return llm.llm_engine.core.adapters.find(untied.loras[name].lora_int_id).size
 
     assert size("added, trainable") < VOCAB * 64 < size("saved head") < 2 * VOCAB * 64
     assert size("embedding") < VOCAB * 64

@@ -6,8 +6,8 @@ import threading
 import pytest
 import torch
 
-from compiled_lora import AdapterError, LoRARequest, SamplingParams
-from compiled_lora.adapters import files
+from compiled_lora import AdapterError, LoRARequest, RequestError, SamplingParams
+from compiled_lora.adapters.peft import files
 from tests.devices import DEVICES
 from tests.models import WEIGHTS, edit_config, generate, ours, random_prompt, scored
 
@@ -17,7 +17,7 @@ SMALL = {"gpu_memory_utilization": 0.03}
 
 def held(engine):
     """Bytes in host memory, and elements of the device pool."""
-    return engine._catalog.tiers.host_bytes, engine._scheduler.residency.used
+    return engine.core.adapters.host_cache.memory_bytes, engine.core.adapters.pool.used
 
 
 def drain(engine):
@@ -47,9 +47,9 @@ def test_add_list_and_remove(llama, eager):
     assert engine.list_loras() == {1, 2}
     assert [engine.remove_lora(1), engine.remove_lora(1)] == [True, False]
     assert engine.list_loras() == {2}
-    with pytest.raises(ValueError, match="no adapter has the id 1"):
+    with pytest.raises(RequestError, match="no adapter has the id 1"):
         engine.pin_lora(1)
-    with pytest.raises(ValueError, match="lora_int_id 5 is given to both"):
+    with pytest.raises(RequestError, match="lora_int_id 5 is given to both"):
         generate(eager(), [LoRARequest("a", 5, "one"), LoRARequest("b", 5, "other")], [1, 1])
 
 
@@ -77,7 +77,7 @@ def test_a_reload_changes_new_requests_only_and_shares_no_cache(llama, eager, ad
         assert_answered_by(llama.oracle, outputs[name], weights)
         assert outputs[name].num_cached_tokens == cached
     host, device = held(engine)
-    assert host == 4 * device == 4 * engine._catalog.registry.get(9).lease.adapter.size
+    assert host == 4 * device == 4 * engine.core.adapters.find(9).size
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -101,13 +101,13 @@ def test_a_pinned_adapter_is_never_evicted(llama, eager, tmp_path):
     engine, (pinned, second, *others) = llm.llm_engine, variants(llama.loras[0], tmp_path, 6)
     engine.add_lora(pinned)
     assert engine.pin_lora(pinned.lora_int_id)
-    adapter = engine._catalog.registry.get(pinned.lora_int_id).lease.adapter
-    place = engine._scheduler.residency.placement(adapter)
+    adapter = engine.core.adapters.find(pinned.lora_int_id)
+    place = engine.core.adapters.pool.placement(adapter)
     for output in generate(llm, [*others, pinned], [120, 9, 30, 7, 11]):
         llama.oracle.assert_matches(output)
     generate(llm, others, [3] * 4)
-    assert engine._scheduler.residency.placement(adapter) == place
-    assert adapter in engine._catalog.tiers._host
+    assert engine.core.adapters.pool.placement(adapter) == place
+    assert engine.core.adapters.host_cache.is_in_memory(adapter)
 
     engine.add_lora(second)
     engine.add_request("r", random_prompt(3), GREEDY, lora_request=others[0])
@@ -129,7 +129,7 @@ def test_evicted_adapters_come_back(llama, eager, tmp_path, disk_bytes, device):
     params = [scored(2 + i % 7) for i in range(18)]
     for output in generate(llm, loras, range(5, 95, 5), params):
         llama.oracle.assert_matches(output)
-    assert (llm.llm_engine._catalog.tiers.disk.used > 0) == (disk_bytes is None)
+    assert (llm.llm_engine.core.adapters.host_cache.disk.used > 0) == (disk_bytes is None)
 
 
 @pytest.mark.parametrize("disk_bytes", [None, 0])
@@ -151,10 +151,13 @@ def test_changed_files_are_never_served_under_a_known_id(llama, eager, adapter_c
 def test_two_thousand_adapters_stay_within_their_budgets(llama, eager, tmp_path):
     budgets = {"lora_host_memory_bytes": 400_000, "lora_disk_bytes": 2_000_000}
     llm = eager(max_loras=8, max_lora_rank=1, **budgets)
-    loras, tiers = list(variants(llama.loras[2], tmp_path, 2000)), llm.llm_engine._catalog.tiers
+    loras, tiers = (
+        list(variants(llama.loras[2], tmp_path, 2000)),
+        llm.llm_engine.core.adapters.host_cache,
+    )
     outputs = generate(llm, loras, [4] * 2000, scored(1))
     assert len(llm.llm_engine.list_loras()) == 2000
-    assert 300_000 < tiers.host_bytes <= 400_000
+    assert 300_000 < tiers.memory_bytes <= 400_000
     assert 1_900_000 < tiers.disk.used <= 2_000_000
     for output in outputs[::333]:
         assert_answered_by(llama.oracle, output, output.lora_request)

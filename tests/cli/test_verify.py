@@ -34,7 +34,7 @@ def test_an_untrained_adapter_has_no_effect(llama, tmp_path, capsys):
 
 
 def test_a_mismatch_is_caught(llama, adapter_copy, capsys, monkeypatch):
-    monkeypatch.setattr("compiled_lora.adapters.settings.Settings.scale_of", lambda *_: 2.1)
+    monkeypatch.setattr("compiled_lora.adapters.peft.config.PeftConfig.scale_of", lambda *_: 2.1)
     with pytest.raises(SystemExit, match="1"):
         verify(llama, adapter_copy)
     assert "MISMATCH" in capsys.readouterr().out

@@ -1,9 +1,13 @@
 import pytest
 import torch
 from torch import fx, nn
+from torch._dynamo.utils import counters as dynamo_counters
 
+from compiled_lora import UnsupportedModelError
 from compiled_lora.compiler.program import TOKEN_COUNT
-from compiled_lora.compiler.trace import TOKENS, trace
+from compiled_lora.compiler.trace import example_token_count, trace
+
+TOKENS = 61
 
 
 class Layer(nn.Module):
@@ -38,9 +42,9 @@ def test_alike_layers_are_traced_once_and_the_graph_is_exact(kind, dynamo_runs):
             x = x[0] * x[1] if isinstance(x, tuple) else x
         return x.tanh()
 
-    state, counters = dict(layers.named_parameters()), torch._dynamo.utils.counters["stats"]
+    state, counters = dict(layers.named_parameters()), dynamo_counters["stats"]
     before = counters["unique_graphs"]
-    graph = trace(function, {"x": torch.randn(TOKENS, 4)}, state, list(layers))
+    graph = trace(function, {"x": torch.randn(TOKENS, 4)}, state, TOKENS, list(layers))
     assert counters["unique_graphs"] - before == dynamo_runs
     for tokens in (1, 5):
         values = {**state, "x": torch.randn(tokens, 4), TOKEN_COUNT: tokens}
@@ -49,5 +53,10 @@ def test_alike_layers_are_traced_once_and_the_graph_is_exact(kind, dynamo_runs):
 
 
 def test_code_that_cannot_be_traced_is_refused_with_a_way_out():
-    with pytest.raises(ValueError, match=r"cannot be traced .*use compile=False"):
-        trace(lambda x: x if x.sum() > 0 else -x, {"x": torch.randn(TOKENS, 4)}, {})
+    with pytest.raises(UnsupportedModelError, match=r"cannot be traced .*use compile=False"):
+        trace(lambda x: x if x.sum() > 0 else -x, {"x": torch.randn(TOKENS, 4)}, {}, TOKENS)
+
+
+def test_the_example_has_a_number_of_rows_that_no_weight_has():
+    assert example_token_count([torch.empty(64, 16)]) == 61
+    assert example_token_count([torch.empty(61, 59)]) == 57

@@ -9,7 +9,7 @@ import pytest
 
 import compiled_lora
 from compiled_lora import LLM, LoRARequest, SamplingParams, cli, ops
-from compiled_lora.config import EngineConfig
+from compiled_lora.api.config import EngineConfig
 from compiled_lora.passes import PASSES
 from tests.models import random_prompt
 from tests.server.conftest import serving, text_model  # noqa: F401

@@ -11,7 +11,7 @@ import pytest
 
 from compiled_lora import LLM, SamplingParams
 from compiled_lora.cli import main
-from tests.parallel.conftest import followers
+from tests.distributed.conftest import workers
 from tests.processes import spawn
 from tests.server.conftest import serving
 
@@ -154,7 +154,7 @@ def test_soak(text_model, offline, llama, requests):
 def test_an_idle_server_exits_when_a_rank_dies(text_model):
     with serving(text_model, "--tensor-parallel-size", 2) as server:
         assert server.client.completions.create(**LONG | {"max_tokens": 3}).usage.total_tokens == 5
-        (follower,) = followers(server.process.pid)
-        follower.kill()
+        (worker,) = workers(server.process.pid)
+        worker.kill()
         assert server.process.wait(10) == 1
     assert "rank 1 was killed" in "".join(server.log)

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import SamplingParams
-from tests.parallel.conftest import is_running
+from tests.distributed.conftest import is_running
 from tests.processes import spawn
 from tests.server.conftest import serving
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from compiled_lora import LLM, LoRAMix, SamplingParams
-from compiled_lora.decoding.ngram import NgramProposer
-from compiled_lora.request import Request
-from compiled_lora.runtime import runner
-from compiled_lora.step import Draft
+from compiled_lora.api.request import Request
+from compiled_lora.kv_cache.storage import page_bytes
+from compiled_lora.runner import model_runner
+from compiled_lora.speculation.ngram import NgramProposer
+from compiled_lora.speculation.proposer import Draft
 from tests.models import VOCAB, generate, random_prompt, scored
 from tests.server.conftest import text_model  # noqa: F401
 from tests.speculation.conftest import METHODS, SETTINGS, greedy
@@ -75,12 +76,13 @@ def test_sampling_penalties_and_stops(setup, method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_preemption_and_later_hits_in_the_prefix_cache(setup, method):
-    page = setup.plain.llm_engine._runner.decoder.page_bytes
+    decoder = setup.plain.llm_engine.core.executor.runner.decoder
+    page = page_bytes(decoder.kv_cache_groups, decoder.dtype)
     llm = setup.start(method, kv_cache_memory_bytes=(16 if method == "draft_model" else 10) * page)
     lengths, loras = [50, 60, 110, 63, 40], [None, setup.loras[0]]
     first, expected = (generate(e, loras, lengths, greedy(45)) for e in (llm, setup.plain))
     assert answers(first) == answers(expected)
-    assert llm.llm_engine._scheduler.preemptions > 0
+    assert llm.llm_engine.core.scheduler.num_preemptions > 0
     # A rejected draft left in a page would now be read as part of a prompt.
     for output in first[::-1]:
         prompt = {"prompt_token_ids": output.prompt_token_ids + output.outputs[0].token_ids}
@@ -88,7 +90,7 @@ def test_preemption_and_later_hits_in_the_prefix_cache(setup, method):
         first.append(llm.generate(prompt, params, lora_request=lora, use_tqdm=False)[0])
         setup.oracle.assert_matches(first[-1])
     assert any(output.num_cached_tokens for output in first[5:])
-    assert llm.llm_engine._readings()["kv_cache_usage_perc"] == 0
+    assert llm.llm_engine.core.stats().kv_cache_usage_perc == 0
     if method == "draft_model":  # the base model drafts for itself, so its cache must be exact
         assert llm.speculation_stats[None].rate == 1 > llm.speculation_stats["r8"].rate
 
@@ -108,7 +110,8 @@ def test_stop_strings_and_schemas(text_model):  # noqa: F811
         schema = {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 3}
         each = [SamplingParams(temperature=t, seed=1, max_tokens=60) for t in (0, 0, 0.3, 1)]
         requests = [Request(str(i), f"p{i}", p, None, schema) for i, p in enumerate(each)]
-        return engine._run(requests, use_tqdm=False)
+        outputs = engine.llm_engine.run_to_completion(requests)
+        return sorted(outputs, key=lambda output: output.request_id)
 
     before = accepted(llm)
     assert answers(with_schema(llm)) == answers(with_schema(plain))
@@ -119,15 +122,15 @@ def test_stop_strings_and_schemas(text_model):  # noqa: F811
 def test_samples_follow_the_models_distribution(setup, monkeypatch, is_biased):
     """The second and third tokens, which follow drafts. A bias towards the draft must show."""
     tokens, count, prompt = [10, 11, 12], 1500, random_prompt(5)
-    propose = lambda _, contexts: [Draft(tokens[: c.wanted], 0) for c in contexts]  # noqa: E731
+    propose = lambda _, contexts: [Draft(tokens[: c.num_drafts], 0) for c in contexts]  # noqa: E731
     monkeypatch.setattr(NgramProposer, "propose", propose)
     if is_biased:
-        sample = runner.sample
+        sample = model_runner.sample
 
         def lenient(logits, samples, previous):
             return sample(logits, [s._replace(uniform=s.uniform**1.3) for s in samples], previous)
 
-        monkeypatch.setattr(runner, "sample", lenient)
+        monkeypatch.setattr(model_runner, "sample", lenient)
     llm = setup.start("ngram", max_num_seqs=128, max_num_batched_tokens=1024)
     params = SamplingParams(count, seed=0, max_tokens=4, logit_bias=dict.fromkeys(tokens, 50))
     params = dataclasses.replace(params, temperature=0.7)

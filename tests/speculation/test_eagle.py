@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from compiled_lora import ConfigError
 from tests.models import VOCAB, generate
 from tests.speculation.conftest import greedy
 from tests.speculation.eagle import CONFIG, Head
@@ -14,12 +15,14 @@ IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def assert_drafts_match(setup, llm, head, lora=None):
-    proposer, proposals = llm.llm_engine._speculation._proposer, []
+    proposer, proposals = llm.llm_engine.core.speculator.proposer, []
     propose = proposer.propose
 
     def record(contexts):
         drafts = propose(contexts)
-        proposals.extend((list(c.tokens), d.tokens) for c, d in zip(contexts, drafts, strict=True))
+        proposals.extend(
+            (list(c.token_ids), d.token_ids) for c, d in zip(contexts, drafts, strict=True)
+        )
         return drafts
 
     proposer.propose = record
@@ -91,12 +94,12 @@ def test_the_speculators_form_with_the_whole_vocabulary(setup, tmp_path):
     ],
 )
 def test_a_head_that_does_not_fit_is_refused(setup, tmp_path, tensors, changes, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ConfigError, match=message):
         setup.start("eagle3", {"model": setup.head.save(tmp_path / "head", tensors, **changes)})
 
 
 def test_a_missing_head_and_a_whole_model_are_refused(setup, tmp_path):
-    with pytest.raises(ValueError, match="cannot load the EAGLE-3 head"):
+    with pytest.raises(ConfigError, match="cannot load the EAGLE-3 head"):
         setup.start("eagle3", {"model": tmp_path})
-    with pytest.raises(ValueError, match=r"it lacks .*fc.weight"):
+    with pytest.raises(ConfigError, match=r"it lacks .*fc.weight"):
         setup.start("eagle3", {"model": setup.model})

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from compiled_lora.ops.attention import paged_attention
-from compiled_lora.runtime import warmup
+from compiled_lora.runner import warmup
 from tests.models import generate, scored
 from tests.speculation.conftest import greedy
 
@@ -19,12 +18,12 @@ class Rerunning:
         names = {id(tensor): name for name, tensor in captured.items()}
 
         def replay(inputs):
-            def attend(*arguments):
-                paged_attention(*[inputs.get(names.get(id(a)), a) for a in arguments])
+            def on_boundary(op, arguments):
+                op(*[inputs.get(names.get(id(a)), a) for a in arguments])
 
             for output in self.outputs:
                 output.fill_(torch.nan)
-            self.outputs = function(attend)
+            self.outputs = function(on_boundary)
             self.kinds.add("whole" if len(self.outputs) == 2 else "piecewise")
             return self.outputs
 
@@ -36,9 +35,9 @@ def test_padded_steps_give_the_same_drafts_and_answers(setup):
     params = [scored(9), *(greedy(7 + 3 * index, logprobs=1) for index in range(6))]
     for has_graphs in (False, True):
         llm, recorder = setup.start("eagle3", compile=True), Rerunning()
-        engine = llm.llm_engine
-        for runner in (engine._runner, engine._speculation._proposer._runner) * has_graphs:
-            runner.capture_graphs(recorder, warmup.dummy_plan(runner, 1, 1, adapted=False))
+        executor = llm.llm_engine.core.executor
+        for runner in (executor.runner, executor.draft_runner) * has_graphs:
+            runner.capture_graphs(recorder, warmup.dummy_plan(runner, 1, 1, has_lora=False))
         outputs = generate(llm, loras, lengths, params)
         found.append(([o.outputs[0].token_ids for o in outputs], llm.speculation_stats))
     assert found[0] == found[1]
@@ -49,6 +48,6 @@ def test_padded_steps_give_the_same_drafts_and_answers(setup):
 
 @pytest.mark.parametrize("longest", [2, 6, 512])
 def test_the_largest_made_up_step_has_a_sample_for_every_draft(setup, longest):
-    runner = setup.start("eagle3", max_model_len=longest).llm_engine._runner
-    plan = warmup.dummy_plan(runner, 100, runner.limits.step_samples, adapted=True)
-    assert len(runner.launch(plan).result().tokens) == 16 * 4
+    runner = setup.start("eagle3", max_model_len=longest).llm_engine.core.executor.runner
+    plan = warmup.dummy_plan(runner, 100, runner.limits.max_num_samples, has_lora=True)
+    assert len(runner.execute(plan).wait().token_ids) == 16 * 4

@@ -1,8 +1,8 @@
 import pytest
 
 from compiled_lora import SamplingParams
+from tests.distributed.conftest import ranks_on_threads  # noqa: F401
 from tests.models import generate
-from tests.parallel.conftest import ranks_on_threads  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("ranks_on_threads")
 LENGTHS = [5, 130, 1, 64, 33]

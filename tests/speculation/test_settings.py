@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from compiled_lora import LLM
+from compiled_lora import LLM, ConfigError
 from compiled_lora.cli import main
 from tests.models import generate, make_model
 from tests.server.conftest import serving, text_model  # noqa: F401
@@ -27,20 +27,22 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
     ],
 )
 def test_a_bad_config_names_its_fault(config, message):
-    with pytest.raises(ValueError, match=f"speculative_config.*{message}"):
+    with pytest.raises(ConfigError, match=f"speculative_config.*{message}"):
         LLM("never-read", speculative_config=config)
 
 
 def test_a_step_must_hold_every_requests_drafts(setup):
     message = r"max_num_seqs \(26\).*\(3\).*max_num_batched_tokens \(100\): raise .* to 104"
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ConfigError, match=message):
         setup.start("ngram", max_num_seqs=26)
     setup.start("ngram", max_num_seqs=25)
 
 
 def test_a_draft_must_have_the_targets_vocabulary(setup, text_model, tmp_path):  # noqa: F811
     padded = make_model(tmp_path / "padded", vocab_size=384)
-    with pytest.raises(ValueError, match="does not fit the target: it has 384 tokens, and not 320"):
+    with pytest.raises(
+        ConfigError, match="does not fit the target: it has 384 tokens, and not 320"
+    ):
         setup.start("draft_model", {"model": padded})
 
     config = NGRAM | {"method": "draft_model", "model": padded, "adaptive": False}
@@ -52,7 +54,7 @@ def test_a_draft_must_have_the_targets_vocabulary(setup, text_model, tmp_path): 
 
     path = padded / "tokenizer.json"
     path.write_text(path.read_text().replace('"w7"', '"other"'))
-    with pytest.raises(ValueError, match="tokenizers differ in 1 tokens, such as 'other'"):
+    with pytest.raises(ConfigError, match="tokenizers differ in 1 tokens, such as 'other'"):
         LLM(text_model, speculative_config=config, **SETTINGS)
 
 

@@ -1,0 +1,255 @@
+"""The one owner of an engine's adapters: their ids, their pins, and when each is freed."""
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..api.config import EngineConfig
+from ..api.lora_request import LoRAChoice, LoRARequest, ScaledLoRA, parts_of
+from ..errors import AdapterError, RequestError
+from ..model.hf.tokenizer import Tokenizer
+from ..model.targets import AdapterTargets
+from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
+from .loader import AdapterLoader, refusal
+from .mixing import check_fits, make_mix
+from .peft.files import UnreadableError
+from .store.host_cache import HostBudget, HostCache
+from .store.pool_allocator import PoolAllocator
+from .tokenizers import AdapterTokenizers
+
+_NUM_READERS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Lease:
+    """One request's hold on its adapters, whatever becomes of their ids, until it is released."""
+
+    mix: Mix
+    tokenizer: Tokenizer | None
+    """The first that one of the adapters brings, if any does."""
+
+
+class Registration(NamedTuple):
+    """What an id names."""
+
+    adapter: Adapter
+    tokenizer: Tokenizer | None
+
+
+class AdapterManager:
+    """Loads adapters, and keeps each for as long as an id or a lease refers to it.
+
+    Any thread may call it, but `pool`, `sync` and `reset_pool` belong to the thread that steps.
+    Other threads only change the accounts; `sync` then frees and pins memory to match.
+    """
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        targets: AdapterTargets,
+        limits: PoolLimits,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self._is_enabled = config.enable_lora
+        self._limits = limits
+        self._vocab_size = targets.vocab_size
+        self._loader = AdapterLoader(targets, limits.size)
+        self._tokenizers = AdapterTokenizers(tokenizer)
+
+        self._lock = threading.Lock()
+        self._by_id: dict[int, Registration] = {}
+        self._by_hash: dict[bytes, Adapter] = {}
+        self._pinned_ids: set[int] = set()
+        self._leases: set[Lease] = set()
+        self._references: Counter[Adapter] = Counter()
+        self._unreferenced: list[Adapter] = []
+
+        self._never_evict: set[Adapter] = set()
+        """What `_pinned_ids` named at the last `sync`. Both tiers look into this one set."""
+        self.host_cache = HostCache(HostBudget.from_config(config), targets, self._never_evict)
+        self.reset_pool()
+
+    def acquire(self, choices: Sequence[LoRAChoice]) -> list[Lease]:
+        """A lease for each choice, or none at all. New ids are read first, in parallel."""
+        each = [parts_of(choice) for choice in choices]
+        distinct = dict.fromkeys(each)
+        requests = [part.lora for parts in distinct for part in parts]
+        with self._registering(requests) as by_id, self._lock:
+            resolved = {parts: self._resolve(parts, by_id) for parts in distinct}
+            leases = [Lease(*resolved[parts]) for parts in each]
+            for lease in leases:
+                self._leases.add(lease)
+                self._references.update(lease.mix.adapters)
+        return leases
+
+    def release(self, lease: Lease) -> None:
+        """End a lease. Releasing twice is harmless."""
+        with self._lock:
+            if lease in self._leases:
+                self._leases.remove(lease)
+                self._dereference(lease.mix.adapters)
+
+    def add(self, request: LoRARequest) -> bool:
+        """Read and check an adapter now. Returns False if its id is known, so nothing was read."""
+        if not isinstance(request, LoRARequest):
+            raise RequestError(f"add_lora takes a LoRARequest, not {request!r}", "lora_request")
+        is_read = request.load_inplace or self.find(request.lora_int_id) is None
+        self.release(*self.acquire([request]))
+        return is_read
+
+    def remove(self, lora_id: int) -> bool:
+        """Forget an id and its pin. Returns whether it was known."""
+        with self._lock:
+            self._pinned_ids.discard(lora_id)
+            registration = self._by_id.pop(lora_id, None)
+            if registration:
+                self._dereference([registration.adapter])
+        return registration is not None
+
+    def pin(self, lora_id: int) -> None:
+        """Keep an id's adapter from eviction, unless a lease would then have no room."""
+        with self._lock:
+            if (adapter := self.find(lora_id)) is None:
+                message = f"no adapter has the id {lora_id!r}: call add_lora first"
+                raise RequestError(message, "lora_id")
+            pinned = self._pinned()
+            check_fits([adapter], f"{lora_id} pinned", self._limits, pinned)
+            for mix in {lease.mix for lease in self._leases}:
+                name = f"in use, if {lora_id} is pinned"
+                check_fits(mix.adapters, name, self._limits, pinned | {adapter})
+            self._pinned_ids.add(lora_id)
+
+    def ids(self) -> set[int]:
+        with self._lock:
+            return set(self._by_id)
+
+    def find(self, lora_id: int) -> Adapter | None:
+        registration = self._by_id.get(lora_id)
+        return registration.adapter if registration else None
+
+    def sync(self) -> None:
+        """Free the adapters that nothing refers to, and give the pinned ones their places."""
+        with self._lock:
+            unreferenced = self._unreferenced
+            self._unreferenced = []
+            pinned = self._pinned()
+        for adapter in unreferenced:
+            self.pool.drop(adapter)
+            self.host_cache.drop(adapter)
+        if pinned != self._never_evict:
+            self._never_evict &= pinned
+            self._never_evict |= pinned
+            self.pool.place_pinned()
+
+    def reset_pool(self) -> None:
+        """Take the device pool as empty, as it must be taken after a step has failed."""
+        self.pool = PoolAllocator(self._limits, self.host_cache.fetch, self._never_evict)
+        self.pool.place_pinned()
+
+    def close(self) -> None:
+        self.host_cache.close()
+
+    @contextlib.contextmanager
+    def _registering(self, requests: Iterable[LoRARequest]) -> Iterator[dict[int, Registration]]:
+        """Give these ids their adapters, and hold those in the block. If one fails, none changes."""
+        wanted = _one_for_each_id(requests)
+        if wanted and not self._is_enabled:
+            name = repr(next(iter(wanted.values())).lora_name)
+            raise AdapterError.refusing(name, ["enable_lora is False"])
+        with self._lock:
+            by_id = {lora_id: self._by_id[lora_id] for lora_id in wanted if lora_id in self._by_id}
+            held = [registration.adapter for registration in by_id.values()]
+            self._references.update(held)
+        try:
+            unread = [r for r in wanted.values() if r.load_inplace or r.lora_int_id not in by_id]
+            with ThreadPoolExecutor(_NUM_READERS, "compiled_lora-read") as readers:
+                fresh = list(readers.map(functools.partial(self._read, held=held), unread))
+            with self._lock:
+                for request, registration in zip(unread, fresh, strict=True):
+                    self._check_new(request, registration.adapter)
+                for request, registration in zip(unread, fresh, strict=True):
+                    by_id[request.lora_int_id] = self._register(request, registration)
+                    self._hold(by_id[request.lora_int_id].adapter, held)
+            yield by_id
+        finally:
+            with self._lock:
+                self._dereference(held)
+
+    def _read(self, request: LoRARequest, held: list[Adapter]) -> Registration:
+        """Load an adapter into host memory, with a reference that is noted in `held`."""
+        loaded = self._loader.load(request)
+        try:
+            adds_tokens = (loaded.adapter.vocab_size or 0) > self._vocab_size
+            tokenizer = self._tokenizers.find(loaded.source, is_required=adds_tokens)
+        except UnreadableError as error:
+            raise refusal(request, str(error)) from error
+        with self._lock:
+            adapter = self._by_hash.setdefault(loaded.adapter.content_hash, loaded.adapter)
+            self._hold(adapter, held)
+        reload = functools.partial(self._loader.reload, request, loaded.source, adapter)
+        self.host_cache.add(adapter, loaded.values, reload)
+        return Registration(adapter, tokenizer)
+
+    # The lock is held for each of these.
+
+    def _check_new(self, request: LoRARequest, adapter: Adapter) -> None:
+        name = repr(request.lora_name)
+        check_fits([adapter], name, self._limits, self._pinned(without=request.lora_int_id))
+        is_pinned = request.lora_int_id in self._pinned_ids
+        if is_pinned and adapter.size > self._by_id[request.lora_int_id].adapter.size:
+            reason = "it is larger than the pinned adapter that it replaces: remove that one first"
+            raise AdapterError.refusing(name, [reason])
+
+    def _register(self, request: LoRARequest, registration: Registration) -> Registration:
+        previous = self._by_id.get(request.lora_int_id)
+        if previous and not request.load_inplace:
+            return previous  # another thread has given the new id its weights first
+        self._by_id[request.lora_int_id] = registration
+        self._references[registration.adapter] += 1
+        if previous:
+            self._dereference([previous.adapter])
+        return registration
+
+    def _resolve(
+        self, parts: Sequence[ScaledLoRA], by_id: Mapping[int, Registration]
+    ) -> tuple[Mix, Tokenizer | None]:
+        found = [by_id[part.lora.lora_int_id] for part in parts]
+        names = [repr(part.lora.lora_name) for part in parts]
+        scaled = [ScaledAdapter(r.adapter, p.scale) for r, p in zip(found, parts, strict=True)]
+        mix = make_mix(scaled, names)
+        check_fits(mix.adapters, " + ".join(names), self._limits, self._pinned())
+        found.sort(key=lambda registration: not registration.adapter.replaced)
+        return mix, next((r.tokenizer for r in found if r.tokenizer is not None), None)
+
+    def _pinned(self, without: int | None = None) -> set[Adapter]:
+        return {self._by_id[lora_id].adapter for lora_id in self._pinned_ids if lora_id != without}
+
+    def _hold(self, adapter: Adapter, held: list[Adapter]) -> None:
+        self._references[adapter] += 1
+        held.append(adapter)
+
+    def _dereference(self, adapters: Iterable[Adapter]) -> None:
+        for adapter in adapters:
+            self._references[adapter] -= 1
+            if not self._references[adapter]:
+                del self._references[adapter]
+                del self._by_hash[adapter.content_hash]
+                self._unreferenced.append(adapter)
+
+
+def _one_for_each_id(requests: Iterable[LoRARequest]) -> dict[int, LoRARequest]:
+    wanted: dict[int, LoRARequest] = {}
+    for request in requests:
+        other = wanted.setdefault(request.lora_int_id, request)
+        if str(other.lora_path) != str(request.lora_path):
+            paths = f"{other.lora_path} and {request.lora_path}"
+            message = f"lora_int_id {request.lora_int_id} is given to both {paths}"
+            raise RequestError(message, "lora_request")
+        if request.load_inplace:
+            wanted[request.lora_int_id] = request
+    return wanted

@@ -1,0 +1,1 @@
+"""Parses what PEFT saves, and matches it to the model as `Deltas`."""

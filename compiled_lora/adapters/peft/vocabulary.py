@@ -1,0 +1,236 @@
+"""What an adapter does to the embedding and the head: rows of its own, and LoRA on either."""
+
+from typing import Final, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...model.spec import Site
+from ...model.targets import AdapterTargets
+from .config import PeftConfig
+from .deltas import Deltas, LoRAPair, differing_rows, dora_gain
+from .keys import LoRALayer, MatchReport, SavedTensor, SortedTensors
+from .pairs import AdaptedModule, read_pair
+
+MAX_ADDED_TOKENS: Final = 2**18
+_OWN_ROWS = "rows of the adapter's own vocabulary"
+
+
+class _Table(NamedTuple):
+    """An embedding or a head as the adapter has it: the model's, but for these rows."""
+
+    size: int
+    ids: Tensor
+    """Rising."""
+    rows: Tensor
+    whole: Tensor
+    """The saved weight, or else the model's."""
+
+
+class _SavedTable(NamedTuple):
+    """The tensors that an adapter has for the embedding, or for the head."""
+
+    own_copy: SavedTensor | None
+    base_copy: SavedTensor | None
+    trained_rows: SavedTensor | None
+    trained_ids: list[int]
+
+
+def take_vocabulary(
+    found: SortedTensors, config: PeftConfig, targets: AdapterTargets, report: MatchReport
+) -> tuple[Deltas, LoRAPair | None]:
+    """Start an adapter's deltas from its embedding and head, taking their tensors out of `found`.
+
+    Also returns the head's LoRA on the model's own tokens, which is then added like any other.
+    """
+    return _VocabularyMatcher(found, config, targets, report).match()
+
+
+class _VocabularyMatcher:
+    """The state of one `take_vocabulary`."""
+
+    def __init__(
+        self, found: SortedTensors, config: PeftConfig, targets: AdapterTargets, report: MatchReport
+    ) -> None:
+        self._found = found
+        self._config = config
+        self._targets = targets
+        self._report = report
+
+    def match(self) -> tuple[Deltas, LoRAPair | None]:
+        embedding, head = self._tables()
+        deltas = Deltas(embedding.size)
+        for site, table in ((self._targets.embedding, embedding), (self._targets.head, head)):
+            if len(table.ids) or table.size != site.out_features:
+                deltas.replaced.add(site.name)
+        self._match_embedding(embedding, deltas)
+        return deltas, self._match_head(head, deltas)
+
+    def _match_embedding(self, table: _Table, deltas: Deltas) -> None:
+        site = self._targets.embedding
+        if len(table.ids):
+            deltas.vocabulary.embedding_ids = table.ids.int()
+            deltas.vocabulary.embedding_rows = table.rows
+        if pair := self._take_pair(site, out_features=site.in_features, in_features=table.size):
+            deltas.adapted.add(site.name)
+            deltas.vocabulary.embedding_a = pair.a.T
+            deltas.vocabulary.embedding_b = pair.b.float() * pair.scale
+            if pair.magnitude is not None:
+                deltas.vocabulary.embedding_gain = dora_gain(table.whole[: table.size].T, pair)
+
+    def _match_head(self, table: _Table, deltas: Deltas) -> LoRAPair | None:
+        site = self._targets.head
+        pair = self._take_pair(site, out_features=table.size, in_features=site.in_features)
+        bias = self._take_head_bias(table.size)
+        if len(table.ids) and not self._report.faults:
+            deltas.vocabulary.head_ids = table.ids.int()
+            deltas.vocabulary.head_rows, deltas.vocabulary.head_bias = _merged(table, bias, pair)
+        # A token that the adapter lacks is masked later, so any row serves for it.
+        rows = torch.arange(site.out_features).clamp(max=table.size - 1)
+        return pair.select_rows(rows) if pair else None
+
+    def _tables(self) -> tuple[_Table, _Table]:
+        """The adapter's embedding and head, which must have one size."""
+        saved_embedding, saved_head = self._take_saved_tables()
+        embedding = self._table(self._targets.embedding, saved_embedding)
+        head = self._table(self._targets.head, saved_head)
+        # When a vocabulary was cut short, PEFT may save just one of the two.
+        size = min(embedding.size, head.size)
+        embedding, head = (
+            table._replace(size=size) if self._is_the_models(table) else table
+            for table in (embedding, head)
+        )
+        if embedding.size != head.size:
+            self._report.add_fault(
+                "an embedding and a head of different sizes: put both in modules_to_save",
+                f"{embedding.size} tokens against {head.size}",
+            )
+        return embedding, head
+
+    def _is_the_models(self, table: _Table) -> bool:
+        return not len(table.ids) and table.size == self._targets.vocab_size
+
+    def _take_saved_tables(self) -> tuple[_SavedTable, _SavedTable]:
+        """Where the model ties the two, each has what PEFT would give it from the other."""
+        is_tied = self._targets.is_tied
+        embedding = self._take_saved_table(self._targets.embedding, is_embedding=True)
+        head = self._take_saved_table(self._targets.head, is_embedding=is_tied)
+        if not is_tied:
+            return embedding, head
+        base_copy = head.base_copy or embedding.base_copy
+        head = head._replace(base_copy=base_copy)
+        if self._config.ensure_weight_tying and not head.own_copy:
+            head = head._replace(own_copy=embedding.own_copy)
+        if embedding.trained_rows and not (head.trained_rows or head.own_copy):
+            head = head._replace(
+                trained_rows=embedding.trained_rows, trained_ids=embedding.trained_ids
+            )
+        return embedding._replace(base_copy=base_copy), head
+
+    def _take_saved_table(self, site: Site, *, is_embedding: bool) -> _SavedTable:
+        def take(group: dict[str, SavedTensor], suffix: str = "") -> SavedTensor | None:
+            name = next((name for name in group if self._names(site, name + suffix)), "")
+            return group.pop(name, None)
+
+        base_copy = take(self._found.base_copies)
+        if base_copy:  # unless `_table` finds a use for it
+            superseded = "superseded by another copy of the same weight"
+            self._report.destinations[base_copy.key] = superseded
+        return _SavedTable(
+            own_copy=take(self._found.own_copies),
+            base_copy=base_copy,
+            trained_rows=take(self._found.token_rows, ".weight"),
+            trained_ids=self._config.trained_tokens_of(site.name, is_embedding=is_embedding),
+        )
+
+    def _names(self, site: Site, parameter: str) -> bool:
+        return site.name in (parameter, self._targets.rename(parameter))
+
+    def _table(self, site: Site, saved: _SavedTable) -> _Table:
+        table = self._with_whole_copy(site, saved.own_copy or saved.base_copy)
+        if saved.trained_rows is None:
+            return table
+        return self._with_trained_rows(table, saved.trained_rows, saved.trained_ids)
+
+    def _with_whole_copy(self, site: Site, saved: SavedTensor | None) -> _Table:
+        base = self._targets.weight(site)
+        num_tokens, width = base.shape
+        the_models = _Table(num_tokens, torch.arange(0), torch.empty(0, width), base)
+        if saved is None:
+            return the_models
+        size = len(saved.tensor) if saved.tensor.dim() == 2 else num_tokens
+        if not self._report.check_shape(
+            saved, min(size, num_tokens + MAX_ADDED_TOKENS) or 1, width
+        ):
+            return the_models
+        ids = differing_rows(saved.tensor, base)
+        is_copy = not len(ids) and size == num_tokens
+        destination = "dropped: it equals the base model's" if is_copy else _OWN_ROWS
+        self._report.destinations[saved.key] = destination
+        rows = saved.tensor if len(ids) == size else saved.tensor[ids]
+        return _Table(size, ids, rows, saved.tensor)
+
+    def _with_trained_rows(self, table: _Table, saved: SavedTensor, ids: list[int]) -> _Table:
+        if not self._report.check_shape(saved, len(ids), table.rows.shape[1]):
+            return table
+        added = sorted({token for token in ids if token >= table.size})
+        if len(set(ids)) < len(ids) or added != list(range(table.size, table.size + len(added))):
+            self._report.add_fault(
+                "trainable_token_indices that repeat, or leave new tokens without a row: "
+                "save it with save_embedding_layers=True",
+                saved.key,
+            )
+            return table
+        self._report.destinations[saved.key] = _OWN_ROWS
+        trained = torch.tensor(ids, dtype=torch.int64)
+        kept = ~torch.isin(table.ids, trained)
+        all_ids, order = torch.cat([table.ids[kept], trained]).sort()
+        rows = torch.cat([table.rows[kept].float(), saved.tensor.float()])[order]
+        return _Table(table.size + len(added), all_ids, rows, table.whole)
+
+    def _take_pair(self, site: Site, *, out_features: int, in_features: int) -> LoRAPair | None:
+        # Neither lies inside a layer, and renaming every expert's name would be slow.
+        outer = (layer.module for layer in self._found.lora if layer.module.count(".") < 3)
+        name = next((module for module in outer if self._names(site, f"{module}.weight")), "")
+        roles = self._found.lora.pop(LoRALayer(name), None)
+        if roles is None:
+            return None
+        for saved in roles.values():
+            self._report.destinations[saved.key] = f"LoRA on {site.name}"
+        is_head = site is self._targets.head
+        module = AdaptedModule(name, out_features, in_features, may_have_bias=is_head)
+        return read_pair(roles, module, self._config, self._report)
+
+    def _take_head_bias(self, size: int) -> Tensor | None:
+        """The bias for all of the adapter's tokens. `found` keeps it for the model's own."""
+        site = self._targets.head
+        base = self._targets.bias(site)
+        if site.bias_name is None or base is None:
+            return None
+        for group in (self._found.own_copies, self._found.base_copies):
+            saved = group.get(site.bias_name)
+            if saved and self._report.check_shape(saved, size):
+                group[site.bias_name] = saved._replace(tensor=_resized(saved.tensor, len(base)))
+                return saved.tensor.float()
+        return _resized(base, size)
+
+
+def _merged(
+    head: _Table, all_bias: Tensor | None, pair: LoRAPair | None
+) -> tuple[Tensor, Tensor | None]:
+    """The head's own rows and their bias. They take a GEMM of their own, so LoRA is merged in."""
+    bias = None if all_bias is None else all_bias[head.ids]
+    if pair is None:
+        return head.rows, bias
+    pair = pair.select_rows(head.ids)
+    rows = torch.addmm(head.rows.float(), pair.b.float(), pair.a.float(), alpha=pair.scale)
+    if pair.magnitude is not None:
+        rows *= 1 + dora_gain(head.rows, pair)[:, None]
+    if pair.bias is not None:
+        bias = pair.bias.float() * pair.scale + (0 if bias is None else bias)
+    return rows, bias
+
+
+def _resized(vector: Tensor, size: int) -> Tensor:
+    return F.pad(vector, (0, size - len(vector)))

@@ -1,0 +1,138 @@
+"""Where packed adapters wait for the device: in host memory, then on disk, then at their source."""
+
+import shutil
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Container
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from ...api.config import EngineConfig
+from ...model.targets import AdapterTargets
+from ...utils.host_memory import available_memory
+from ..adapter import Adapter
+from . import pinned_memory
+from .spill_file import SpillFile
+
+_DEFAULT_FRACTION = 0.25
+"""Of the free memory, and of the free disk."""
+
+
+class HostBudget(NamedTuple):
+    """How much the host may hold."""
+
+    memory_bytes: int
+    max_adapters: int | None
+    disk_bytes: int
+
+    @classmethod
+    def from_config(cls, config: EngineConfig) -> Self:
+        memory_bytes = config.lora_host_memory_bytes
+        if memory_bytes is None:
+            memory_bytes = int(available_memory() * _DEFAULT_FRACTION)
+        disk_bytes = config.lora_disk_bytes
+        if disk_bytes is None:
+            disk_bytes = int(shutil.disk_usage(tempfile.gettempdir()).free * _DEFAULT_FRACTION)
+        return cls(memory_bytes, config.max_cpu_loras, disk_bytes)
+
+
+class HostCache:
+    """Keeps adapters' weights in host memory, and spills the least recently used to disk.
+
+    Safe on any thread. Only `add` waits for the disk.
+    """
+
+    def __init__(
+        self, budget: HostBudget, targets: AdapterTargets, pinned: Container[Adapter]
+    ) -> None:
+        self.disk = SpillFile(budget.disk_bytes)
+        self._budget = budget
+        self._targets = targets
+        self._pinned = pinned
+        self._lock = threading.Lock()
+        self._disk_lock = threading.Lock()
+        self._in_memory: OrderedDict[Adapter, Tensor] = OrderedDict()
+        """Least recently used first."""
+        self._reloaders: dict[Adapter, Callable[[], Tensor]] = {}
+        self._readers = ThreadPoolExecutor(2, "compiled_lora-fetch")
+
+    @property
+    def memory_bytes(self) -> int:
+        with self._lock:
+            return sum(values.nbytes for values in self._in_memory.values())
+
+    def is_in_memory(self, adapter: Adapter) -> bool:
+        return adapter in self._in_memory
+
+    def add(self, adapter: Adapter, values: Tensor, reload: Callable[[], Tensor]) -> None:
+        """Take an adapter in. `reload` gives the same values again, or raises AdapterError."""
+        with self._lock:
+            self._reloaders[adapter] = reload
+        self._keep(adapter, values)
+
+    def fetch(self, adapter: Adapter) -> "Future[Tensor]":
+        """Start to get an adapter's weights. The future is done already if they are in memory."""
+        with self._lock:
+            if not self.is_in_memory(adapter):
+                return self._readers.submit(self._read, adapter, self._reloaders[adapter])
+            self._in_memory.move_to_end(adapter)
+            future: Future[Tensor] = Future()
+            future.set_result(self._in_memory[adapter])
+            return future
+
+    def drop(self, adapter: Adapter) -> None:
+        with self._lock:
+            self._reloaders.pop(adapter, None)
+            self._in_memory.pop(adapter, None)
+        self._readers.submit(self._drop_from_disk, adapter)
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._reloaders.clear()
+        self._in_memory.clear()
+        self.disk.close()
+
+    def _read(self, adapter: Adapter, reload: Callable[[], Tensor]) -> Tensor:
+        values = self._read_from_disk(adapter)
+        if values is None:
+            values = reload()
+        self._keep(adapter, values)
+        return values
+
+    def _read_from_disk(self, adapter: Adapter) -> Tensor | None:
+        with self._disk_lock:
+            if adapter not in self.disk:
+                return None
+            size = adapter.size * self._targets.num_ranks
+            values = pinned_memory.zeros(size, self._targets.dtype, self._targets.device)
+            self.disk.read_into(adapter, pinned_memory.as_bytes(values))
+            return values
+
+    def _keep(self, adapter: Adapter, values: Tensor) -> None:
+        with self._disk_lock:
+            with self._lock:
+                if adapter in self._reloaders:  # it may have been dropped while it was read
+                    self._in_memory[adapter] = values
+            # Written first and removed after, so that it is in one tier or the other throughout.
+            while victim := self._next_to_spill():
+                spilled, its_values = victim
+                self.disk.write(spilled, pinned_memory.as_bytes(its_values))
+                with self._lock:
+                    self._in_memory.pop(spilled, None)
+
+    def _next_to_spill(self) -> tuple[Adapter, Tensor] | None:
+        is_over_bytes = self.memory_bytes > self._budget.memory_bytes
+        max_adapters = self._budget.max_adapters
+        with self._lock:
+            is_over_count = max_adapters is not None and len(self._in_memory) > max_adapters
+            if not (is_over_bytes or is_over_count):
+                return None
+            unpinned = ((a, v) for a, v in self._in_memory.items() if a not in self._pinned)
+            return next(unpinned, None)
+
+    def _drop_from_disk(self, adapter: Adapter) -> None:
+        with self._disk_lock:
+            self.disk.drop(adapter)

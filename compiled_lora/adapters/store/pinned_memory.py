@@ -1,0 +1,36 @@
+"""Page-locked host buffers of exact size. torch's own round up to a power of two, and stay."""
+
+import logging
+import mmap
+import weakref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+_FOR_EVERY_DEVICE = 1
+
+
+def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A buffer to upload from: page-locked if `device` is a GPU, and freed with the tensor."""
+    memory = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    array = np.frombuffer(memory, np.uint8)
+    if device.type == "cuda":
+        runtime = torch.cuda.cudart()
+        address = array.ctypes.data
+        with torch.cuda.device(device):
+            status = runtime.cudaHostRegister(address, array.nbytes, _FOR_EVERY_DEVICE)
+        if status == runtime.cudaError.success:
+            weakref.finalize(array, runtime.cudaHostUnregister, address).atexit = False
+        else:
+            logger.warning(
+                "an adapter is not page-locked, so its uploads hold steps up: %s", status
+            )
+    return torch.from_numpy(array).view(dtype)
+
+
+def as_bytes(values: Tensor) -> memoryview:
+    """A host tensor's memory, with no copy."""
+    return values.view(torch.uint8).numpy().data

@@ -1,0 +1,1 @@
+"""What users hand in and get back: settings, requests and outputs. Nothing here imports torch."""

@@ -1,0 +1,162 @@
+"""The engine's settings. The command line makes its flags from these fields."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Self, TypeVar
+
+from ..errors import ConfigError
+from ..utils.checks import Checker
+from .speculative_config import SpeculativeConfig
+
+_check = Checker(ConfigError)
+_T = TypeVar("_T")
+
+DTYPES: Final = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+"""From each accepted spelling to torch's."""
+
+MAX_STEP_TOKENS: Final = 32_768
+"""Compiled kernels index activations with 32 bits."""
+
+LORA_SIZES: Final = (
+    "max_loras",
+    "max_lora_rank",
+    "max_cpu_loras",
+    "lora_host_memory_bytes",
+    "lora_disk_bytes",
+)
+"""The settings that size the adapters' memory tiers."""
+
+
+def _setting(default: _T, help_text: str) -> _T:
+    return dataclasses.field(default=default, metadata={"help": help_text})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """Every setting of an engine, checked. Class a new one in `runner/cache_key.py` too."""
+
+    model: str
+    tokenizer: str | None = _setting(None, "Folder or Hub id of the tokenizer, if not the model's.")
+    revision: str | None = _setting(None, "The model's branch, tag or commit on the Hub.")
+    trust_remote_code: bool = _setting(False, "Run Python code that comes with the model.")
+    load_format: str = _setting("auto", "'dummy' makes random weights from the config.")
+    skip_tokenizer_init: bool = _setting(False, "Load no tokenizer: token ids in and out.")
+    device: str = _setting("auto", "'cpu', 'cuda' or 'cuda:N'. 'auto' takes a GPU if there is one.")
+    dtype: str = _setting("auto", "'auto' is the model's own on a GPU and float32 on the CPU.")
+    seed: int = _setting(0, "Seeds dummy weights and requests that have no seed.")
+
+    compile: bool = _setting(True, "Compile the model and, on a GPU, capture CUDA graphs.")
+    cuda_graphs: bool = _setting(True, "Capture CUDA graphs when compiling for a GPU.")
+    disabled_passes: Sequence[str] = _setting((), "Fusion passes to leave out.")
+    cache_dir: str | None = _setting(
+        None, "The compile cache: by default COMPILED_LORA_CACHE_DIR, or ~/.cache/compiled_lora."
+    )
+    debug_dump_dir: str | None = _setting(None, "Compile afresh and write every stage here.")
+
+    max_model_len: int | None = _setting(None, "Most tokens in a prompt and its answer together.")
+    max_num_seqs: int = _setting(256, "Most requests in a step.")
+    max_num_batched_tokens: int | None = _setting(
+        None, "Most tokens in a step: by default 8192 on a GPU and 2048 on the CPU."
+    )
+    gpu_memory_utilization: float | None = _setting(
+        None, "Fraction of the GPU's memory to use (0.9), or of the free RAM on the CPU (0.25)."
+    )
+    kv_cache_memory_bytes: int | None = _setting(None, "Size of the KV cache.")
+    enable_prefix_caching: bool = _setting(True, "Reuse the KV cache of prompts that start alike.")
+
+    enable_lora: bool = _setting(True, "Accept adapters.")
+    max_loras: int | None = _setting(None, "Most distinct adapters in a step.")
+    max_lora_rank: int | None = _setting(
+        None, "With max_loras, sizes the adapter pool. It is not a limit on rank."
+    )
+    max_cpu_loras: int | None = _setting(None, "Most adapters kept in host memory.")
+    lora_host_memory_bytes: int | None = _setting(
+        None, "Host memory for adapters: by default a quarter of what is free."
+    )
+    lora_disk_bytes: int | None = _setting(
+        None, "Temporary disk space for adapters beyond that: by default a quarter of what is free."
+    )
+
+    tensor_parallel_size: int = _setting(1, "Ranks that divide the model, each with its own GPU.")
+    distributed_timeout_seconds: int = _setting(
+        600, "How long one of those ranks may keep the others waiting."
+    )
+
+    speculative_config: SpeculativeConfig | None = _setting(
+        None, "Draft ahead: method, num_speculative_tokens, model, ..."
+    )
+
+    @classmethod
+    def from_arguments(cls, model: str | os.PathLike[str], given: Mapping[str, object]) -> Self:
+        """Build one from `LLM`'s arguments, which may be paths, torch objects or vLLM's aliases."""
+        settings: dict[str, Any] = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in {"model": model, **given}.items()
+        }
+        for name in ("device", "dtype"):
+            if name in settings:
+                settings[name] = str(settings[name]).removeprefix("torch.")
+        if settings.pop("enforce_eager", False) and settings.setdefault("compile", False):
+            raise ConfigError("enforce_eager=True contradicts compile=True", "enforce_eager")
+        if (speculative := settings.get("speculative_config")) is not None:
+            settings["speculative_config"] = SpeculativeConfig.from_mapping(speculative)
+        if unknown := settings.keys() - {field.name for field in dataclasses.fields(cls)}:
+            listed = ", ".join(sorted(unknown))
+            raise ConfigError(f"settings that are not supported: {listed}", min(unknown))
+        return cls(**settings)
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.tensor_parallel_size > 1
+
+    @property
+    def torchrun_rank(self) -> int | None:
+        """This process's rank, if torchrun has started it as one of the ranks."""
+        is_started = self.is_parallel and "TORCHELASTIC_RUN_ID" in os.environ
+        return int(os.environ["RANK"]) if is_started else None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool:
+                _check.flag(field.name, value)
+            elif field.name == "seed" or (field.name == "lora_disk_bytes" and value is not None):
+                _check.integer(field.name, value, 0, 2**63 - 1)
+            elif field.type is int or (field.type == int | None and value is not None):
+                _check.integer(field.name, value, 1)
+            elif field.type is str or (field.type == str | None and value is not None):
+                _check.text(field.name, value)
+        if self.dtype not in DTYPES:
+            message = f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}"
+            raise ConfigError(message, "dtype")
+        if self.load_format not in ("auto", "dummy"):
+            message = f"load_format must be 'auto' or 'dummy', not {self.load_format!r}"
+            raise ConfigError(message, "load_format")
+        if self.gpu_memory_utilization is not None:
+            _check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
+        if self.max_num_batched_tokens is not None:
+            _check.integer(
+                "max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS
+            )
+        if isinstance(self.disabled_passes, str):
+            raise ConfigError("disabled_passes must be a list of names", "disabled_passes")
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        for switch, is_on, dependents in (
+            ("enable_lora=False", not self.enable_lora, LORA_SIZES),
+            ("compile=False", not self.compile, ("disabled_passes", "debug_dump_dir")),
+            ("skip_tokenizer_init=True", self.skip_tokenizer_init, ("tokenizer",)),
+        ):
+            for name in dependents:
+                if is_on and getattr(self, name):
+                    raise ConfigError(f"{name} has no meaning with {switch}", name)

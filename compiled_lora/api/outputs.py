@@ -1,0 +1,75 @@
+"""What users get back."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from .lora_request import LoRAChoice
+
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass
+class Logprob:
+    """How likely the model found one token at one position."""
+
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None
+    token_bytes: bytes | None = field(default=None, repr=False)
+    """Exact, where a token holds only part of a character."""
+
+
+PositionLogprobs: TypeAlias = dict[int, Logprob]
+"""By token id: the token at a position and the likeliest ones, before penalties and temperature."""
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` answers, whole so far."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[PositionLogprobs] | None
+    finish_reason: FinishReason | None
+    """None until it has ended."""
+    stop_reason: int | str | None
+    """The stop string, stop token or error that ended it; None for the end-of-sequence token."""
+
+
+@dataclass
+class RequestOutput:
+    """A request's prompt and its answers, whole so far."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[PositionLogprobs | None] | None
+    """For each prompt token; None for the first, which nothing predicts."""
+    outputs: list[CompletionOutput]
+    finished: bool
+    lora_request: LoRAChoice
+    num_cached_tokens: int
+
+
+class ScoredToken(NamedTuple):
+    """A token's own entry, and all of its position's."""
+
+    own: Logprob
+    position: PositionLogprobs
+
+
+class CompletionDelta(NamedTuple):
+    """What one answer has gained since its last delta. The server streams these."""
+
+    answer_index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[PositionLogprobs]
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+    prompt_logprobs: list[ScoredToken]
+    """Only in an answer's first delta, and only if they were asked for."""
+    num_cached_tokens: int

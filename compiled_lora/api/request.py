@@ -1,0 +1,33 @@
+"""A request as every client hands it to the engine, before it is checked or tokenised."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from .lora_request import LoRAChoice
+from .sampling_params import SamplingParams
+
+Prompt: TypeAlias = str | Mapping[str, object]
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+
+Conversation: TypeAlias = Sequence[Mapping[str, object]]
+"""Messages, each with a role and its content."""
+
+JsonSchema: TypeAlias = Mapping[str, object]
+
+
+class Chat(NamedTuple):
+    """A prompt that is still a conversation, since its adapter may bring a template of its own."""
+
+    messages: Conversation
+    template: str | None
+    template_kwargs: Mapping[str, object]
+
+
+class Request(NamedTuple):
+    """One prompt, and how to answer it."""
+
+    request_id: str
+    prompt: Prompt | Chat
+    params: SamplingParams
+    lora_request: LoRAChoice = None
+    json_schema: JsonSchema | None = None

@@ -1,0 +1,201 @@
+"""The engine itself: requests go in by `prepare` and `submit`, and come out by `step`."""
+
+import gc
+import logging
+from collections.abc import Collection, Iterable
+
+import torch
+
+from ..adapters.manager import AdapterManager
+from ..api.config import EngineConfig
+from ..api.request import Request
+from ..api.stats import Acceptance, CompileStats, EngineStats
+from ..kv_cache.manager import KVCacheManager
+from ..model.hf.config import load_hf_config
+from ..model.hf.tokenizer import load_tokenizer
+from ..scheduler.plan import PendingResult, StepPlan
+from ..scheduler.scheduler import Scheduler
+from ..scheduler.sequence import Finish, Sequence
+from ..speculation.factory import create_speculator
+from ..utils.gc_control import gc_paused, gc_paused_for_startup
+from .executors import create_executor
+from .input_processor import InputProcessor, Vocabulary
+from .request_state import RequestState
+
+logger = logging.getLogger(__name__)
+
+_FETCH_WAIT_SECONDS = 0.02
+"""How long an idle step waits for an adapter, before new requests get a turn."""
+ABORTED = Finish("abort")
+
+
+class EngineCore:
+    """Owns the scheduler, the adapters and the executor, and steps them. It starts no thread.
+
+    `prepare`, `discard` and `adapters` are safe on any thread. The rest is for one thread at a time.
+    """
+
+    def __init__(self, config: EngineConfig, compile_stats: CompileStats) -> None:
+        self._config = config
+        with gc_paused_for_startup():
+            with compile_stats.phase("load config and tokenizer"):
+                hf_config = load_hf_config(config)
+                tokenizer = None if config.skip_tokenizer_init else load_tokenizer(config)
+            self.executor = create_executor(config, hf_config, compile_stats)
+        runner = self.executor.runner
+        self.limits = runner.limits
+        self.adapters = AdapterManager(config, self.executor.targets, self.limits.pool, tokenizer)
+        self.input_processor = InputProcessor(
+            Vocabulary(runner.decoder.spec.vocab_size, tokenizer),
+            self.limits.max_model_len,
+            self.executor.eos_token_ids,
+            config.seed,
+        )
+        self.speculator = None
+        if config.speculative_config:
+            draft_runner = self.executor.draft_runner
+            self.speculator = create_speculator(config.speculative_config, runner, draft_runner)
+        self.acceptance: dict[str | None, Acceptance] = {}
+        """What came of the drafts of ended requests, by adapter name; None is the base model."""
+        self._request_of: dict[Sequence, RequestState] = {}
+        self._in_flight: PendingResult | None = None
+        self._advanced: dict[RequestState, None] = {}
+        self._start_afresh()
+
+    def prepare(self, requests: Collection[Request]) -> list[RequestState]:
+        """Read adapters, tokenise and check: all of the requests or, if any is invalid, none.
+
+        Each result holds its adapters, so it must go to `submit` or to `discard`.
+        """
+        leases = self.adapters.acquire([request.lora_request for request in requests])
+        try:
+            return list(map(self.input_processor.process, requests, leases))
+        except BaseException:
+            for lease in leases:
+                self.adapters.release(lease)
+            raise
+
+    def discard(self, requests: Iterable[RequestState]) -> None:
+        """Let go of prepared requests that will not be submitted."""
+        for request in requests:
+            self.adapters.release(request.lease)
+
+    def submit(self, requests: Iterable[RequestState]) -> None:
+        """Queue prepared requests."""
+        for request in requests:
+            for sequence in request.sequences:
+                self._request_of[sequence] = request
+                self.scheduler.add(sequence)
+
+    @gc_paused()
+    def step(self) -> list[RequestState]:
+        """Launch one step, and return the requests that the step before it has advanced.
+
+        So the host plans step n + 1 while the device runs step n. If this raises, call `reset`.
+        """
+        previous = self._in_flight
+        if self.scheduler.needs_result():
+            self._update(previous)
+            previous = None
+        with self.executor.on_device():
+            self._in_flight = self._launch(self.scheduler.schedule())
+        self._update(previous)
+        return self._take_advanced()
+
+    def abort(self, requests: Iterable[RequestState]) -> None:
+        """End submitted requests now. Those that have ended already are passed over."""
+        for request in requests:
+            if request.sequences[0] in self._request_of:
+                for sequence in request.sequences:
+                    self.scheduler.finish(sequence, sequence.finish or ABORTED)
+                request.cut_short(ABORTED)
+                self._retire(request)
+
+    def reset(self) -> None:
+        """Drop every request, and all that is cached on the device.
+
+        A step that was interrupted leaves pages promised but unwritten, so none can be trusted.
+        """
+        self.discard(self._request_of.values())
+        self._request_of.clear()
+        self.adapters.reset_pool()
+        self._start_afresh()
+
+    def free_unused(self) -> None:
+        """Free the memory of adapters that are no longer needed. `step` does this too."""
+        self.adapters.sync()
+        if not self._request_of:
+            self.executor.runner.pool.finish_uploads()
+
+    def stats(self) -> EngineStats:
+        pool = self.adapters.pool
+        return EngineStats(
+            num_requests_running=len(self.scheduler.running),
+            num_requests_waiting=len(self.scheduler.waiting),
+            num_preemptions_total=self.scheduler.num_preemptions,
+            kv_cache_usage_perc=self.scheduler.kv_cache.usage,
+            lora_adapters=len(self.adapters.ids()),
+            lora_pool_usage_perc=pool.used / (self.limits.pool.size or 1),
+            lora_host_bytes=self.adapters.host_cache.memory_bytes,
+            lora_loads_total=pool.num_loads,
+            lora_evictions_total=pool.num_evictions,
+            lora_waits_total=self.scheduler.waiting.num_waits_for_room,
+        )
+
+    def close(self) -> None:
+        """Let go of the device's memory, even if a caller still holds this object."""
+        try:
+            self.executor.close()
+        finally:
+            self.adapters.close()
+            del self.executor, self.adapters, self.scheduler, self.speculator, self._in_flight
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _start_afresh(self) -> None:
+        kv_cache = KVCacheManager(
+            self.limits.num_pages,
+            self.limits.page_size,
+            enable_prefix_caching=self._config.enable_prefix_caching,
+        )
+        self.scheduler = Scheduler(self.limits, kv_cache, self.adapters.pool, self.speculator)
+        self._in_flight = None
+        self._advanced.clear()
+
+    def _launch(self, plan: StepPlan | None) -> PendingResult | None:
+        for sequence in self.scheduler.finish_failed():
+            logger.error("%s", sequence.finish and sequence.finish.stop_reason)
+            self._advanced[self._request_of[sequence]] = None
+        if plan:
+            return self.executor.execute(plan)
+        if not self._in_flight:
+            self.adapters.pool.wait_for_a_fetch(_FETCH_WAIT_SECONDS)
+        return None
+
+    def _update(self, pending: PendingResult | None) -> None:
+        if pending:
+            self.scheduler.update(pending.wait(), self._read_token)
+
+    def _read_token(self, sequence: Sequence) -> None:
+        request = self._request_of[sequence]
+        if stop := request.read_token(sequence):
+            self.scheduler.finish(sequence, Finish("stop", stop))
+        self._advanced[request] = None
+
+    def _take_advanced(self) -> list[RequestState]:
+        advanced = list(self._advanced)
+        self._advanced.clear()
+        for request in advanced:
+            if request.finished:
+                self._retire(request)
+        self.free_unused()
+        return advanced
+
+    def _retire(self, request: RequestState) -> None:
+        self.adapters.release(request.lease)
+        for sequence in request.sequences:
+            del self._request_of[sequence]
+            for name in request.adapter_names() if sequence.acceptance.num_drafts else ():
+                self.acceptance[name] = (
+                    self.acceptance.get(name, Acceptance()) + sequence.acceptance
+                )

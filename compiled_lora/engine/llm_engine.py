@@ -1,0 +1,124 @@
+"""`LLM.llm_engine`: an engine that its caller steps."""
+
+from collections.abc import Generator, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from ..api.lora_request import LoRAChoice, LoRARequest
+from ..api.outputs import RequestOutput
+from ..api.request import Prompt, Request
+from ..api.sampling_params import SamplingParams
+from ..errors import RequestError
+from .loop import EngineLoop
+
+if TYPE_CHECKING:
+    from .core import EngineCore
+    from .request_state import RequestState
+
+
+class LLMEngine:
+    """Drives an `EngineLoop` on the caller's thread, and knows requests by their ids.
+
+    Use it from one thread at a time, but for `add_lora` and `list_loras`.
+    """
+
+    def __init__(self, core: "EngineCore") -> None:
+        self.core = core
+        self._requests: dict[str, RequestState] = {}
+        """Those whose last output the caller has not been given."""
+        self._advanced: list[RequestState] = []
+        self._loop = EngineLoop(core, self._advanced.extend)
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        lora_request: LoRAChoice = None,
+    ) -> None:
+        """Check a request, read its adapters if they are new, and queue it."""
+        self._add([Request(request_id, prompt, params, lora_request)])
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Drop requests, which then give no more output. Ids that have finished are passed over."""
+        ids = [request_ids] if isinstance(request_ids, str) else request_ids
+        self._loop.abort([self._requests.pop(each) for each in ids if each in self._requests])
+        self._loop.run_commands()
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    def step(self) -> list[RequestOutput]:
+        """Launch one step. Returns, whole so far, the requests that the step before advanced.
+
+        If it raises, the next call returns every request that was open, ended by that error.
+        """
+        return [request.output() for request in self.advance()]
+
+    def advance(self) -> list["RequestState"]:
+        """`step`, without the cost of building outputs."""
+        self._loop.step()
+        wanted = self._requests
+        advanced = [r for r in dict.fromkeys(self._advanced) if wanted.get(r.request_id) is r]
+        self._advanced.clear()
+        for request in advanced:
+            if request.finished:
+                del self._requests[request.request_id]
+        return advanced
+
+    def run_to_completion(
+        self, requests: Sequence[Request]
+    ) -> Generator[RequestOutput, None, None]:
+        """Answer requests in one batch, and yield each one's last output as it ends."""
+        if not all(request.finished for request in self._requests.values()):
+            raise RequestError(
+                "requests added through llm_engine must end before generate is called"
+            )
+        self._requests.clear()
+        try:
+            self._add(requests)
+            while self._requests:
+                yield from (request.output() for request in self.advance() if request.finished)
+        finally:
+            self.abort_request(list(self._requests))
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter now. Another thread may keep calling `step` meanwhile.
+
+        Returns False if its id is known and `load_inplace` is not set, so nothing was read.
+        """
+        return self._loop.add_lora(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Forget an id, if it is known. Its memory is freed when its last request has ended."""
+        is_known = self._loop.remove_lora(lora_id)
+        self._loop.run_commands()
+        return is_known
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """Keep an adapter on the device and in host memory until it is removed."""
+        self._loop.pin_lora(lora_id)
+        self._loop.run_commands()
+        return True
+
+    def list_loras(self) -> set[int]:
+        return self._loop.list_loras()
+
+    def close(self) -> None:
+        self._loop.stop()
+        self._requests.clear()
+        self.core.close()
+
+    def _add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            other = self._requests.get(request.request_id)
+            if other and not other.finished:
+                raise RequestError(
+                    f"request {request.request_id!r} is already running", "request_id"
+                )
+        try:
+            prepared = self._loop.prepare(requests)
+            self._requests.update((request.request_id, request) for request in prepared)
+            self._loop.submit(prepared)
+        finally:
+            self._loop.run_commands()

@@ -1,0 +1,217 @@
+"""The one loop that drives an engine, for `LLM`, `AsyncLLM` and the server alike."""
+
+import contextlib
+import functools
+import logging
+import queue
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from ..api.config import EngineConfig
+from ..api.lora_request import LoRARequest
+from ..api.request import Request
+from ..api.stats import CompileStats
+from ..errors import RankError, RequestError
+from ..scheduler.sequence import Finish
+from ..utils import cuda_driver
+from ..utils.imports import fast_imports
+
+if TYPE_CHECKING:
+    from .core import EngineCore
+    from .request_state import RequestState
+
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_IDLE_CHECK_SECONDS = 1
+
+Listener: TypeAlias = Callable[[Sequence["RequestState"]], None]
+"""Is given the requests that have advanced, on the thread that steps. It must be quick."""
+
+
+def start_core(config: EngineConfig, stats: CompileStats) -> "EngineCore":
+    """Start an engine. torch is imported only here, so that the GPU can start up meanwhile."""
+    with cuda_driver.initializing_in_background("cpu" if config.torchrun_rank else config.device):
+        with stats.phase("import"), fast_imports():
+            from .core import EngineCore
+        return EngineCore(config, stats)
+
+
+class EngineLoop:
+    """Steps an `EngineCore` on one thread, and takes work for it from any.
+
+    Every submitted request gets a last event: the listener is given it with `finished` set, whether
+    it was answered or aborted, its step failed, or the loop stopped.
+
+    Either give a thread to `run`, or call `run_commands` and `step` from a loop of your own.
+    """
+
+    def __init__(self, core: "EngineCore", listener: Listener) -> None:
+        self.core = core
+        self._listener = listener
+        self._open: dict[RequestState, None] = {}
+        """Submitted requests that have not had their last event."""
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._has_commands = threading.Event()
+        self._lock = threading.RLock()  # a finalizer may call `stop` on a thread that holds it
+        self._is_stopped = False
+        self._fatal_error: BaseException | None = None
+
+    # For any thread.
+
+    def prepare(self, requests: Collection[Request]) -> list["RequestState"]:
+        """`EngineCore.prepare`, on the caller's thread, so that steps go on meanwhile."""
+        with self._changing_adapters():
+            return self.core.prepare(requests)
+
+    def submit(self, requests: Sequence["RequestState"]) -> None:
+        """Queue prepared requests for the next step."""
+        self._post(functools.partial(self._submit, requests))
+
+    def abort(self, requests: Sequence["RequestState"]) -> None:
+        """End requests before the next step. Those that have ended by then are passed over."""
+        self._enqueue(functools.partial(self._abort, requests))
+
+    def add_lora(self, request: LoRARequest) -> bool:
+        with self._changing_adapters():
+            return self.core.adapters.add(request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        with self._changing_adapters():
+            return self.core.adapters.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        with self._changing_adapters():
+            self.core.adapters.pin(lora_id)
+        return True
+
+    def list_loras(self) -> set[int]:
+        self.check_running()
+        return self.core.adapters.ids()
+
+    def call(self, function: Callable[[], _T]) -> "Future[_T]":
+        """Run a function between two steps, where it may read the core."""
+        future: Future[_T] = Future()
+
+        def command() -> None:
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._post(command)
+        return future
+
+    def stop(self) -> None:
+        """Take no more work, and make `run` abort the open requests and return."""
+        with self._lock:
+            self._is_stopped = True
+        self._wake()
+
+    def check_running(self) -> None:
+        """Raise the reason why the loop takes no more work, if there is one."""
+        if isinstance(self._fatal_error, RankError):
+            raise RankError(str(self._fatal_error))
+        if self._fatal_error:
+            raise RuntimeError(f"the engine has died: {self._fatal_error!r}") from self._fatal_error
+        if self._is_stopped:
+            raise RequestError("the engine is closed")
+
+    # For the thread that steps.
+
+    def run(self) -> None:
+        """Step until `stop`. A failed step ends only its requests, unless the engine is lost too."""
+        finish = Finish("abort")
+        try:
+            while not self._is_stopped:
+                self._wait_for_work()
+                try:
+                    self.step()
+                except Exception:
+                    self.core.executor.check_health()
+                    logger.exception("a step failed, and its requests have ended with an error")
+        except BaseException as error:
+            self._fatal_error = error
+            finish = _failure(error)
+            raise
+        finally:
+            self.stop()
+            self.run_commands()  # what was posted just before: its requests need their last events
+            self._end_all(finish)
+
+    def step(self) -> None:
+        """Run the queued commands and one step. If that raises, every open request has ended."""
+        try:
+            self.run_commands()
+            if self._open:
+                self._emit(self.core.step())
+        except BaseException as error:
+            self._end_all(_failure(error))
+            raise
+
+    def run_commands(self) -> None:
+        """Carry out what has been asked for since the last step."""
+        if self._commands.empty():
+            return
+        for _ in range(self._commands.qsize()):  # no more, or a flood would hold the steps up
+            self._commands.get()()
+        self.core.free_unused()
+
+    def _wait_for_work(self) -> None:
+        """While there is nothing to do, look now and then for a rank that has died."""
+        while not self._open and self._commands.empty():
+            if not self._has_commands.wait(_IDLE_CHECK_SECONDS):
+                self.core.executor.check_health()
+            self._has_commands.clear()
+
+    def _submit(self, requests: Sequence["RequestState"]) -> None:
+        self._open.update(dict.fromkeys(requests))
+        self.core.submit(requests)
+
+    def _abort(self, requests: Sequence["RequestState"]) -> None:
+        still_open = [request for request in requests if request in self._open]
+        self.core.abort(still_open)
+        self._emit(still_open)
+
+    def _end_all(self, finish: Finish) -> None:
+        self.core.reset()
+        self.core.discard(self._open)
+        for request in self._open:
+            request.cut_short(finish)
+        self._emit(list(self._open))
+        self._wake()  # to free their adapters
+
+    def _emit(self, requests: Sequence["RequestState"]) -> None:
+        if requests:
+            self._listener(requests)
+        for request in requests:
+            if request.finished:
+                del self._open[request]
+
+    @contextlib.contextmanager
+    def _changing_adapters(self) -> Iterator[None]:
+        """Whatever the block frees or pins, even by failing, the thread that steps must see to."""
+        self.check_running()
+        try:
+            yield
+        finally:
+            self._wake()
+
+    def _post(self, command: Callable[[], object]) -> None:
+        """Queue a command that is sure to be run."""
+        with self._lock:
+            self.check_running()
+            self._enqueue(command)
+
+    def _wake(self) -> None:
+        self._enqueue(lambda: None)
+
+    def _enqueue(self, command: Callable[[], object]) -> None:
+        self._commands.put(command)
+        self._has_commands.set()
+
+
+def _failure(error: BaseException) -> Finish:
+    return Finish("error", f"the engine's step failed: {error!r}")

@@ -1,0 +1,216 @@
+"""One request on its way through the engine, and the outputs that are made from it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..adapters.manager import Lease
+from ..api.lora_request import parts_of
+from ..api.outputs import (
+    CompletionDelta,
+    CompletionOutput,
+    Logprob,
+    PositionLogprobs,
+    RequestOutput,
+    ScoredToken,
+)
+from ..api.request import Request
+from ..model.hf.tokenizer import Tokenizer
+from ..scheduler.plan import TokenLogprobs
+from ..scheduler.sequence import Finish, Sequence
+from .detokenizer import Detokenizer, token_bytes
+
+
+class TokenizedPrompt(NamedTuple):
+    """A prompt that has been checked."""
+
+    text: str | None
+    token_ids: list[int]
+
+
+@dataclass
+class _Answer:
+    """What has been made of one sequence's tokens, and how much of it deltas have carried."""
+
+    detokenizer: Detokenizer | None
+    logprobs: list[PositionLogprobs] = field(default_factory=list)
+    num_sent_tokens: int = 0
+    num_sent_characters: int = 0
+    has_sent_last: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.detokenizer.text if self.detokenizer else ""
+
+
+class RequestState:
+    """A prepared request: its sequences, their text, and its hold on its adapters.
+
+    Once it has been submitted, only the thread that steps may read or change it, until it ends.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        prompt: TokenizedPrompt,
+        sequences: list[Sequence],
+        lease: Lease,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.request_id = request.request_id
+        self.lora_request = request.lora_request
+        self.prompt = prompt
+        self.sequences = sequences
+        self.lease = lease
+        self.num_output_tokens = 0
+        """Over all of its answers."""
+        self._params = sequences[0].params
+        self._tokenizer = tokenizer if self._params.detokenize else None
+        self._answers = {sequence: _Answer(self._new_detokenizer()) for sequence in sequences}
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finish for sequence in self.sequences)
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.sequences[0].num_cached_tokens or 0
+
+    def adapter_names(self) -> set[str | None]:
+        """The names of its adapters, or None for the base model."""
+        return {part.lora.lora_name for part in parts_of(self.lora_request)} or {None}
+
+    def prompt_text(self) -> str:
+        """The prompt as it was given, or else as its tokens spell it."""
+        if self.prompt.text or self._tokenizer is None:
+            return self.prompt.text or ""
+        return str(self._tokenizer.decode(self.prompt.token_ids))
+
+    def read_token(self, sequence: Sequence) -> str | None:
+        """Take in a sequence's newest token. Returns the stop string that it completes, if any."""
+        answer = self._answers[sequence]
+        token_id = sequence.token_ids[sequence.num_known_tokens - 1]
+        self.num_output_tokens += 1
+        if self._params.logprobs is not None:
+            answer.logprobs.append(
+                self._position(token_id, sequence.logprobs[-1], self._params.logprobs)
+            )
+        if answer.detokenizer is None:
+            return None
+        stop = None
+        # A stop token is in the ids but not in the text.
+        if sequence.finish is None or sequence.finish.reason != "stop":
+            length = sequence.num_known_tokens - sequence.num_prompt_tokens
+            stop = answer.detokenizer.add(token_id, may_stop=length > self._params.min_tokens)
+        if stop or sequence.finish:
+            answer.detokenizer.finish()
+        return stop
+
+    def cut_short(self, finish: Finish) -> None:
+        """End the answers that have not ended. The scheduler must no longer have them."""
+        for sequence, answer in self._answers.items():
+            sequence.finish = sequence.finish or finish
+            if answer.detokenizer:
+                answer.detokenizer.finish()
+
+    def output(self) -> RequestOutput:
+        """The request's output, whole so far. Later steps do not change it."""
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
+            prompt_logprobs=self._scored_prompt(),
+            outputs=[self._completion(index, s) for index, s in enumerate(self.sequences)],
+            finished=self.finished,
+            lora_request=self.lora_request,
+            num_cached_tokens=self.num_cached_tokens,
+        )
+
+    def take_deltas(self) -> list[CompletionDelta]:
+        """What each answer has gained since the last call."""
+        awaits_scores = self._params.prompt_logprobs is not None and self._scored_prompt() is None
+        if awaits_scores and not self.finished:
+            return []  # since each answer's first delta has them
+        deltas = (self._take_delta(index, s) for index, s in enumerate(self.sequences))
+        return [delta for delta in deltas if delta]
+
+    def _new_detokenizer(self) -> Detokenizer | None:
+        if self._tokenizer is None:
+            return None
+        return Detokenizer(self._tokenizer, self.prompt.token_ids, self._params)
+
+    def _completion(self, index: int, sequence: Sequence) -> CompletionOutput:
+        answer = self._answers[sequence]
+        has_logprobs = self._params.logprobs is not None
+        finish_reason, stop_reason = sequence.finish or (None, None)
+        return CompletionOutput(
+            index=index,
+            text=answer.text,
+            token_ids=_output_token_ids(sequence),
+            cumulative_logprob=sum(t.logprob for t in sequence.logprobs) if has_logprobs else None,
+            logprobs=list(answer.logprobs) if has_logprobs else None,
+            finish_reason=finish_reason,
+            stop_reason=stop_reason,
+        )
+
+    def _take_delta(self, index: int, sequence: Sequence) -> CompletionDelta | None:
+        answer = self._answers[sequence]
+        token_ids = _output_token_ids(sequence, start=answer.num_sent_tokens)
+        if answer.has_sent_last or not (token_ids or sequence.finish):
+            return None
+        finish_reason, stop_reason = sequence.finish or (None, None)
+        delta = CompletionDelta(
+            answer_index=index,
+            text=answer.text[answer.num_sent_characters :],
+            token_ids=token_ids,
+            logprobs=answer.logprobs[answer.num_sent_tokens :],
+            finish_reason=finish_reason,
+            stop_reason=stop_reason,
+            prompt_logprobs=[] if answer.num_sent_tokens else self._scored_prompt_tokens(),
+            num_cached_tokens=self.num_cached_tokens,
+        )
+        answer.num_sent_tokens += len(token_ids)
+        answer.num_sent_characters += len(delta.text)
+        answer.has_sent_last = finish_reason is not None
+        return delta
+
+    def _scored_prompt(self) -> list[PositionLogprobs | None] | None:
+        """The prompt's log-probabilities, if they were asked for and have all come."""
+        first = self.sequences[0]
+        count = self._params.prompt_logprobs
+        has_come = first.num_known_tokens > first.num_prompt_tokens
+        if count is not None and has_come and self._prompt_logprobs is None:
+            scored = zip(self.prompt.token_ids[1:], first.prompt_logprobs, strict=True)
+            self._prompt_logprobs = [
+                None,
+                *(self._position(t, found, count) for t, found in scored),
+            ]
+        return self._prompt_logprobs
+
+    def _scored_prompt_tokens(self) -> list[ScoredToken]:
+        positions = zip(self.prompt.token_ids, self._scored_prompt() or (), strict=False)
+        return [
+            ScoredToken(
+                position[token_id] if position else self._logprob(token_id, 0, 0), position or {}
+            )
+            for token_id, position in positions
+        ]
+
+    def _position(self, token_id: int, found: TokenLogprobs, num_top: int) -> PositionLogprobs:
+        entries = {token_id: self._logprob(token_id, found.logprob, found.rank)}
+        likeliest = zip(found.top_token_ids[:num_top], found.top_logprobs, strict=False)
+        for rank, (other_id, logprob) in enumerate(likeliest, 1):
+            entries[other_id] = self._logprob(other_id, logprob, rank)
+        return entries
+
+    def _logprob(self, token_id: int, logprob: float, rank: int) -> Logprob:
+        if self._tokenizer is None:
+            return Logprob(logprob, rank, None)
+        data = token_bytes(self._tokenizer, token_id)
+        return Logprob(logprob, rank, data.decode(errors="replace"), data)
+
+
+def _output_token_ids(sequence: Sequence, start: int = 0) -> list[int]:
+    return sequence.token_ids[
+        sequence.num_prompt_tokens + start : sequence.num_known_tokens
+    ].tolist()

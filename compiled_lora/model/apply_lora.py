@@ -1,0 +1,176 @@
+"""Applies adapters to the model's operations, in eager and traced runs alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..ops import collectives, experts  # noqa: F401 (registers the ops)
+from ..ops.layout import TILE_RANK, TileColumn
+from ..ops.lora import lora_expand, lora_shrink
+from .binding import Binding, binding_of
+from .inputs import HeadInputs, StepInputs
+
+_GAIN_COLUMN = int(TileColumn.GAIN)
+
+
+class ApplyLoRA(TorchFunctionMode):
+    """Runs each operation on a bound weight through that binding, with each row's adapter.
+
+    Going by the weight, not by the module's type, also catches subclasses and bare parameters.
+    This is the unfused form; the passes fuse it.
+    """
+
+    def __init__(self, pool: Tensor, inputs: StepInputs | HeadInputs) -> None:
+        super().__init__()
+        self._pool = pool
+        self._inputs = inputs
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is F.linear:
+            return self._linear(*args, **kwargs)
+        if func is torch.addmm and _is_gemm_weight(args[-1]):
+            bias, x, weight = args
+            return self._linear(x, weight, bias)
+        if func is torch.ops.compiled_lora.expert_linear.default:
+            return self._expert_linear(*args)
+        if func is F.embedding:
+            return self._embedding(*args, **kwargs)
+        if func is F.layer_norm:
+            return self._layer_norm(*args, **kwargs)
+        if func is F.rms_norm:
+            return self._rms_norm(*args, **kwargs)
+        if func is Tensor.unflatten:  # under a mode, Dynamo cannot trace the method
+            func = torch.unflatten
+        # Reading an attribute, such as the shape, is a function too.
+        if getattr(func, "__name__", "") != "__get__":
+            args = tuple([self._per_row(arg) if _is_replaceable(arg) else arg for arg in args])
+        return func(*args, **kwargs)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        binding = binding_of(weight)
+        if binding is None or binding.weight is None:
+            return F.linear(input, weight, bias)
+        values = binding.weight.dequantize()
+        if not binding.tile_tables:
+            return F.linear(input, values, bias)
+        x = input.reshape(-1, input.shape[-1])
+        (tile_table,) = binding.tile_tables
+        lora = (self._pool, tile_table, self._inputs.tile_spans, self._inputs.tile_scales)
+        y: Tensor = lora_expand(F.linear(x, values, bias), lora_shrink(x, *lora), *lora)
+        return y.view(*input.shape[:-1], values.shape[0])
+
+    def _expert_linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        order: Tensor,
+        offsets: Tensor,
+        _: object,
+    ) -> object:
+        binding = binding_of(weight)
+        assert binding is not None
+        assert binding.weight is not None
+        lora = (self._pool, self._pool, self._inputs.tile_spans, self._inputs.tile_scales)
+        tables = list(binding.tile_tables)
+        return torch.ops.compiled_lora.expert_linear.default(
+            x, binding.weight.dequantize(), bias, order, offsets, tables, *(lora if tables else ())
+        )
+
+    def _embedding(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        binding = binding_of(weight)
+        if binding is None or not binding.embeds_tokens:
+            return F.embedding(input, weight, *args, **kwargs)
+        assert isinstance(self._inputs, StepInputs)
+        is_given = self._inputs.uses_inputs_embeds
+        # An adapter's own tokens may lie past the end of the model's table.
+        looked_up = F.embedding(input * (is_given == 0), weight, *args, **kwargs)
+        return torch.where(is_given[:, None] != 0, self._inputs.inputs_embeds, looked_up)
+
+    def _layer_norm(
+        self,
+        input: Tensor,
+        normalized_shape: Sequence[int],
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        """torch's own norms take no weight for each row, so it is applied after them."""
+        if weight is None or not _is_replaceable(weight):
+            return F.layer_norm(input, normalized_shape, weight, bias, eps)
+        y = F.layer_norm(input.float(), normalized_shape, eps=eps) * self._per_row(weight)
+        if bias is not None:
+            y = y + (self._per_row(bias) if _is_replaceable(bias) else bias)
+        return y.to(input.dtype)
+
+    def _rms_norm(
+        self,
+        input: Tensor,
+        normalized_shape: list[int],
+        weight: Tensor | None = None,
+        eps: float | None = None,
+    ) -> Tensor:
+        if weight is None or not _is_replaceable(weight):
+            return F.rms_norm(input, normalized_shape, weight, eps)
+        y = F.rms_norm(input, normalized_shape, eps=eps) * self._per_row(weight)
+        return y.to(input.dtype)
+
+    def _per_row(self, vector: Tensor) -> Tensor:
+        """For each row: a norm's parameter, or the one that the row's adapter puts in its place.
+
+        Plain operations, so that Inductor makes it part of the norm's kernel.
+        """
+        binding = binding_of(vector)
+        assert isinstance(binding, Binding)
+        assert isinstance(self._inputs, StepInputs)
+        (tile_table,) = binding.tile_tables
+        tiles = self._inputs.norm_tiles
+        start = torch.where(tiles > 0, tile_table[:, _GAIN_COLUMN][tiles - 1], -1)
+        # Every start is a multiple of the pool's width, which lets the kernel's loads be wide.
+        windows = self._pool.view(-1).unfold(0, vector.shape[0], TILE_RANK)
+        saved = windows[start.clamp(min=0) // TILE_RANK].to(vector.dtype)
+        return torch.where(start[:, None] >= 0, saved, vector).view(binding.broadcast_shape)
+
+
+def _is_gemm_weight(value: object) -> bool:
+    binding = binding_of(value)
+    return binding is not None and binding.weight is not None
+
+
+def _is_replaceable(value: object) -> bool:
+    binding = binding_of(value)
+    return binding is not None and len(binding.broadcast_shape) > 0
+
+
+class SwapHead(TorchFunctionMode):
+    """Runs the head's linear with another weight and bias, which every rank has whole."""
+
+    def __init__(self, head_weight: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._head_weight = head_weight
+        self._weight = weight
+        self._bias = bias
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if func is F.linear and args[1] is self._head_weight:
+            return F.linear(args[0], self._weight, self._bias)
+        if func is torch.ops.compiled_lora.all_gather.default:
+            return args[0]
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,93 @@
+"""Connects a model's parameters to their tile tables, and its layers to their KV cache.
+
+This is the only place that puts anything on transformers' objects, and it has to. Dynamo traces one
+layer for all that are alike only if each reaches its state by the same path from the layer. Looking
+state up in a table by identity is traced anew for each layer, or is not guarded at all.
+
+Every parameter is bound, whether adapters may change it or not. So one that has lost its binding is
+an error, and never a silently dropped adapter.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+from ..kv_cache.spec import AttentionSpec, LayerSpec
+from ..kv_cache.storage import LayerCache
+from .formats import DenseWeight, WeightFormat
+from .spec import ModelSpec, Site, SiteKind
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """What `ApplyLoRA` needs of one parameter. It names no layer, so that layers trace alike."""
+
+    weight: WeightFormat | None = None
+    """For a linear or for experts: the weight as our ops take it, [..., outputs, inputs]."""
+    tile_tables: tuple[Tensor, ...] = ()
+    """One for each of the parameter's sites, unless the engine takes no adapters."""
+    broadcast_shape: tuple[int, ...] = ()
+    """For a norm that adapters may replace: its site's."""
+    embeds_tokens: bool = False
+    """For the embedding, if adapters may give rows their own."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        tables = {f"tile_table{index}": table for index, table in enumerate(self.tile_tables)}
+        return tables | (self.weight.tensors() if self.weight else {})
+
+
+def binding_of(value: object) -> Binding | None:
+    """A parameter's binding, or None for anything but a parameter."""
+    return cast(Binding, cast(Any, value).binding) if isinstance(value, nn.Parameter) else None
+
+
+def kv_cache_of(attention: nn.Module) -> LayerCache[AttentionSpec]:
+    return cast(LayerCache[AttentionSpec], attention.layer_cache)
+
+
+def bind_weights(
+    model: nn.Module, spec: ModelSpec, tile_table: Tensor | None
+) -> dict[str, Binding]:
+    """Bind every parameter, and return the bindings by name. Column i of the table is site i's."""
+    columns: dict[Tensor, list[int]] = {}
+    for index, site in enumerate(spec.sites):
+        columns.setdefault(model.get_parameter(site.name), []).append(index)
+    embedding = model.get_parameter(spec.embedding.name)
+
+    def binding_for(parameter: nn.Parameter) -> Binding:
+        own = columns.get(parameter, [])
+        site = spec.sites[own[0]] if own else None
+        is_gemm = site and site.kind is not SiteKind.NORM
+        weight = _laid_out_for_gemm(parameter, site) if site and is_gemm else None
+        if tile_table is None:
+            return Binding(weight)
+        return Binding(
+            weight,
+            tile_tables=tuple(tile_table[:, column] for column in own),
+            broadcast_shape=site.broadcast_shape if site else (),
+            embeds_tokens=parameter is embedding,
+        )
+
+    bindings = {}
+    for name, parameter in model.named_parameters():
+        bindings[name] = cast(Any, parameter).binding = binding_for(parameter)
+    return bindings
+
+
+def bind_kv_cache(
+    model: nn.Module, spec: ModelSpec, kv_cache: Mapping[str, LayerCache[LayerSpec]]
+) -> None:
+    """Give each module that the spec names its layer's cache."""
+    for name in spec.kv_cache:
+        cast(Any, model.get_submodule(name)).layer_cache = kv_cache[name]
+
+
+def _laid_out_for_gemm(parameter: nn.Parameter, site: Site) -> WeightFormat:
+    """A transposed parameter is moved in memory, once, and keeps its shape as a view."""
+    if not site.is_transposed:
+        return DenseWeight(parameter.data)
+    rows = parameter.data.mT.contiguous()
+    parameter.data = rows.mT
+    return DenseWeight(rows)

@@ -1,0 +1,1 @@
+"""Everything that touches transformers: its files, its interfaces and its private names."""

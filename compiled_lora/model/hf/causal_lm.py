@@ -1,0 +1,86 @@
+"""Calls a transformers causal language model in two halves, with its code unchanged."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel as PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+from ...errors import UnsupportedModelError
+from . import internals
+from .attention import Attention
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class CausalLM:
+    """A model's body and its head, each from rows to rows."""
+
+    def __init__(self, model: PreTrainedModel, aux_layers: Sequence[int] = ()) -> None:
+        """`aux_layers` numbers the layers, in order, whose inputs `hidden_states` gives too."""
+        self.layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self._body = model.base_model
+        self._head = internals.with_child_replaced(model, self._body, _FinishedBody(self._body))
+        self._has_aux_layers = bool(aux_layers)
+        if aux_layers:
+            if len(self.layers) != model.config.num_hidden_layers:
+                name = type(model).__name__
+                raise UnsupportedModelError(f"the hidden states of {name}'s layers cannot be read")
+            for index, layer in enumerate(self.layers):
+                hook = _collecting_input(times=aux_layers.count(index))
+                layer.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def hidden_states(
+        self, token_ids: Tensor, positions: Tensor, attention: Attention, **layer_arguments: object
+    ) -> Tensor:
+        """Each row's final hidden state, followed by its inputs to the `aux_layers`."""
+        aux_hidden_states: list[Tensor] = []
+        if self._has_aux_layers:
+            layer_arguments["aux_hidden_states"] = aux_hidden_states
+        output = self._body(
+            input_ids=token_ids[None],
+            position_ids=positions.long()[None],
+            use_cache=False,
+            engine_attention=attention,
+            **layer_arguments,
+        )
+        batch: Tensor = output[0]
+        if self._has_aux_layers:
+            batch = torch.cat([batch, *aux_hidden_states], dim=-1)
+        return batch[0]
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Each row's logits, with whatever the model's own code does to them."""
+        batch: Tensor = self._head.forward(inputs_embeds=hidden_states[None]).logits
+        return batch[0]
+
+
+class _BodyOutput(BaseModelOutputWithPastAndCrossAttentions):
+    """Has every field that a head's code may read."""
+
+    router_logits = None
+
+
+class _FinishedBody(nn.Module):
+    """Stands in for the body, and gives the hidden states that it is handed."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        if hasattr(body, "decoder"):  # some heads call this, not the body that wraps it
+            self.decoder = _FinishedBody(nn.Module())
+
+    def forward(self, *_: object, inputs_embeds: torch.FloatTensor, **__: object) -> _BodyOutput:
+        return _BodyOutput(last_hidden_state=inputs_embeds)
+
+
+def _collecting_input(times: int) -> Callable[..., _Arguments]:
+    """A layer's hook. It adds the layer's input to the list handed down, which the layer never sees."""
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        kwargs["aux_hidden_states"].extend([args[0]] * times)
+        return args, {name: value for name, value in kwargs.items() if name != "aux_hidden_states"}
+
+    return hook

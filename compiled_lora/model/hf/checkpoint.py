@@ -1,0 +1,51 @@
+"""A checkpoint's tensors under the model's names, mapped into memory and read only where used."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
+
+from ...api.config import EngineConfig
+from ...errors import ConfigError
+from ..formats import DenseWeight, PerExpertWeight, WeightFormat
+from . import internals
+
+
+class Checkpoint(NamedTuple):
+    """What a checkpoint holds for a model."""
+
+    weights: dict[str, WeightFormat]
+    """By the name of the parameter or buffer."""
+    unused: set[str]
+    """Tensors that the model neither has nor expects to find."""
+
+
+def open_checkpoint(
+    config: EngineConfig, model: PreTrainedModel, key_mapping: dict[str, str] | None
+) -> Checkpoint:
+    """Map the files of `config.model`. `key_mapping` renames keys ahead of transformers' rules."""
+    saved: dict[str, Tensor] = {}
+    for path in internals.checkpoint_files(config.model, config.revision, model.config):
+        try:
+            saved |= load_state_dict(path)
+        except Exception as error:  # a damaged pickle may raise anything
+            raise ConfigError(f"{path} cannot be read: {error}") from error
+    renamed = internals.rename_tensors(saved, model, key_mapping)
+
+    weights: dict[str, WeightFormat] = {n: DenseWeight(t) for n, t in renamed.as_saved.items()}
+    for name, conversion in renamed.conversions.items():
+        if conversion.stacks_experts:
+            weights[name] = _per_expert(name, conversion)
+        else:
+            weights |= {n: DenseWeight(t) for n, t in conversion.apply(name, model).items()}
+    unused = {key for key in renamed.unused if not internals.may_be_unused(model, key)}
+    return Checkpoint(weights, unused)
+
+
+def _per_expert(name: str, conversion: internals.Conversion) -> PerExpertWeight:
+    halves = [conversion.sources.get(pattern, []) for pattern in conversion.rule.source_patterns]
+    shapes = {linear.shape for half in halves for linear in half}
+    if len(shapes) > 1 or len(set(map(len, halves))) > 1:
+        raise ConfigError(f"the experts of {name} are not all there, or differ in shape")
+    return PerExpertWeight(list(zip(*halves, strict=True)))

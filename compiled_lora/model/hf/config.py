@@ -1,0 +1,165 @@
+"""Reads a model's config, and builds the model that it describes."""
+
+import contextlib
+import copy
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+import transformers
+from transformers import PreTrainedConfig as PreTrainedConfig
+from transformers import PreTrainedModel
+
+from ...api.config import EngineConfig
+from ...errors import ConfigError, UnsupportedModelError
+from . import internals
+from .attention import IMPLEMENTATION
+from .experts import is_experts
+from .support import unsupported_features
+
+logger = logging.getLogger(__name__)
+
+# Where multimodal checkpoints keep their text model, before transformers 5 and since.
+_TEXT_MODEL_KEYS = {
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^language_model\.model\.": "model.",
+    r"^model\.language_model\.": "model.",
+}
+
+
+class HubOptions(TypedDict):
+    """What every `from_pretrained` is told."""
+
+    revision: str | None
+    trust_remote_code: bool
+
+
+def hub_options(config: EngineConfig) -> HubOptions:
+    return {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+
+
+@contextlib.contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Report what transformers raises in the block about a user's files as their ConfigError."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot load {what}: {error}") from error
+
+
+def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
+    """The checkpoint's config, which for a multimodal one holds the text model's."""
+    try:
+        hf_config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+            config.model, **hub_options(config)
+        )
+    except (OSError, ValueError) as error:
+        cause = _why_no_config(config.model, error)
+        raise ConfigError(f"cannot load the model {config.model!r}: {cause}", "model") from error
+    features = [
+        *unsupported_features(hf_config),
+        *unsupported_features(hf_config.get_text_config()),
+    ]
+    if features:
+        listed = ", ".join(dict.fromkeys(features))
+        raise UnsupportedModelError(f"{config.model!r} uses what is not supported: {listed}")
+    if Path(config.model, "adapter_config.json").exists():
+        logger.warning("%s holds an adapter too, which only a request can apply", config.model)
+    return hf_config
+
+
+def max_positions(hf_config: PreTrainedConfig) -> int | None:
+    """The model's context length, if its config gives one."""
+    return getattr(hf_config.get_text_config(), "max_position_embeddings", None)
+
+
+def key_mapping(hf_config: PreTrainedConfig) -> dict[str, str] | None:
+    """From a checkpoint's keys to those of its text model, where they differ."""
+    return None if hf_config is hf_config.get_text_config() else _TEXT_MODEL_KEYS
+
+
+def build_skeleton(
+    config: EngineConfig, hf_config: PreTrainedConfig, dtype: torch.dtype
+) -> PreTrainedModel:
+    """The text model with shapes and no values, its attention and experts routed to our ops."""
+    options: dict[str, object] = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
+    text_config = _text_config(hf_config)
+    if config.trust_remote_code and "AutoModelForCausalLM" in getattr(text_config, "auto_map", ()):
+        options["code_revision"] = config.revision
+    try:
+        with torch.device("meta"):
+            model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
+                text_config, trust_remote_code=config.trust_remote_code, **options
+            )
+    except KeyError as error:
+        if error.args != (IMPLEMENTATION,):
+            raise
+        reason = "it does not use transformers' attention interface"
+        raise UnsupportedModelError(f"{config.model!r} cannot be served: {reason}") from None
+    except (OSError, ValueError) as error:
+        raise UnsupportedModelError(f"cannot load the model {config.model!r}: {error}") from error
+    if any(map(is_experts, model.modules())):
+        internals.set_experts_implementation(model.config, IMPLEMENTATION)
+    return model
+
+
+def load_eos_token_ids(
+    config: EngineConfig, model: PreTrainedModel, *, from_files: bool
+) -> frozenset[int]:
+    """The tokens that end an answer: by the checkpoint's files, or else by the model's config."""
+    generation_config = getattr(model, "generation_config", None)
+    if from_files:
+        for file in ("generation_config.json", "config.json"):
+            with loading(f"the {file} of {config.model!r}"), contextlib.suppress(OSError):
+                generation_config = transformers.GenerationConfig.from_pretrained(
+                    config.model, config_file_name=file, revision=config.revision or "main"
+                )
+                break
+    value = getattr(generation_config, "eos_token_id", None)
+    return frozenset([value] if isinstance(value, int) else value or ())
+
+
+def load_reference_model(
+    config: EngineConfig, device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    """The text model as transformers itself loads and runs it, to check ours against."""
+    hf_config = load_hf_config(config)
+    with loading(f"the model {config.model!r}"):
+        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_pretrained(
+            config.model,
+            config=_text_config(hf_config),
+            key_mapping=key_mapping(hf_config),
+            dtype=dtype,
+            attn_implementation="eager",  # the only one that has every feature
+            **hub_options(config),
+        )
+    torch.nn.Module.to(model, device)
+    return model.requires_grad_(False)
+
+
+def _text_config(hf_config: PreTrainedConfig) -> PreTrainedConfig:
+    text_config = copy.deepcopy(hf_config.get_text_config())
+    if hasattr(hf_config, "tie_word_embeddings"):
+        text_config.tie_word_embeddings = hf_config.tie_word_embeddings
+    # A setting for training, which would make the model return and score its routers' logits.
+    if getattr(text_config, "output_router_logits", False):
+        text_config.output_router_logits = False
+    return text_config
+
+
+def _why_no_config(name: str, error: Exception) -> str:
+    folder = Path(name)
+    if not os.path.isdir(folder) and isinstance(error, OSError):  # noqa: PTH112 (any name will do)
+        cause = str(error).strip().partition("\n")[0]
+        return (
+            "there is no such folder, and the Hub gave no model of that name: check the name, "
+            f"and set HF_TOKEN if the model is gated ({cause})"
+        )
+    if (folder / "config.json").exists() or not folder.is_dir():
+        return str(error)
+    if (folder / "adapter_config.json").exists():
+        return "it is an adapter: name its base model, and pass this with --lora-modules"
+    return "the folder has no config.json"

@@ -1,0 +1,164 @@
+"""Every use of a private or unlisted name of transformers, each with its reason."""
+
+import contextlib
+import copy
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+_Model = TypeVar("_Model", bound=PreTrainedModel)
+
+
+def from_config(kind: type[_Model], config: PreTrainedConfig, **options: object) -> _Model:
+    """Build a class that no auto class knows, with a dtype and an attention implementation."""
+    model: _Model = kind._from_config(config, **options)  # type: ignore[no-untyped-call]
+    return model
+
+
+@contextlib.contextmanager
+def using_attention(config: PreTrainedConfig, implementation: str) -> Iterator[None]:
+    """Switch a model's attention in the block. The public setter asks questions of the class."""
+    before = config._attn_implementation
+    config._attn_implementation = implementation
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+def set_experts_implementation(config: PreTrainedConfig, implementation: str) -> None:
+    """Likewise for experts, and for good."""
+    config._experts_implementation = implementation
+
+
+def uses_experts_interface(module: nn.Module) -> bool:
+    """Whether a module is a mixture's experts. `use_experts_implementation` marks them only so."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    """The experts' own activation, which knows how their gate and up outputs are ordered."""
+    activated: Tensor = experts._apply_gate(gate_up)
+    return activated
+
+
+def with_child_replaced(model: _Model, old: nn.Module, new: nn.Module) -> _Model:
+    """A shallow copy of a model with another child. Any copy would share torch's dict of them."""
+    copied = copy.copy(model)
+    copied._modules = {
+        name: new if child is old else child for name, child in model._modules.items()
+    }
+    return copied
+
+
+def dtype_override(model: PreTrainedModel, name: str) -> torch.dtype | None:
+    """The wider dtype in which `from_pretrained` would keep this tensor, if any."""
+    plan: dict[str, torch.dtype] = model._get_dtype_plan(cast(torch.dtype, model.config.dtype))
+    return next((d for glob, d in plan.items() if re.search(glob.replace("*", ".*"), name)), None)
+
+
+def may_be_missing(model: PreTrainedModel, name: str) -> bool:
+    """Whether the model expects checkpoints to lack this tensor, and makes it itself."""
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def may_be_unused(model: PreTrainedModel, key: str) -> bool:
+    """Whether the model expects checkpoints to have this tensor, though it has no use for it."""
+    patterns = [r"rotary_emb\.inv_freq", *(model._keys_to_ignore_on_load_unexpected or ())]
+    return any(re.search(pattern, key) for pattern in patterns)
+
+
+def checkpoint_files(name: str, revision: str | None, config: PreTrainedConfig) -> list[str]:
+    """The weights' files that `from_pretrained` would read, downloaded if need be."""
+    files, _ = modeling_utils._get_resolved_checkpoint_files(
+        pretrained_model_name_or_path=name,
+        variant=None,
+        gguf_file=None,
+        use_safetensors=None,
+        user_agent=None,
+        is_remote_code=True,  # which keeps it from asking the Hub to convert a pickle
+        transformers_explicit_filename=getattr(config, "transformers_weights", None),
+        download_kwargs={"revision": revision or "main"},
+    )
+    return files or []
+
+
+def key_renamer(model: PreTrainedModel) -> Callable[[str], str]:
+    """From a parameter's name in any release of transformers to its name in this one."""
+    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+
+    def rename(name: str) -> str:
+        return functools.reduce(lambda key, rule: rule.rename_source_key(key)[0], rules, name)
+
+    return rename
+
+
+class Conversion(NamedTuple):
+    """Saved tensors that transformers combines or cuts, to make one or more of the model's."""
+
+    rule: WeightConverter
+    sources: dict[str, list[Tensor]]
+    """For each of the rule's patterns, in the order of their keys."""
+
+    @property
+    def stacks_experts(self) -> bool:
+        """Whether it only stacks each expert's linear, or its gate and its up linear."""
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.rule.operations]
+        return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+    def apply(self, name: str, model: PreTrainedModel) -> dict[str, Tensor]:
+        """The model's tensors by name, of which `name` is the first."""
+        rule: Any = copy.deepcopy(self.rule)
+        rule.collected_tensors.update(self.sources)
+        made = rule.convert(name, model=model, config=model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+
+class RenamedTensors(NamedTuple):
+    """A checkpoint's tensors, sorted as `from_pretrained` sorts them before it reads any."""
+
+    as_saved: dict[str, Tensor]
+    """By the model's name."""
+    conversions: dict[str, Conversion]
+    """By the model's name for the first result."""
+    unused: list[str]
+
+
+def rename_tensors(
+    saved: Mapping[str, Tensor], model: PreTrainedModel, key_mapping: dict[str, str] | None
+) -> RenamedTensors:
+    """Apply transformers' rules for this model, whose own loader cannot stop short of reading."""
+    rules = get_model_conversion_mapping(model, key_mapping)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    wanted = model.state_dict()
+    renamed = RenamedTensors({}, {}, [])
+    for key in sorted(saved, key=dot_natural_key):
+        name, pattern = rename_source_key(
+            key, renamings, converters, model.base_model_prefix, wanted
+        )
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if name not in wanted:
+            renamed.unused.append(name)
+        elif pattern is None:
+            renamed.as_saved[name] = saved[key]
+        else:
+            rule = next(rule for rule in converters if pattern in rule.source_patterns)
+            conversion = renamed.conversions.setdefault(name, Conversion(rule, {}))
+            conversion.sources.setdefault(pattern, []).append(saved[key])
+    return renamed

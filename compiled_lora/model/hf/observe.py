@@ -1,0 +1,140 @@
+"""Runs a few tokens through a model, and records what its code really does."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from ...errors import UnsupportedModelError
+from ..spec import Routing
+from . import internals
+from .attention import AttentionCall, dispatch
+from .experts import Experts, is_experts
+
+_OBSERVING: Final = "compiled_lora_probe"
+
+MaskRule: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""Whether a query sees a key, from the batch's, the head's, the query's and the key's index."""
+
+
+class LinearCall(NamedTuple):
+    """One use of a weight in a linear."""
+
+    num_rows: int
+    is_transposed: bool
+    """Whether the weight is [inputs, outputs]."""
+
+
+@dataclass
+class Observation:
+    """What one run of a model has shown."""
+
+    hidden_states: Tensor = field(default_factory=lambda: torch.empty(0))
+    attention_calls: list[AttentionCall] = field(default_factory=list)
+    linears: dict[Tensor, LinearCall] = field(default_factory=dict)
+    """By their weight."""
+    input_shapes: dict[nn.Module, torch.Size] = field(default_factory=dict)
+    """Of each module's first argument."""
+    routings: set[Routing] = field(default_factory=set)
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        self.attention_calls.append(call)
+        return torch.zeros_like(call.query).transpose(1, 2)
+
+
+def observe(
+    model: PreTrainedModel, token_ids: list[int], positions: list[int] | None
+) -> Observation:
+    """Run the body. Attention gives zeros and experts their input, so no kernel of ours is built."""
+    seen = Observation()
+    input_ids = torch.tensor([token_ids], device=model.device)
+    position_ids = None if positions is None else torch.tensor([positions], device=model.device)
+    with _instrumented(model, seen), _RecordLinears(seen), running_model_code():
+        output = model.base_model(
+            input_ids, position_ids=position_ids, use_cache=False, engine_attention=seen
+        )
+        batch = output[0]
+    seen.hidden_states = batch[0]
+    return seen
+
+
+@contextlib.contextmanager
+def running_model_code() -> Iterator[None]:
+    """Take a failure of the model's own code, called as we call it, to mean that it is unsupported.
+
+    Keep our own work out of the block, so that a fault of ours is not blamed on the model.
+    """
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
+        raise UnsupportedModelError(str(error)) from error
+
+
+def rule_of(mask: object) -> MaskRule | None:
+    """An observed mask's rule, if transformers' masking made it and the model left it alone."""
+    return getattr(mask, "rule", None)
+
+
+def _mask_with_rule(*, mask_function: MaskRule, **_: object) -> Tensor:
+    mask = torch.zeros(1, 1, 1, 1)
+    mask.rule = mask_function  # type: ignore[attr-defined]
+    return mask
+
+
+AttentionInterface.register(_OBSERVING, dispatch)
+AttentionMaskInterface.register(_OBSERVING, _mask_with_rule)
+
+
+class _RecordLinears(TorchFunctionMode):
+    """Notes each weight that goes through `F.linear`, or through the `addmm` of a `Conv1D`."""
+
+    def __init__(self, seen: Observation) -> None:
+        super().__init__()
+        self._seen = seen
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if func is F.linear and len(args) >= 2:
+            x, weight, *_ = args
+            self._seen.linears[weight] = LinearCall(x.shape[:-1].numel(), is_transposed=False)
+        elif func is torch.addmm and len(args) == 3 and not kwargs:
+            bias, x, weight = args
+            if bias.dim() == 1:
+                self._seen.linears[weight] = LinearCall(len(x), is_transposed=True)
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _instrumented(model: PreTrainedModel, seen: Observation) -> Iterator[None]:
+    def record_input(module: nn.Module, args: tuple[object, ...]) -> None:
+        if args and isinstance(args[0], Tensor):
+            seen.input_shapes[module] = args[0].shape
+
+    def record_routing(
+        experts: Experts, hidden_states: Tensor, top_k_index: Tensor, *_: object, **__: object
+    ) -> Tensor:
+        seen.routings.add(Routing(len(experts.down_proj), top_k_index.shape[-1]))
+        return hidden_states
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(internals.using_attention(model.config, _OBSERVING))
+        for module in model.modules():
+            undo.enter_context(module.register_forward_pre_hook(record_input))
+            if is_experts(module):
+                vars(module)["forward"] = functools.partial(record_routing, module)
+                undo.callback(delattr, module, "forward")
+        yield

@@ -1,0 +1,92 @@
+"""Finds the weights that adapters may change."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..spec import Site, SiteKind
+from .experts import Experts, is_experts, projection_names
+from .observe import Observation
+
+
+def find_sites(model: PreTrainedModel, short: Observation, long: Observation) -> tuple[Site, ...]:
+    """Every site, with the head last. Runs of two lengths show where each module has its tokens."""
+    head = model.get_output_embeddings()
+    sites: list[Site] = []
+    for name, module in model.named_modules():
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
+        if is_experts(module):
+            sites += _expert_sites(name, module)
+        elif weight is None or module is head:
+            continue
+        elif call := long.linears.get(weight):
+            if call.num_rows == len(long.hidden_states) and weight.dtype == model.dtype:
+                sites.append(_linear_site(name, module, is_transposed=call.is_transposed))
+        elif weight.dim() == 1 and module in long.input_shapes:
+            sites += _norm_sites(name, module, short, long)
+    return (*sites, _linear_site(_name_of(head, model), head, is_transposed=False))
+
+
+def embedding_site(model: PreTrainedModel) -> Site:
+    """The table in which the model looks its tokens up."""
+    module = model.get_input_embeddings()
+    num_tokens, width = module.get_parameter("weight").shape
+    return Site(f"{_name_of(module, model)}.weight", SiteKind.EMBEDDING, num_tokens, width)
+
+
+def _name_of(module: nn.Module, model: nn.Module) -> str:
+    return next(str(name) for name, other in model.named_modules() if other is module)
+
+
+def _features(weight: Tensor, is_transposed: bool) -> tuple[int, int]:
+    """A GEMM's outputs and inputs."""
+    *_, rows, columns = weight.shape
+    return (columns, rows) if is_transposed else (rows, columns)
+
+
+def _linear_site(name: str, module: nn.Module, *, is_transposed: bool) -> Site:
+    own = dict(module.named_parameters(recurse=False))
+    out_features, in_features = _features(own["weight"], is_transposed)
+    return Site(
+        name=f"{name}.weight",
+        kind=SiteKind.LINEAR,
+        out_features=out_features,
+        in_features=in_features,
+        bias_name=f"{name}.bias" if "bias" in own else None,
+        is_transposed=is_transposed,
+    )
+
+
+def _expert_sites(name: str, experts: Experts) -> Iterator[Site]:
+    for own in projection_names(experts):
+        weight = getattr(experts, own)
+        out_features, in_features = _features(weight, experts.is_transposed)
+        # Adapters from before transformers 5 have a tensor for each half.
+        num_halves = 2 if own == "gate_up_proj" and experts.is_concatenated else 1
+        for first_row in range(0, out_features, out_features // num_halves):
+            yield Site(
+                name=f"{name}.{own}",
+                kind=SiteKind.EXPERTS,
+                out_features=out_features // num_halves,
+                in_features=in_features,
+                num_experts=len(weight),
+                first_row=first_row,
+                bias_name=f"{name}.{own}_bias" if experts.has_bias else None,
+                is_transposed=experts.is_transposed,
+            )
+
+
+def _norm_sites(
+    name: str, norm: nn.Module, short: Observation, long: Observation
+) -> Iterator[Site]:
+    """A norm's vectors, if exactly one axis of its input counts the tokens."""
+    shape = long.input_shapes[norm]
+    changed = [old != new for old, new in zip(short.input_shapes[norm], shape, strict=True)]
+    if changed.count(True) != 1 or shape[changed.index(True)] != len(long.hidden_states):
+        return
+    leading = [-1 if is_tokens else 1 for is_tokens in changed[:-1]]
+    for own, vector in norm.named_parameters(recurse=False):
+        if vector.shape == shape[-1:]:
+            broadcast_shape = (*leading, len(vector))
+            yield Site(f"{name}.{own}", SiteKind.NORM, len(vector), broadcast_shape=broadcast_shape)

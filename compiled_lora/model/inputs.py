@@ -1,0 +1,89 @@
+"""The tensors that a step hands the model.
+
+This one table decides their layout in the input buffer, their views, and which of their sizes are
+dynamic in compiled code. To add an input, add a field here and its values in `runner.input_buffers`.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Final, NamedTuple, get_type_hints
+
+import torch
+from torch import Tensor
+
+from ..ops.layout import Segment
+
+
+class Axis(StrEnum):
+    """What an input has one row for."""
+
+    TOKENS = "tokens"
+    TILES = "tiles"
+    SAMPLES = "samples"
+    PREVIOUS_SAMPLES = "previous_samples"
+    DECODES = "decodes"
+    PREFILLS = "prefills"
+    PAGES = "pages"
+
+
+class Field(NamedTuple):
+    """How one input is laid out."""
+
+    axis: Axis
+    num_columns: int | None = None
+    """None for a vector."""
+    dtype: torch.dtype = torch.int32
+    is_from_host: bool = True
+    """If so, it is in the step's one copy, and its dtype has 32 bits. If not, the device fills it."""
+
+
+_SEGMENT_COLUMNS = len(Segment._fields)
+
+
+class StepInputs(NamedTuple):
+    """One step's rows. A row of padding is all zeros: it writes to page 0, and sees nothing."""
+
+    token_ids: Annotated[Tensor, Field(Axis.TOKENS)]
+    """A negative id stands for one of `previous_token_ids`: see `resolve_placeholders`."""
+    positions: Annotated[Tensor, Field(Axis.TOKENS)]
+    previous_token_ids: Annotated[Tensor, Field(Axis.PREVIOUS_SAMPLES, is_from_host=False)]
+    """What the step before has sampled."""
+    sample_rows: Annotated[Tensor, Field(Axis.SAMPLES)]
+
+    # The KV cache, as `ops.attention` takes it.
+    slot_mapping: Annotated[Tensor, Field(Axis.TOKENS)]
+    """Where each row's key and value go."""
+    decodes: Annotated[Tensor, Field(Axis.DECODES, _SEGMENT_COLUMNS)]
+    prefills: Annotated[Tensor, Field(Axis.PREFILLS, _SEGMENT_COLUMNS)]
+    pages: Annotated[Tensor, Field(Axis.PAGES)]
+
+    # Adapters, as `ops.lora` and `ops.norm` take them.
+    tile_spans: Annotated[Tensor, Field(Axis.TOKENS, 2)]
+    tile_scales: Annotated[Tensor, Field(Axis.TILES, dtype=torch.float32)]
+    norm_tiles: Annotated[Tensor, Field(Axis.TOKENS)]
+    """One more than the tile that holds a row's own norms; 0 if it has none."""
+
+    uses_inputs_embeds: Annotated[Tensor, Field(Axis.TOKENS)]
+    """Whether a row takes `inputs_embeds` in place of its token's embedding."""
+    inputs_embeds: Annotated[Tensor, Field(Axis.TOKENS, is_from_host=False)]
+
+
+class HeadInputs(NamedTuple):
+    """The rows whose logits are wanted, which need not be all of a step's."""
+
+    hidden_states: Annotated[Tensor, Field(Axis.TOKENS, is_from_host=False)]
+    tile_spans: Annotated[Tensor, Field(Axis.TOKENS, 2)]
+    tile_scales: Annotated[Tensor, Field(Axis.TILES, dtype=torch.float32)]
+
+
+def fields_of(inputs: type[StepInputs | HeadInputs]) -> dict[str, Field]:
+    hints = get_type_hints(inputs, include_extras=True)
+    return {name: hint.__metadata__[0] for name, hint in hints.items()}
+
+
+STEP_FIELDS: Final = fields_of(StepInputs)
+
+
+def resolve_placeholders(token_ids: Tensor, previous_token_ids: Tensor) -> Tensor:
+    """Replace each id -1 - i, which is `scheduler.plan.placeholder(i)`, with that sample."""
+    token_ids = token_ids.long()
+    return torch.where(token_ids < 0, previous_token_ids[(-1 - token_ids).clamp(min=0)], token_ids)

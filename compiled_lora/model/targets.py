@@ -1,0 +1,69 @@
+"""The model as an adapter sees it: whole, whatever the ranks have made of it."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from .formats import DenseWeight, WeightFormat
+from .hf.internals import key_renamer
+from .loader import LoadedModel
+from .shard import Shard, ShardRule
+from .spec import ModelSpec, Site
+
+
+class AdapterTargets:
+    """The sites that an adapter may change, and the base weights that it is set against."""
+
+    def __init__(self, loaded: LoadedModel, spec: ModelSpec) -> None:
+        model = loaded.model
+        self.dtype = model.dtype
+        self.device = model.device
+        self.num_ranks = loaded.num_ranks
+        self.qkv_widths = spec.qkv_widths
+        self.rename = key_renamer(model)
+        """From a parameter's name in any release of transformers to its name in this one."""
+
+        self.rank_sites = spec.sites
+        """As one rank has them."""
+        self.sites = [_unsharded(site, loaded.shard_rules.get(site.name)) for site in spec.sites]
+        self.embedding = spec.embedding
+        self.head = self.sites[-1]
+        self.vocab_size = self.head.out_features
+
+        own = {n: DenseWeight(p) for n, p in model.named_parameters(remove_duplicate=False)}
+        self.parameters: Mapping[str, WeightFormat] = {**own, **loaded.unsharded}
+        self.is_tied = self.weight(self.embedding).data_ptr() == self.weight(self.head).data_ptr()
+        self._names_by_module: dict[str, list[str]] = {}
+        for name in own:
+            self._names_by_module.setdefault(name.rpartition(".")[0], []).append(name)
+
+    def parameters_of(self, module: str) -> list[str]:
+        """The full names of a module's own parameters, in order."""
+        return self._names_by_module.get(module, [])
+
+    def weight(self, site: Site, expert: int | None = None) -> Tensor:
+        """The values of a site, or of one of its experts, as [..., outputs, inputs]."""
+        values = self.parameters[site.name].dequantize(expert)
+        return (values.mT if site.is_transposed else values)[..., site.rows, :]
+
+    def bias(self, site: Site) -> Tensor | None:
+        """A site's bias, in float32 on the host."""
+        if site.bias_name is None:
+            return None
+        return self.parameters[site.bias_name].dequantize()[..., site.rows].float().cpu()
+
+
+def _unsharded(site: Site, rule: ShardRule | None) -> Site:
+    """A rank's site as it was before it was divided."""
+    if not isinstance(rule, Shard):
+        return site
+    shard = rule.transposed() if site.is_transposed else rule
+    if shard.divides_inputs:
+        return dataclasses.replace(site, in_features=shard.length, shard=shard)
+    return dataclasses.replace(
+        site,
+        out_features=site.out_features // shard.size * shard.length,
+        first_row=site.first_row // shard.size * shard.length,
+        shard=shard,
+    )

@@ -1,1 +1,0 @@
-"""The processes of tensor parallelism: how they start, talk and fail."""

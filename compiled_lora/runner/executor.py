@@ -1,0 +1,33 @@
+"""The engine's one way to the device."""
+
+import contextlib
+
+from ..model.device import on_device
+from ..scheduler.plan import PendingResult, StepPlan
+from .startup import Started
+
+
+class Executor:
+    """Runs the engine's plans on one device. `distributed.executor` extends it to several."""
+
+    def __init__(self, started: Started) -> None:
+        self.runner = started.runner
+        self.draft_runner = started.draft_runner
+        self.targets = started.targets
+        self.eos_token_ids = started.eos_token_ids
+
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        """Call `execute`, and run the draft model, inside this."""
+        return on_device(self.runner.decoder.device)
+
+    def execute(self, plan: StepPlan) -> PendingResult:
+        """Launch a step, and return without waiting for it."""
+        return self.runner.execute(plan)
+
+    def check_health(self) -> None:
+        """Raise if no step can ever run again."""
+        self.runner.synchronize()
+
+    def close(self) -> None:
+        """Wait until the device is done with the memory that is about to be freed."""
+        self.runner.synchronize()

@@ -1,0 +1,220 @@
+"""Turns a step's plan into the model's inputs, with one copy to the device."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..model.inputs import STEP_FIELDS, Axis, StepInputs
+from ..ops.layout import PAGE_SIZE, SEGMENT_TOKENS, Segment
+from ..scheduler.limits import Limits
+from ..scheduler.plan import PlacedAdapter, StepPlan
+
+_MAX_LAYOUTS = 256
+_ALIGNMENT = 4
+"""In cells of the buffer. Compiled kernels expect each input to start on 16 bytes."""
+
+
+class StepShape(NamedTuple):
+    """The lengths that a step's inputs are padded to. They fix where each lies in the buffer."""
+
+    num_tokens: int
+    num_tiles: int
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> "StepShape":
+        """A plan's own, with no padding."""
+        num_tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
+        return cls(num_tokens, sum([each.placement.adapter.num_tiles for each in plan.adapters]))
+
+
+class _Layout(NamedTuple):
+    """Where the inputs of one shape of step lie."""
+
+    starts: dict[str, int]
+    """In the buffer, for those that come from the host."""
+    views: StepInputs
+
+
+class InputBuffers:
+    """Holds the inputs at fixed addresses on the device, where CUDA graphs expect them."""
+
+    def __init__(self, limits: Limits, embedding_weight: Tensor) -> None:
+        self._limits = limits
+        self._max_decode_rows = limits.num_speculative_tokens + 1
+        """Each row of a chunk that is no longer attends as a decode, so drafts need no prefill."""
+        largest = StepShape(limits.max_num_batched_tokens, limits.pool.max_step_tiles)
+        device = embedding_weight.device
+        num_cells = max(section.stop for section in self._sections(largest).values())
+        self._buffer = torch.zeros(num_cells, dtype=torch.int32, device=device)
+        self.previous_token_ids = torch.zeros(
+            limits.max_num_samples, dtype=torch.int64, device=device
+        )
+        self._device_filled = {
+            "previous_token_ids": self.previous_token_ids,
+            "inputs_embeds": embedding_weight.new_empty(
+                largest.num_tokens, embedding_weight.shape[1]
+            ),
+        }
+        self._layouts: dict[StepShape, _Layout] = {}
+
+    def is_decode_only(self, plan: StepPlan) -> bool:
+        return all(len(chunk.token_ids) <= self._max_decode_rows for chunk in plan.chunks)
+
+    def write(self, plan: StepPlan, shape: StepShape, *, pad_decodes: bool = False) -> StepInputs:
+        """Start to copy a plan's inputs to the device, padded with zeros to this shape."""
+        values = _host_values(plan, self._max_decode_rows)
+        layout = self._layouts.get(shape) or self._add_layout(shape)
+        num_cells = layout.starts["pages"] + len(values["pages"])
+        host = torch.empty(num_cells, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+        cells = host.numpy()
+        cells.fill(0)
+        for name, rows in values.items():
+            start = layout.starts[name]
+            cells[start : start + rows.size] = rows.ravel()
+        self._buffer[:num_cells].copy_(host, non_blocking=True)
+
+        views = layout.views
+        return views._replace(
+            sample_rows=views.sample_rows[: len(plan.samples)],
+            decodes=views.decodes[: shape.num_tokens if pad_decodes else len(values["decodes"])],
+            prefills=views.prefills[: len(values["prefills"])],
+        )
+
+    def _max_rows(self, shape: StepShape) -> dict[Axis, int]:
+        limits = self._limits
+        num_samples = min(shape.num_tokens, limits.max_num_samples)
+        pages_per_sequence = -(-limits.max_model_len // PAGE_SIZE)
+        return {
+            Axis.TOKENS: shape.num_tokens,
+            Axis.TILES: shape.num_tiles,
+            Axis.SAMPLES: num_samples,
+            Axis.PREVIOUS_SAMPLES: limits.max_num_samples,
+            Axis.DECODES: min(shape.num_tokens, num_samples * self._max_decode_rows),
+            Axis.PREFILLS: num_samples + shape.num_tokens // SEGMENT_TOKENS,
+            # A dummy step has a chunk for each sample.
+            Axis.PAGES: limits.max_num_seqs * pages_per_sequence + limits.max_num_samples,
+        }
+
+    def _sections(self, shape: StepShape) -> dict[str, slice]:
+        """Each host field's cells. The pages go last, since only the part in use is copied."""
+        max_rows = self._max_rows(shape)
+        sections = {}
+        start = 0
+        for name, field in sorted(STEP_FIELDS.items(), key=lambda item: item[0] == "pages"):
+            if field.is_from_host:
+                size = max_rows[field.axis] * (field.num_columns or 1)
+                sections[name] = slice(start, start + size)
+                start += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return sections
+
+    def _add_layout(self, shape: StepShape) -> _Layout:
+        """Layouts are kept, since in a step that verifies drafts the device waits for this."""
+        max_rows = self._max_rows(shape)
+        sections = self._sections(shape)
+        views = {}
+        for name, field in STEP_FIELDS.items():
+            if not field.is_from_host:
+                views[name] = self._device_filled[name][: max_rows[field.axis]]
+                continue
+            flat = self._buffer[sections[name]].view(field.dtype)
+            views[name] = flat.view(-1, field.num_columns) if field.num_columns else flat
+        if len(self._layouts) == _MAX_LAYOUTS:
+            self._layouts.clear()
+        starts = {name: section.start for name, section in sections.items()}
+        self._layouts[shape] = _Layout(starts, StepInputs(**views))
+        return self._layouts[shape]
+
+
+def _host_values(plan: StepPlan, max_decode_rows: int) -> dict[str, NDArray[np.int32]]:
+    """The bits of each field of `StepInputs` that is not all zeros, without padding."""
+    chunks = plan.chunks
+    token_ids = array("i")
+    pages = array("i")
+    first_rows = []
+    first_pages = []
+    prefills: list[Segment] = []
+    for chunk in chunks:
+        first_rows.append(len(token_ids))
+        first_pages.append(len(pages))
+        if len(chunk.token_ids) > max_decode_rows:
+            whole = Segment(len(token_ids), len(chunk.token_ids), chunk.first_position, len(pages))
+            prefills += _cut_for_prefill(whole)
+        token_ids.extend(chunk.token_ids)
+        pages.extend(chunk.pages)
+
+    lengths = _int32([len(chunk.token_ids) for chunk in chunks])
+
+    def for_each_row(of_each_chunk: Sequence[int]) -> NDArray[np.int32]:
+        return _int32(of_each_chunk).repeat(lengths)
+
+    rows = np.arange(len(token_ids), dtype=np.int32)
+    positions = rows - for_each_row(first_rows) + for_each_row([c.first_position for c in chunks])
+    first_page = for_each_row(first_pages)
+    page = _int32(pages)[first_page + positions // PAGE_SIZE]
+    of_one_row = {
+        "first_row": rows,
+        "num_rows": np.ones_like(rows),
+        "first_position": positions,
+        "first_page": first_page,
+    }
+    as_decodes = _columns(of_one_row[name] for name in Segment._fields)
+    values = {
+        "token_ids": _int32(token_ids),
+        "positions": positions,
+        "sample_rows": _int32([sample.row for sample in plan.samples]),
+        "slot_mapping": page * PAGE_SIZE + positions % PAGE_SIZE,
+        "decodes": as_decodes[(lengths <= max_decode_rows).repeat(lengths)]
+        if prefills
+        else as_decodes,
+        "prefills": _int32(prefills),
+        "pages": _int32(pages),
+    }
+    if plan.adapters:
+        scales, own_norms = _tile_scales(plan.adapters)
+        is_adapted = positions >= for_each_row([chunk.adapted_from for chunk in chunks])
+        first_tile = for_each_row([chunk.tile_span.start for chunk in chunks]) * is_adapted
+        end_tile = for_each_row([chunk.tile_span.stop for chunk in chunks]) * is_adapted
+        values["tile_spans"] = _columns((first_tile, end_tile))
+        values["tile_scales"] = np.asarray(scales).view(np.int32)
+        if own_norms:
+            # A mix starts with its one adapter that replaces weights, if it has one.
+            has_own = np.isin(first_tile, own_norms) & (first_tile < end_tile)
+            values["norm_tiles"] = (first_tile + 1) * has_own
+    return values
+
+
+def _tile_scales(adapters: Sequence[PlacedAdapter]) -> tuple["array[float]", list[int]]:
+    """Each tile's scale, and the first tile of each adapter that may have norms of its own."""
+    scales = array("f")
+    own_norms = []
+    for placement, scale in adapters:
+        if placement.adapter.replaced:
+            own_norms.append(len(scales))
+        scales.fromlist([scale] * placement.adapter.num_tiles)
+    return scales, own_norms
+
+
+def _cut_for_prefill(whole: Segment) -> list[Segment]:
+    return [
+        Segment(
+            first_row=whole.first_row + offset,
+            num_rows=min(whole.num_rows - offset, SEGMENT_TOKENS),
+            first_position=whole.first_position + offset,
+            first_page=whole.first_page,
+        )
+        for offset in range(0, whole.num_rows, SEGMENT_TOKENS)
+    ]
+
+
+def _int32(values: Sequence[int] | Sequence[Segment]) -> NDArray[np.int32]:
+    return np.asarray(values, dtype=np.int32)
+
+
+def _columns(columns: Iterable[NDArray[np.int32]]) -> NDArray[np.int32]:
+    """A matrix with these columns."""
+    return np.array(tuple(columns), dtype=np.int32).T

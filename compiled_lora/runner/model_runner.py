@@ -1,0 +1,249 @@
+"""Launches a step's plan on one device, without waiting for that device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..adapters.store.device_pool import DevicePool
+from ..compiler.capture import Captured, GraphRecorder
+from ..compiler.program import BoundaryHook, Program
+from ..kv_cache.storage import allocate_kv_cache
+from ..model.decoder import Decoder
+from ..model.inputs import HeadInputs, StepInputs
+from ..ops.collectives import Communicator, communicating
+from ..sampling.logprobs import PendingLogprobs, start_logprobs
+from ..sampling.sampler import sample
+from ..scheduler.limits import Limits
+from ..scheduler.plan import PromptScore, StepPlan, StepResult
+from ..utils.transfer import to_device, to_host
+from . import vocabulary
+from .cuda_graphs import GraphDispatcher, GraphKey
+from .input_buffers import InputBuffers, StepShape
+from .vocabulary import EditedRows
+
+
+class Programs(NamedTuple):
+    """A decoder's two functions, compiled."""
+
+    body: Program
+    head: Program
+
+
+class RankCommunicator(Communicator, Protocol):
+    """What a step needs of the other ranks: the ops' collectives, and rank 0's tokens."""
+
+    def broadcast(self, tensor: Tensor) -> None: ...
+
+
+class ForwardOutput(NamedTuple):
+    """The body's run over a plan. Valid until the next, of this model or of its draft."""
+
+    inputs: StepInputs
+    num_rows: int
+    """Without padding."""
+    hidden_states: Tensor
+    logits: Tensor | None
+    """Of every row, if the step's graph includes the head."""
+
+
+class PendingStep(NamedTuple):
+    """A step that may still be running. Its tensors are on the host, and filled when it ends."""
+
+    done: torch.cuda.Event | None
+    token_ids: Tensor | None
+    logprobs: PendingLogprobs | None
+    prompt_logprobs: Sequence[Sequence[PendingLogprobs]]
+
+    def wait(self) -> StepResult:
+        if self.done is not None:
+            self.done.synchronize()
+        return StepResult(
+            token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
+            logprobs=[] if self.logprobs is None else self.logprobs.read(),
+            prompt_logprobs=[
+                [row for part in parts for row in part.read()] for parts in self.prompt_logprobs
+            ],
+        )
+
+
+class ModelRunner:
+    """Runs one decoder, and owns its device memory: the inputs, KV cache and adapter pool.
+
+    With a `communicator`, all its ranks must capture and execute the same plans in one order.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        limits: Limits,
+        programs: Programs | None = None,
+        communicator: RankCommunicator | None = None,
+    ) -> None:
+        self.decoder = decoder
+        self.limits = limits
+        self.buffers = InputBuffers(limits, decoder.embedding_weight)
+        self.pool = DevicePool(
+            limits.pool.size, len(decoder.lora_sites), decoder.dtype, decoder.device
+        )
+        self.cuda_graphs: dict[GraphKey, Captured] = {}
+        self.on_aux_hidden_states: Callable[[Tensor, Tensor], None] | None = None
+        """Is given each step's slots, and the hidden states of the `aux_layers` for them."""
+        self._dispatcher = GraphDispatcher(limits)
+        self._communicator = communicator
+
+        groups = decoder.kv_cache_groups
+        kv_cache = allocate_kv_cache(groups, limits.num_pages, decoder.dtype, decoder.device)
+        decoder.bind(kv_cache, self.pool.storage, self.pool.tile_table)
+        self._programs = None
+        if programs:
+            state = decoder.state()
+            self._programs = Programs(programs.body.bound(state), programs.head.bound(state))
+
+    @torch.inference_mode()
+    def execute(self, plan: StepPlan) -> PendingStep:
+        """Launch a whole step: the model, the prompts' scores and the samples."""
+        with communicating(self._communicator):
+            output = self.forward(plan)
+            scores = [self._score_prompt(plan, output, score) for score in plan.prompt_scores]
+            token_ids, logprobs = self._sample(plan, output) if plan.samples else (None, None)
+        done = torch.cuda.current_stream().record_event() if output.hidden_states.is_cuda else None
+        return PendingStep(done, token_ids, logprobs, scores)
+
+    def forward(
+        self, plan: StepPlan, complete_inputs: Callable[[StepInputs], None] | None = None
+    ) -> ForwardOutput:
+        """Run the body. `complete_inputs` may fill in those that do not come from the host."""
+        shape = StepShape.of(plan)
+        key = self._find_graph(plan, shape)
+        inputs = self.prepare_inputs(plan, key.shape if key else shape)
+        if complete_inputs:
+            complete_inputs(inputs)
+        if key:
+            output, *logits = self.cuda_graphs[key].replay(inputs._asdict())
+        else:
+            output, *logits = [self._body(inputs)]
+        hidden_size = self.decoder.spec.hidden_size
+        if self.on_aux_hidden_states:
+            rows = slice(shape.num_tokens)
+            self.on_aux_hidden_states(inputs.slot_mapping[rows], output[rows, hidden_size:])
+        hidden_states = output[:, :hidden_size]
+        return ForwardOutput(inputs, shape.num_tokens, hidden_states, logits[0] if logits else None)
+
+    def prepare_inputs(self, plan: StepPlan, shape: StepShape) -> StepInputs:
+        """Put a plan's adapters and inputs on the device, padded to this shape."""
+        placements = [each.placement for each in plan.adapters]
+        self.pool.select(placements)
+        inputs = self.buffers.write(plan, shape)
+        # After the inputs, which would otherwise queue behind them for the copy engine.
+        self.pool.upload(plan.uploads)
+        self.pool.wait_for(placements)
+        for edit in plan.vocabulary_edits:
+            vocabulary.embed(self.decoder, self.pool, edit, inputs)
+        return inputs
+
+    def compute_logits(self, output: ForwardOutput, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden states and the logits of these rows, which are in order."""
+        if output.logits is not None and len(rows) == output.num_rows:
+            return output.hidden_states[: len(rows)], output.logits[: len(rows)]
+        hidden_states = output.hidden_states.index_select(0, rows)
+        if output.logits is not None:
+            return hidden_states, output.logits.index_select(0, rows)
+        tile_spans = output.inputs.tile_spans.index_select(0, rows)
+        return hidden_states, self._head(
+            HeadInputs(hidden_states, tile_spans, output.inputs.tile_scales)
+        )
+
+    @torch.inference_mode()
+    def capture_graphs(self, recorder: GraphRecorder, plan: StepPlan) -> int:
+        """Capture every size of step, and count the graphs. `plan` is any of one token."""
+        for key in self._dispatcher.keys_to_capture():
+            inputs = self.buffers.write(plan, key.shape, pad_decodes=key.is_full)
+            step = functools.partial(self._step_to_capture, key, inputs)
+            with communicating(self._communicator):
+                self.cuda_graphs[key] = recorder.capture(step, inputs._asdict())
+        self.limits = dataclasses.replace(
+            self.limits, padded_sizes=self._dispatcher.piecewise_sizes
+        )
+        return sum(len(captured.graphs) for captured in self.cuda_graphs.values())
+
+    def synchronize(self) -> None:
+        """Wait for the device. If it has failed for good, this raises."""
+        if self.decoder.device.type == "cuda":
+            torch.cuda.synchronize(self.decoder.device)
+
+    def _find_graph(self, plan: StepPlan, shape: StepShape) -> GraphKey | None:
+        if not self.cuda_graphs:
+            return None
+        is_decode_only = self.buffers.is_decode_only(plan) and not plan.prompt_scores
+        return self._dispatcher.find(shape, is_decode_only=is_decode_only)
+
+    def _step_to_capture(
+        self, key: GraphKey, inputs: StepInputs, break_graph: BoundaryHook
+    ) -> list[Tensor]:
+        if not key.is_full:
+            return [self._body(inputs, break_graph)]
+        output = self._body(inputs)
+        hidden_states = output[:, : self.decoder.spec.hidden_size].contiguous()
+        return [
+            output,
+            self._head(HeadInputs(hidden_states, inputs.tile_spans, inputs.tile_scales)),
+        ]
+
+    def _body(self, inputs: StepInputs, on_boundary: BoundaryHook | None = None) -> Tensor:
+        if self._programs is None:
+            return self.decoder.body(inputs)
+        return self._programs.body(inputs._asdict(), len(inputs.token_ids), on_boundary)
+
+    def _head(self, inputs: HeadInputs) -> Tensor:
+        if self._programs is None:
+            return self.decoder.head(inputs)
+        return self._programs.head(inputs._asdict(), len(inputs.hidden_states))
+
+    def _edited_logits(
+        self, output: ForwardOutput, rows: Tensor, edits: Sequence[EditedRows]
+    ) -> Tensor:
+        hidden_states, logits = self.compute_logits(output, rows)
+        return vocabulary.edit_logits(self.decoder, self.pool, edits, hidden_states, logits)
+
+    def _sample(
+        self, plan: StepPlan, output: ForwardOutput
+    ) -> tuple[Tensor, PendingLogprobs | None]:
+        edits = [
+            EditedRows(edit.adapters[0].placement, edit.samples)
+            for edit in plan.vocabulary_edits
+            if edit.samples.stop > edit.samples.start
+        ]
+        logits = self._edited_logits(output, output.inputs.sample_rows, edits)
+        token_ids = sample(logits, plan.samples, self.buffers.previous_token_ids)
+        if self._communicator:
+            self._communicator.broadcast(token_ids)
+        self.buffers.previous_token_ids[: len(token_ids)] = token_ids
+        wanted = [s.params.logprobs for s in plan.samples if s.params.logprobs is not None]
+        return to_host(token_ids), start_logprobs(
+            logits, token_ids, max(wanted)
+        ) if wanted else None
+
+    def _score_prompt(
+        self, plan: StepPlan, output: ForwardOutput, score: PromptScore
+    ) -> list[PendingLogprobs]:
+        """Score in parts no larger than a step's samples, for whose logits memory is set aside."""
+        token_ids = to_device(list(score.next_token_ids), torch.int64, self.decoder.device)
+        rows = torch.arange(
+            score.first_row, score.first_row + len(token_ids), device=token_ids.device
+        )
+        edits = [
+            EditedRows(edit.adapters[0].placement, slice(None))
+            for edit in plan.vocabulary_edits
+            if edit.rows.start <= score.first_row < edit.rows.stop
+        ]
+        size = self.limits.max_num_seqs
+        return [
+            start_logprobs(
+                self._edited_logits(output, own_rows, edits), own_ids, score.num_logprobs
+            )
+            for own_rows, own_ids in zip(rows.split(size), token_ids.split(size), strict=True)
+        ]

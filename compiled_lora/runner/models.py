@@ -1,0 +1,62 @@
+"""Loads the models that one rank runs: the target and, for some kinds of speculation, a draft."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from ..api.config import EngineConfig
+from ..compiler.cache import Ingredients
+from ..model.decoder import Decoder
+from ..model.device import choose_dtype
+from ..model.hf.config import PreTrainedConfig
+from ..model.loader import WHOLE_MODEL, LoadedModel, Sharding, load_model
+from ..model.spec import ModelSpec
+from . import cache_key
+
+
+class ServedModel(NamedTuple):
+    """A loaded model, and how the engine is to run it."""
+
+    config: EngineConfig
+    """The engine's settings as they apply to this model."""
+    loaded: LoadedModel
+    aux_layers: Sequence[int] = ()
+    decoder_class: type[Decoder] = Decoder
+
+    def cache_ingredients(self, device: torch.device) -> Ingredients:
+        return cache_key.ingredients(self.config, self.loaded.model, device, self.aux_layers)
+
+    def create_decoder(self, spec: ModelSpec) -> Decoder:
+        return self.decoder_class(
+            self.loaded.model, spec, enable_lora=self.config.enable_lora, aux_layers=self.aux_layers
+        )
+
+
+class DraftModel(Protocol):
+    """A second model that drafts for the target, checked but not yet loaded."""
+
+    @property
+    def aux_layers(self) -> Sequence[int]:
+        """The target's layers whose inputs it reads."""
+
+    def load(self, target: LoadedModel, dtype: torch.dtype) -> ServedModel:
+        """Load it onto the target's device."""
+
+
+def load_models(
+    config: EngineConfig,
+    hf_config: PreTrainedConfig,
+    device: torch.device,
+    draft: DraftModel | None = None,
+    sharding: Sharding = WHOLE_MODEL,
+    *,
+    without_weights: bool = False,
+) -> list[ServedModel]:
+    """The target, and then the draft. That is small, so rank 0 has all of it and the others none."""
+    dtype = choose_dtype(config.dtype, hf_config.dtype, device)
+    loaded = load_model(
+        config, hf_config, torch.device("meta") if without_weights else device, dtype, sharding
+    )
+    target = ServedModel(config, loaded, draft.aux_layers if draft else ())
+    return [target, draft.load(loaded, dtype)] if draft and sharding.rank == 0 else [target]

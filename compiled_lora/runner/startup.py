@@ -1,0 +1,213 @@
+"""Start-up: load, compile, measure a step's memory, allocate the rest, and capture graphs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+
+from ..adapters.adapter import PoolLimits
+from ..adapters.store.packing import blank_adapter
+from ..api.config import EngineConfig
+from ..api.stats import CompileStats
+from ..compiler import triton_files
+from ..compiler.cache import Cache
+from ..compiler.capture import GraphRecorder
+from ..errors import ConfigError
+from ..model.decoder import Decoder
+from ..model.device import on_device
+from ..model.hf.config import PreTrainedConfig, max_positions
+from ..model.hf.probe import probe_model
+from ..model.loader import WHOLE_MODEL, Sharding
+from ..model.targets import AdapterTargets
+from ..ops.layout import MAX_RANK, MAX_STEP_TILES, PAGE_SIZE, TILE_RANK
+from ..passes import check_names
+from ..scheduler.limits import Limits
+from . import warmup
+from .compilation import CacheEntry
+from .memory import plan_memory
+from .model_runner import ModelRunner, Programs, RankCommunicator
+from .models import DraftModel, ServedModel, load_models
+from .startup_errors import explaining_startup_errors
+
+_T = TypeVar("_T")
+
+
+class RankGroup(RankCommunicator, Protocol):
+    """What start-up needs of the other ranks. They work alone until they size their memory."""
+
+    def connect(self, device: torch.device) -> None: ...
+
+    def exchange(self, value: _T) -> list[_T]: ...
+
+
+class Started(NamedTuple):
+    """One rank, ready to step."""
+
+    runner: ModelRunner
+    draft_runner: ModelRunner | None
+    targets: AdapterTargets
+    eos_token_ids: frozenset[int]
+
+
+class _Prepared(NamedTuple):
+    """A model that has been compiled and warmed up, and has no KV cache yet."""
+
+    decoder: Decoder
+    programs: Programs | None
+    activation_bytes: int
+
+
+@explaining_startup_errors()
+def start(
+    config: EngineConfig,
+    hf_config: PreTrainedConfig,
+    device: torch.device,
+    stats: CompileStats,
+    draft: DraftModel | None = None,
+    sharding: Sharding = WHOLE_MODEL,
+    group: RankGroup | None = None,
+) -> Started:
+    """Bring one rank up. What can be refused without the weights is refused before they are read."""
+    cache = Cache(config.cache_dir) if config.compile else None
+    check_names(config.disabled_passes)
+    limits = _initial_limits(config, device, max_positions(hf_config))
+    with on_device(device):
+        recorder = _prepare_gpu(device) if device.type == "cuda" else None
+        with stats.phase("load weights"):
+            models = load_models(config, hf_config, device, draft, sharding)
+        prepared = [_prepare(model, limits, cache, recorder, stats) for model in models]
+        if group:
+            with stats.phase("connect ranks"):
+                group.connect(device)
+        with stats.phase("allocate"):
+            runners = _allocate(config, prepared, limits, group)
+        if recorder and config.compile and config.cuda_graphs:
+            with stats.phase("capture graphs"), recorder.stream():
+                for runner in runners:
+                    plan = warmup.dummy_plan(runner, 1, 1, has_lora=False)
+                    stats.graphs_captured += runner.capture_graphs(recorder, plan)
+    if group:
+        for other in group.exchange(stats)[1:]:
+            stats.add_rank(other)
+    runner, *draft_runners = runners
+    loaded = models[0].loaded
+    targets = AdapterTargets(loaded, runner.decoder.spec)
+    return Started(runner, next(iter(draft_runners), None), targets, loaded.eos_token_ids)
+
+
+def _prepare_gpu(device: torch.device) -> GraphRecorder:
+    from ..ops.kernels import gpu
+
+    gpu.prepare_in_background()
+    return GraphRecorder(device)
+
+
+def _prepare(
+    model: ServedModel,
+    limits: Limits,
+    cache: Cache | None,
+    recorder: GraphRecorder | None,
+    stats: CompileStats,
+) -> _Prepared:
+    """Get a model's spec and programs and, on a GPU, load its kernels and measure a step."""
+    entry = None
+    spec = None
+    if cache:
+        with stats.phase("cache"):
+            entry = CacheEntry(
+                model.config, cache, model.cache_ingredients(model.loaded.model.device)
+            )
+            spec = entry.read_spec()
+    if spec is None:
+        with stats.phase("probe"):
+            spec = probe_model(model.loaded.model)
+    decoder = model.create_decoder(spec)
+
+    if decoder.lora_sites:  # dummy steps need room for one adapter
+        size = blank_adapter(decoder.lora_sites, decoder.dtype).placement.adapter.size
+        limits = dataclasses.replace(limits, pool=dataclasses.replace(limits.pool, size=size))
+    limits = _limits_for(decoder, limits)
+    if recorder is None:
+        return _Prepared(decoder, entry.load_programs(decoder, limits, stats) if entry else None, 0)
+    with triton_files.private_cache() if entry else contextlib.nullcontext(), recorder.stream():
+        programs = entry.load_programs(decoder, limits, stats) if entry else None
+        if programs is None:
+            with stats.phase("build kernels"):
+                warmup.build_kernels(decoder, limits, None)
+        with stats.phase("warm up"):
+            return _Prepared(decoder, programs, warmup.profile_step(decoder, limits, programs))
+
+
+def _allocate(
+    config: EngineConfig, prepared: Sequence[_Prepared], limits: Limits, group: RankGroup | None
+) -> list[ModelRunner]:
+    """Give each model its runner, with what memory is left. Only the first is sharded."""
+    activation_bytes = sum(each.activation_bytes for each in prepared)
+    limits = plan_memory(config, [each.decoder for each in prepared], limits, activation_bytes)
+    if group:
+        limits = _smallest(group.exchange(limits))
+    return [
+        ModelRunner(
+            each.decoder, _limits_for(each.decoder, limits), each.programs, None if i else group
+        )
+        for i, each in enumerate(prepared)
+    ]
+
+
+def _initial_limits(config: EngineConfig, device: torch.device, positions: int | None) -> Limits:
+    """The final limits on a step, but no KV cache and no pool yet."""
+    max_tokens = config.max_num_batched_tokens or (8192 if device.type == "cuda" else 2048)
+    num_drafts = (
+        config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    )
+    if num_drafts and (num_rows := config.max_num_seqs * (num_drafts + 1)) > max_tokens:
+        raise ConfigError(
+            f"max_num_seqs ({config.max_num_seqs}) x (num_speculative_tokens ({num_drafts}) + 1) "
+            f"exceeds max_num_batched_tokens ({max_tokens}): raise max_num_batched_tokens to "
+            f"{num_rows}, or lower max_num_seqs or num_speculative_tokens"
+        )
+    return Limits(
+        max_num_batched_tokens=max_tokens,
+        max_num_seqs=min(config.max_num_seqs, max_tokens),
+        max_model_len=_max_model_len(config, positions),
+        page_size=PAGE_SIZE,
+        num_pages=0,
+        pool=PoolLimits(
+            max_step_tiles=MAX_STEP_TILES,
+            max_request_tiles=MAX_RANK // TILE_RANK,
+            max_loras=config.max_loras,
+        ),
+        num_speculative_tokens=num_drafts,
+    )
+
+
+def _max_model_len(config: EngineConfig, positions: int | None) -> int:
+    length = config.max_model_len or positions
+    if length is None:
+        message = "the model's config gives no context length: set max_model_len"
+        raise ConfigError(message, "max_model_len")
+    if positions is not None and length > positions:
+        message = f"max_model_len is {length}, but the model has {positions} positions"
+        raise ConfigError(message, "max_model_len")
+    return length
+
+
+def _limits_for(decoder: Decoder, limits: Limits) -> Limits:
+    """The limits as they hold for one model: a draft takes no adapters, and may be shorter."""
+    return dataclasses.replace(
+        limits,
+        max_model_len=min(decoder.spec.max_positions or limits.max_model_len, limits.max_model_len),
+        pool=limits.pool if decoder.lora_sites else PoolLimits(),
+    )
+
+
+def _smallest(of_each_rank: Sequence[Limits]) -> Limits:
+    """Limits that every rank has the memory for."""
+    return dataclasses.replace(
+        of_each_rank[0],
+        num_pages=min(limits.num_pages for limits in of_each_rank),
+        max_model_len=min(limits.max_model_len for limits in of_each_rank),
+        pool=min((limits.pool for limits in of_each_rank), key=lambda pool: pool.size),
+    )

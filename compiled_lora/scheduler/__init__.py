@@ -1,0 +1,1 @@
+"""Decides what each step runs, as an immutable plan. Nothing here imports torch."""

@@ -1,0 +1,104 @@
+"""Lays the work that the scheduler has chosen out in rows, as a step's plan."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+from ..adapters.adapter import Mix
+from ..adapters.store.pool_allocator import PoolAllocator
+from .plan import Chunk, PlacedAdapter, PromptScore, Sample, StepPlan, VocabularyEdit
+from .sequence import Sequence
+
+ScheduledTokens: TypeAlias = dict[Sequence, int]
+"""How many tokens of each sequence a step runs, not counting drafts."""
+
+
+class Batch:
+    """A step's plan, and the sequences to which each part of its result belongs.
+
+    Rows are ordered by adapter, so that a kernel's block of rows meets few rank tiles. Building a
+    batch moves its sequences on, as if the step had run.
+    """
+
+    def __init__(self, scheduled: ScheduledTokens, pool: PoolAllocator) -> None:
+        self.sampled: dict[Sequence, int] = {}
+        """In the order of the plan's samples, each with its number of drafts."""
+        self.scored: list[Sequence] = []
+        """In the order of the plan's prompt scores."""
+        self._chunks: list[Chunk] = []
+        self._samples: list[Sample] = []
+        self._prompt_scores: list[PromptScore] = []
+        self._adapters: list[PlacedAdapter] = []
+        self._edits: list[VocabularyEdit] = []
+        self._num_rows = 0
+        self._num_tiles = 0
+
+        by_mix: dict[Mix, ScheduledTokens] = {}
+        for sequence, num_tokens in scheduled.items():
+            by_mix.setdefault(sequence.mix, {})[sequence] = num_tokens
+        for mix in _balanced_order(by_mix):
+            self._add_mix(mix, by_mix[mix], pool)
+        self.plan = StepPlan(
+            chunks=self._chunks,
+            samples=self._samples,
+            prompt_scores=self._prompt_scores,
+            adapters=self._adapters,
+            uploads=pool.take_uploads(),
+            vocabulary_edits=self._edits,
+        )
+
+    def _add_mix(self, mix: Mix, scheduled: ScheduledTokens, pool: PoolAllocator) -> None:
+        placed = [PlacedAdapter(pool.placement(adapter), scale) for adapter, scale in mix]
+        self._adapters += placed
+        tile_span = range(self._num_tiles, self._num_tiles + mix.num_tiles)
+        self._num_tiles = tile_span.stop
+
+        first_row = self._num_rows
+        first_sample = len(self._samples)
+        for sequence, num_tokens in scheduled.items():
+            self._add_sequence(sequence, num_tokens, tile_span)
+        if editing := [each for each in placed if each.placement.adapter.vocab_size]:
+            rows = slice(first_row, self._num_rows)
+            samples = slice(first_sample, len(self._samples))
+            self._edits.append(VocabularyEdit(editing, rows, samples))
+
+    def _add_sequence(self, sequence: Sequence, num_tokens: int, tile_span: range) -> None:
+        first_row = self._num_rows
+        start = sequence.num_computed_tokens
+        end = sequence.num_computed_tokens = start + num_tokens
+        token_ids = sequence.token_ids[start:end]
+        token_ids.extend(sequence.draft_token_ids)
+        pages = sequence.page_table.pages[:]
+        self._chunks.append(Chunk(token_ids, start, pages, tile_span, sequence.adapted_from))
+        self._num_rows += len(token_ids)
+
+        if sequence.num_unscored_tokens and (
+            score := sequence.request_prompt_score(first_row - start)
+        ):
+            self._prompt_scores.append(score)
+            self.scored.append(sequence)
+        if end == len(sequence.token_ids):
+            last_row = first_row + num_tokens - 1
+            self._samples += sequence.request_samples(last_row, len(self._samples))
+            self.sampled[sequence] = len(sequence.draft_token_ids)
+
+
+class _Demand(NamedTuple):
+    """What one mix adds to a step."""
+
+    mix: Mix
+    num_rows: int
+    num_tiles: int
+
+
+def _balanced_order(by_mix: Mapping[Mix, ScheduledTokens]) -> Iterator[Mix]:
+    """An order in which each block of rows has as many tiles, since a kernel waits for its last."""
+    demands = [_Demand(mix, sum(own.values()), mix.num_tiles) for mix, own in by_mix.items()]
+    total_rows = sum(demand.num_rows for demand in demands)
+    total_tiles = sum(demand.num_tiles for demand in demands)
+    densest_first = deque(sorted(demands, key=lambda demand: -demand.num_tiles / demand.num_rows))
+    excess_tiles = 0  # over the average so far, times total_rows
+    while densest_first:
+        demand = densest_first.pop() if excess_tiles > 0 else densest_first.popleft()
+        excess_tiles += demand.num_tiles * total_rows - demand.num_rows * total_tiles
+        yield demand.mix

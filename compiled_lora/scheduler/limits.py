@@ -1,0 +1,35 @@
+"""The bounds that start-up settles, and that no step may exceed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from ..adapters.adapter import PoolLimits
+
+MAX_PADDING: Final = 256
+"""A step that would need as many rows of padding runs at its own size."""
+
+_MAX_VERIFIED_ROWS = 512
+"""Beyond this many rows a step is bound by arithmetic, and their logits would take gigabytes."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The engine's settings as they come out for one model on one device."""
+
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    max_model_len: int
+    page_size: int
+    num_pages: int
+    pool: PoolLimits
+    num_speculative_tokens: int = 0
+    padded_sizes: Sequence[int] = ()
+    """Rising. A step with a prompt costs as much as the next of these that holds its rows."""
+
+    @property
+    def max_num_samples(self) -> int:
+        """Most rows of one step that a token is drawn from."""
+        with_all_drafts = self.max_num_seqs * (self.num_speculative_tokens + 1)
+        with_one_draft = self.max_num_seqs + self.num_speculative_tokens
+        return min(with_all_drafts, max(with_one_draft, _MAX_VERIFIED_ROWS))

@@ -1,0 +1,108 @@
+"""One step as plain data: the plan that the scheduler makes, and the result that comes back.
+
+vLLM calls these `SchedulerOutput` and `ModelRunnerOutput`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from ..adapters.adapter import Placement, Upload
+from ..api.sampling_params import SamplingParams
+
+
+def placeholder(sample_index: int) -> int:
+    """The token id that stands for a sample of the previous step, which only the device has."""
+    return -1 - sample_index
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. A step's rows are its chunks' tokens, end to end."""
+
+    token_ids: Sequence[int]
+    """Any of them may be a `placeholder`."""
+    first_position: int
+    pages: Sequence[int]
+    tile_span: range = range(0)
+    """The step's rank tiles that these rows use."""
+    adapted_from: int = 0
+    """Rows at earlier positions use none."""
+
+
+class Sample(NamedTuple):
+    """A row from which a token is drawn. A sequence has one, and one more for each draft."""
+
+    row: int
+    params: SamplingParams = SamplingParams(temperature=0)
+    uniform: float = 0.0
+    """The random number, in [0, 1), that decides the draw."""
+    banned_token_ids: Sequence[int] = ()
+    prompt_token_ids: Sequence[int] = ()
+    output_token_ids: Sequence[int] = ()
+    """With placeholders. Like the prompt's, they are given only for penalties."""
+    grammar_bitmask: bytes = b""
+
+
+class PromptScore(NamedTuple):
+    """Consecutive rows of a prompt, whose next tokens' log-probabilities are wanted."""
+
+    first_row: int
+    next_token_ids: Sequence[int]
+    num_logprobs: int
+
+
+class PlacedAdapter(NamedTuple):
+    """An adapter as a step uses it."""
+
+    placement: Placement
+    scale: float
+
+
+class VocabularyEdit(NamedTuple):
+    """Rows, and their samples, whose adapters change the embedding or the head's tokens."""
+
+    adapters: Sequence[PlacedAdapter]
+    """Only the first may have tokens of its own."""
+    rows: slice
+    samples: slice
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """All that the runner needs for one step."""
+
+    chunks: Sequence[Chunk]
+    samples: Sequence[Sample] = ()
+    prompt_scores: Sequence[PromptScore] = ()
+    adapters: Sequence[PlacedAdapter] = ()
+    """The step's rank tiles are these adapters' tiles, end to end."""
+    uploads: Sequence[Upload] = ()
+    """Adapters to copy into the pool, for this step or a later one."""
+    vocabulary_edits: Sequence[VocabularyEdit] = ()
+
+
+class TokenLogprobs(NamedTuple):
+    """One token's log-probability and rank, and the likeliest tokens at its position."""
+
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What a step has computed, in the order of its plan."""
+
+    token_ids: Sequence[int]
+    """One for each sample."""
+    logprobs: Sequence[TokenLogprobs] = ()
+    """One for each sample, if any of them asked."""
+    prompt_logprobs: Sequence[Sequence[TokenLogprobs]] = ()
+    """One list for each prompt score."""
+
+
+class PendingResult(Protocol):
+    """A step that may still be running."""
+
+    def wait(self) -> StepResult: ...

@@ -1,0 +1,227 @@
+"""Continuous batching. Prefill and decode are one rule: run the tokens not yet computed."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from ..adapters.store.pool_allocator import PoolAllocator
+from ..kv_cache.manager import KVCacheManager
+from .batch import Batch, ScheduledTokens
+from .limits import MAX_PADDING, Limits
+from .plan import StepPlan, StepResult
+from .queue import WaitingQueue
+from .sequence import Finish, Sequence
+
+_LARGE_BATCH = 128
+"""From here on a place that stands idle for a step costs less than padding does."""
+_MAX_DEFERRALS = 6
+
+
+class Drafter(Protocol):
+    """What the scheduler asks of speculative decoding."""
+
+    def would_draft(self, running: list[Sequence]) -> bool:
+        """Whether the next step is likely to have drafts."""
+
+    def draft(
+        self, decoding: list[Sequence], num_seqs: int, spare_rows: int, kv_cache: KVCacheManager
+    ) -> None:
+        """Give drafts to some of the decoding sequences, in a step of `num_seqs` sequences."""
+
+    def settle(self, sequence: Sequence, num_accepted: int) -> None:
+        """Take a sequence's drafts back, once its step has verified them."""
+
+
+class Scheduler:
+    """Chooses each step's tokens, within the limits, the KV cache and the adapter pool.
+
+    It runs one step ahead of the results. Pages and pool space are reused at once when a sequence
+    ends, which is safe because the device runs steps in order.
+    """
+
+    def __init__(
+        self,
+        limits: Limits,
+        kv_cache: KVCacheManager,
+        pool: PoolAllocator,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self.kv_cache = kv_cache
+        self.waiting = WaitingQueue(pool)
+        self.running: list[Sequence] = []
+        """Oldest first."""
+        self.num_preemptions = 0
+        self._limits = limits
+        self._pool = pool
+        self._drafter = drafter
+        self._in_flight: deque[Batch] = deque()
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.add(sequence)
+
+    def finish(self, sequence: Sequence, finish: Finish) -> None:
+        """End a sequence, dropping any token of it that is still on the device."""
+        if sequence.finish is None:
+            if sequence.page_table.pages:
+                self._stop_running(sequence)
+            else:
+                self.waiting.remove(sequence)
+        sequence.finish = finish
+
+    def needs_result(self) -> bool:
+        """Whether `update` must come before the next `schedule`: drafts follow known tokens."""
+        if not (self._drafter and self._in_flight):
+            return False
+        has_drafts = any(sequence.draft_token_ids for sequence in self.running)
+        return has_drafts or self._drafter.would_draft(self.running)
+
+    def schedule(self) -> StepPlan | None:
+        """Plan the next step. At most one earlier plan may still await its `update`."""
+        scheduled: ScheduledTokens = {}
+        num_preemptions = self.num_preemptions
+        budget = self._schedule_running(scheduled, self._limits.max_num_batched_tokens)
+        # Not those admitted below, whose shared prefix may be written only in this very step.
+        decoding = [s for s in scheduled if s.is_decoding] if self._drafter else []
+        if budget and self.num_preemptions == num_preemptions:
+            budget = self._schedule_waiting(scheduled, budget)
+        if self._drafter:
+            self._drafter.draft(decoding, len(scheduled), budget, self.kv_cache)
+        if not scheduled:
+            return None
+        batch = Batch(scheduled, self._pool)
+        self._in_flight.append(batch)
+        return batch.plan
+
+    def finish_failed(self) -> list[Sequence]:
+        """End, and return, the sequences whose adapters' weights could not be fetched."""
+        failed = self.waiting.failed.copy()
+        for sequence, error in failed.items():
+            self.finish(sequence, Finish("error", str(error)))
+        return list(failed)
+
+    def update(self, result: StepResult, on_token: Callable[[Sequence], object]) -> None:
+        """Apply the result of the oldest plan in flight. `on_token` may `finish` its sequence."""
+        batch = self._in_flight.popleft()
+        for sequence, logprobs in zip(batch.scored, result.prompt_logprobs, strict=True):
+            sequence.prompt_logprobs += logprobs
+        first_sample = 0
+        for sequence, num_drafts in batch.sampled.items():
+            if sequence.finish is None:
+                num_accepted = self._take_samples(sequence, result, first_sample, on_token)
+                if num_drafts and self._drafter:
+                    self._drafter.settle(sequence, num_accepted)
+            first_sample += num_drafts + 1
+
+    def _schedule_running(self, scheduled: ScheduledTokens, budget: int) -> int:
+        """Continue the running sequences, oldest first. Returns the tokens left in the budget."""
+        for sequence in self.running:
+            if budget and not sequence.awaits_result:
+                num_tokens = self._num_tokens_to_run(sequence, budget)
+                if not self._allocate(sequence, num_tokens):
+                    break
+                scheduled[sequence] = num_tokens
+                budget -= num_tokens
+        return budget
+
+    def _schedule_waiting(self, scheduled: ScheduledTokens, budget: int) -> int:
+        """Admit waiting sequences while they fit. Returns the tokens left in the budget."""
+        num_places = self._limits.max_num_seqs - len(self.running)
+        for sequence in self.waiting.ready(num_places, is_idle=not scheduled):
+            if not self._admit(sequence):
+                break
+            num_tokens = scheduled[sequence] = self._num_tokens_to_run(sequence, budget)
+            self._allocate(sequence, num_tokens)  # admission has made sure of the room
+            budget -= num_tokens
+            if not budget:
+                break
+        return budget
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Start a sequence from its cached prefix, if all of its tokens will then fit."""
+        # A token must run to give logits: the last for a sample, and all for prompt scores.
+        reusable = 0 if sequence.num_unscored_tokens else sequence.num_known_tokens - 1
+        num_cached = self.kv_cache.admit(sequence.page_table, len(sequence.token_ids), reusable)
+        if num_cached is None:
+            return False
+        self.waiting.pop(sequence)
+        self.running.append(sequence)
+        sequence.num_computed_tokens = num_cached
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = num_cached
+        return True
+
+    def _num_tokens_to_run(self, sequence: Sequence, budget: int) -> int:
+        """All that is not computed, unless the end of a prompt would only cost a step its padding.
+
+        While a large batch is full and others wait, that end can share a step with their prompts.
+        """
+        num_tokens = min(len(sequence.token_ids) - sequence.num_computed_tokens, budget)
+        if num_tokens == 1 or not self._may_defer(sequence):
+            return num_tokens
+        first_row = self._limits.max_num_batched_tokens - budget
+        num_rows = first_row + num_tokens
+        sizes = [size for size in self._limits.padded_sizes if first_row < size <= num_rows]
+        if not sizes or not 0 < num_rows - sizes[-1] < MAX_PADDING:
+            return num_tokens
+        sequence.num_deferrals += 1
+        return sizes[-1] - first_row
+
+    def _may_defer(self, sequence: Sequence) -> bool:
+        return (
+            sequence is self.running[-1]
+            and sequence.num_deferrals < _MAX_DEFERRALS
+            and len(self.waiting) > 0
+            and len(self.running) == self._limits.max_num_seqs >= _LARGE_BATCH
+        )
+
+    def _allocate(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Give the next tokens their pages, preempting the youngest sequences if need be.
+
+        Returns False if this one was preempted itself.
+        """
+        end = sequence.num_computed_tokens + num_tokens
+        while not self.kv_cache.allocate_slots(sequence.page_table, end):
+            youngest = self.running[-1]
+            self._stop_running(youngest)
+            self.waiting.add(youngest, at_front=True)
+            self.num_preemptions += 1
+            if youngest is sequence:
+                return False
+        # A page that ends in a placeholder waits until that token is known.
+        self.kv_cache.publish(sequence.page_table, min(end, sequence.num_known_tokens))
+        return True
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.kv_cache.free(sequence.page_table)
+        self._pool.release(sequence.mix)
+        sequence.num_computed_tokens = 0
+        sequence.num_proposer_tokens = 0
+
+    def _take_samples(
+        self,
+        sequence: Sequence,
+        result: StepResult,
+        first_sample: int,
+        on_token: Callable[[Sequence], object],
+    ) -> int:
+        """Take a sequence's samples while they bear out its drafts. Returns how many did.
+
+        A draft is thus accepted with the probability that the model gives it, and is otherwise
+        replaced by a draw from the rest: rejection sampling, for a proposer that is certain.
+        """
+        drafts = sequence.draft_token_ids
+        num_accepted = 0
+        while True:
+            token_id = result.token_ids[first_sample + num_accepted]
+            if sequence.params.logprobs is not None:
+                sequence.logprobs.append(result.logprobs[first_sample + num_accepted])
+            if finish := sequence.append_token(token_id):
+                self.finish(sequence, finish)
+            on_token(sequence)
+            if num_accepted == len(drafts) or token_id != drafts[num_accepted]:
+                return num_accepted
+            num_accepted += 1
+            if sequence.finish:
+                return num_accepted
+            sequence.accept_draft()

@@ -1,0 +1,193 @@
+"""One answer being generated, as the scheduler sees it."""
+
+import itertools
+import random
+from array import array
+from collections import deque
+from collections.abc import Collection, Iterable
+from typing import NamedTuple, Protocol
+
+from ..adapters.adapter import BASE_MODEL, Mix
+from ..api.outputs import FinishReason
+from ..api.sampling_params import SamplingParams
+from ..api.stats import Acceptance
+from ..kv_cache.manager import PageTable
+from .plan import PromptScore, Sample, TokenLogprobs, placeholder
+
+_NEVER = 2**31 - 1
+"""Past every position, and every token id."""
+
+
+class Grammar(Protocol):
+    """Limits which tokens may follow those of one answer so far."""
+
+    def bitmasks(self, draft_token_ids: Iterable[int] = ()) -> list[bytes]:
+        """Masks for the next token, and for the one after each draft until one is not allowed.
+
+        A mask has a bit for each token, lowest first.
+        """
+
+    def accept(self, token_id: int) -> str | None:
+        """Move past a token. Returns the reason, if the answer cannot go on."""
+
+
+class Finish(NamedTuple):
+    """Why a sequence has ended, in the terms of `CompletionOutput`."""
+
+    reason: FinishReason
+    stop_reason: int | str | None = None
+
+
+class Sequence:
+    """A prompt and the tokens that follow it. A request has one for each of its `n` answers.
+
+    The scheduler plans a step ahead of the results, so the last of `token_ids` may be placeholders
+    for samples that are still on the device. The tokens before those are *known*.
+    """
+
+    def __init__(
+        self,
+        prompt_token_ids: Iterable[int],
+        params: SamplingParams,
+        mix: Mix = BASE_MODEL,
+        *,
+        max_model_len: int,
+        eos_token_ids: Collection[int] = (),
+        seed: int = 0,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self.token_ids = array("i", prompt_token_ids)
+        self.num_prompt_tokens = len(self.token_ids)
+        self.num_placeholders = 0
+        self.params = params
+        self.max_length = min(
+            max_model_len, self.num_prompt_tokens + (params.max_tokens or max_model_len)
+        )
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.finish: Finish | None = None
+
+        self.mix = mix
+        self.adapted_from = _last_occurrence(mix.invocation_tokens, self.token_ids)
+        """The position from which the adapters apply. Earlier pages are the base model's."""
+        salt = mix.fingerprint() + self.adapted_from.to_bytes(4) if mix else b""
+        self.page_table = PageTable(self.token_ids, salt, self.adapted_from)
+
+        self.num_computed_tokens = 0
+        """Tokens that are in the KV cache, or will be once the launched steps have run."""
+        self.num_cached_tokens: int | None = None
+        """Prompt tokens that the prefix cache supplied at first admission."""
+        self.num_unscored_tokens = 0 if params.prompt_logprobs is None else len(self.token_ids) - 1
+        """Prompt tokens whose log-probabilities no plan has asked for yet."""
+        self.num_deferrals = 0
+        """Steps that have run less of its prompt than they could."""
+
+        self.draft_token_ids: list[int] = []
+        """Guesses at the tokens after the known ones, which the current step verifies."""
+        self.num_proposer_tokens = 0
+        """`num_computed_tokens`, for a draft model."""
+        self.acceptance = Acceptance()
+
+        self._eos_token_ids = eos_token_ids
+        self._grammar = grammar
+        self._draft_bitmasks: list[bytes] = []
+        self._random = None if params.is_greedy else random.Random(seed % 2**64)
+        self._uniforms: deque[float] = deque()
+        """For the tokens after the known ones. A position has the same with drafts or without."""
+
+    @property
+    def num_known_tokens(self) -> int:
+        return len(self.token_ids) - self.num_placeholders
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether it has only to run the token that it last generated, and that one is known."""
+        return (
+            not self.num_placeholders
+            and self.num_prompt_tokens < len(self.token_ids) == self.num_computed_tokens + 1
+        )
+
+    @property
+    def awaits_result(self) -> bool:
+        """Whether its placeholder is its last token, settles drafts, or must reach a grammar."""
+        is_undecided = self.num_placeholders and (self._grammar or self.draft_token_ids)
+        return len(self.token_ids) >= self.max_length or bool(is_undecided)
+
+    def set_drafts(self, token_ids: Iterable[int]) -> None:
+        """Keep these guesses, up to the first that could not be drawn."""
+        vocab_size = self.mix.vocab_size or _NEVER
+        self.draft_token_ids = list(itertools.takewhile(lambda t: t < vocab_size, token_ids))
+        if self._grammar:
+            self._draft_bitmasks = self._grammar.bitmasks(self.draft_token_ids)
+            del self.draft_token_ids[len(self._draft_bitmasks) - 1 :]
+
+    def request_samples(self, row: int, sample_index: int) -> list[Sample]:
+        """Ask for the next token as a plan's `sample_index`, and for the one after each draft."""
+        bitmasks = self._draft_bitmasks or (self._grammar.bitmasks() if self._grammar else [])
+        self._draft_bitmasks = []
+        samples = [
+            self._sample(row + num_drafts, num_drafts, bitmasks[num_drafts] if bitmasks else b"")
+            for num_drafts in range(len(self.draft_token_ids) + 1)
+        ]
+        self.token_ids.append(placeholder(sample_index))
+        self.num_placeholders += 1
+        return samples
+
+    def request_prompt_score(self, row_of_position_zero: int) -> PromptScore | None:
+        """Ask for the log-probabilities of the prompt tokens that computed positions predict."""
+        first = self.num_prompt_tokens - self.num_unscored_tokens
+        wanted = self.token_ids[first : min(self.num_computed_tokens + 1, self.num_prompt_tokens)]
+        if not wanted:
+            return None
+        self.num_unscored_tokens -= len(wanted)
+        num_logprobs = self.params.prompt_logprobs or 0
+        return PromptScore(row_of_position_zero + first - 1, wanted, num_logprobs)
+
+    def append_token(self, token_id: int) -> Finish | None:
+        """Put a sample in its placeholder's place. Returns why, if that ends the sequence."""
+        self.token_ids[self.num_known_tokens] = token_id
+        self.num_placeholders -= 1
+        if self._random:
+            self._uniforms.popleft()
+        if self._grammar and (fault := self._grammar.accept(token_id)):
+            return Finish("error", fault)
+        if token_id in self._eos_token_ids and not self.params.ignore_eos:
+            return Finish("stop")
+        if token_id in (self.params.stop_token_ids or ()):
+            return Finish("stop", token_id)
+        return Finish("length") if self.num_known_tokens >= self.max_length else None
+
+    def accept_draft(self) -> None:
+        """Count the newest token as computed, since it was drafted, and await the sample after."""
+        self.num_computed_tokens += 1
+        self.token_ids.append(placeholder(0))
+        self.num_placeholders += 1
+
+    def _sample(self, row: int, num_drafts: int, bitmask: bytes) -> Sample:
+        """The sample as it would be, were the first `num_drafts` drafts right."""
+        params = self.params
+        uniform = 0.0
+        if self._random:
+            ahead = self.num_placeholders + num_drafts
+            if len(self._uniforms) == ahead:
+                self._uniforms.append(self._random.random())
+            uniform = self._uniforms[ahead]
+        sample = Sample(row, params, uniform)
+        if len(self.token_ids) + num_drafts - self.num_prompt_tokens < params.min_tokens:
+            banned = (*self._eos_token_ids, *(params.stop_token_ids or ()))
+            sample = sample._replace(banned_token_ids=banned)
+        if params.has_penalties:
+            output = self.token_ids[self.num_prompt_tokens :]
+            output.extend(self.draft_token_ids[:num_drafts])
+            prompt = self.token_ids[: self.num_prompt_tokens]
+            sample = sample._replace(prompt_token_ids=prompt, output_token_ids=output)
+        return sample._replace(grammar_bitmask=bitmask) if bitmask else sample
+
+
+def _last_occurrence(invocation: tuple[int, ...], prompt: "array[int]") -> int:
+    """Where an activated LoRA starts: 0 without an invocation, never if the prompt lacks it."""
+    if not invocation:
+        return 0
+    wanted = array("i", invocation)
+    starts = range(len(prompt) - len(wanted), -1, -1)
+    return next((at for at in starts if prompt[at : at + len(wanted)] == wanted), _NEVER)

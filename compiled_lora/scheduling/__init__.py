@@ -1,1 +1,0 @@
-"""Decides what each step runs. Plain Python: nothing here imports torch."""

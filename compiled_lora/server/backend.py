@@ -1,0 +1,54 @@
+"""What the HTTP routes need of whatever answers them: one engine, or several on Ray."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
+
+from .messages import ApiError, Job, Progress, PromptInfo
+
+
+class JobStream:
+    """A job that an engine has accepted. It holds its place in the queue until it is closed."""
+
+    def __init__(self, job_id: int, job: Job) -> None:
+        self.job_id = job_id
+        self.job = job
+        self.prompts: Sequence[PromptInfo] = ()
+        self.num_sequences = len(job.prompts) * job.params.n
+        self.num_unfinished = self.num_sequences
+        self.events: asyncio.Queue[Progress | ApiError] = asyncio.Queue()
+
+    async def progress(self) -> AsyncIterator[Progress]:
+        """Yield the job's events until every answer has ended, or raise its ApiError."""
+        while self.num_unfinished:
+            event = await self.events.get()
+            if isinstance(event, ApiError):
+                raise event
+            for delta in event.deltas:
+                if delta.finish_reason == "error":
+                    raise ApiError(500, str(delta.stop_reason))
+                self.num_unfinished -= delta.finish_reason is not None
+            yield event
+
+
+class Backend(Protocol):
+    """Runs jobs and keeps adapters by name. Each method may raise ApiError."""
+
+    is_alive: bool
+    max_model_len: int
+
+    async def open(self, job: Job) -> JobStream:
+        """Start a job, once it has been checked."""
+
+    def close(self, stream: JobStream) -> None:
+        """Abort what has not finished of a job. Closing twice is harmless."""
+
+    async def load_adapter(self, name: str, path: str, inplace: bool) -> None: ...
+
+    async def unload_adapter(self, name: str) -> None: ...
+
+    async def list_adapters(self) -> dict[str, str]:
+        """Paths by name."""
+
+    async def metrics(self) -> bytes:
+        """In Prometheus's text format."""

@@ -1,0 +1,160 @@
+"""The HTTP process's handle on the engine's."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import multiprocessing
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import cast
+
+from ..errors import ConfigError
+from .backend import JobStream
+from .messages import ApiError, Call, Job, Progress, PromptInfo, Reply, ServingConfig
+
+_DEAD = "the engine has died; the server's log has the cause"
+
+
+class EngineClient:
+    """Starts the engine's process, and is the `Backend` that talks to it."""
+
+    def __init__(self, config: ServingConfig, max_sequences: int) -> None:
+        """Returns once the engine is ready."""
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_child_main, args=(config, theirs))
+        self._process.start()
+        theirs.close()
+        self._ids = itertools.count(1)
+        self._max_sequences = max_sequences
+        self._num_sequences = 0
+        self._replies: dict[int, asyncio.Future[object]] = {}
+        self._streams: dict[int, JobStream] = {}
+        self.is_alive = True
+        try:
+            ready = self._connection.recv().value
+        except EOFError:
+            raise ChildProcessError("the engine died while it started") from None
+        except BaseException:
+            self._process.kill()
+            raise
+        if isinstance(ready, ApiError):
+            raise ConfigError(ready.message)
+        self.max_model_len: int = ready
+
+    def listen(self, on_death: Callable[[], None]) -> None:
+        """Start to deliver the engine's messages to the running event loop."""
+        loop = asyncio.get_running_loop()
+
+        def read() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                with contextlib.suppress(EOFError, OSError):
+                    while True:
+                        loop.call_soon_threadsafe(self._deliver, self._connection.recv())
+                loop.call_soon_threadsafe(self._fail_all, on_death)
+
+        threading.Thread(target=read, daemon=True).start()
+
+    async def open(self, job: Job) -> JobStream:
+        stream = JobStream(next(self._ids), job)
+        if stream.num_sequences > self._max_sequences:
+            raise ApiError(400, f"a request may ask for {self._max_sequences} answers", "prompt")
+        if self._num_sequences + stream.num_sequences > self._max_sequences:
+            raise ApiError(429, "the queue is full: try again later")
+        self._num_sequences += stream.num_sequences
+        self._streams[stream.job_id] = stream
+        starting = asyncio.create_task(self._start(stream))
+        try:
+            await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            # An abort that came before the start would find nothing to abort.
+            starting.add_done_callback(lambda task: task.exception())
+            starting.add_done_callback(lambda _: self.close(stream))
+            raise
+        return stream
+
+    def close(self, stream: JobStream) -> None:
+        if self._streams.pop(stream.job_id, None):
+            self._num_sequences -= stream.num_sequences
+            stream.events.put_nowait(ApiError(499, "the client has gone"))
+            if stream.num_unfinished:
+                with contextlib.suppress(ApiError):
+                    self._send("abort", stream.job_id, len(stream.job.prompts))
+
+    async def load_adapter(self, name: str, path: str, inplace: bool) -> None:
+        await self._call("load_adapter", name, path, inplace)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._call("unload_adapter", name)
+
+    async def list_adapters(self) -> dict[str, str]:
+        return cast(dict[str, str], await self._call("list_adapters"))
+
+    async def metrics(self) -> bytes:
+        return cast(bytes, await self._call("metrics"))
+
+    def stop(self) -> None:
+        """End the engine's process."""
+        with contextlib.suppress(OSError):
+            self._connection.send(None)
+        self._process.join(10)
+        self._process.kill()
+
+    async def _start(self, stream: JobStream) -> None:
+        try:
+            stream.prompts = cast(
+                list[PromptInfo], await self._call("generate", stream.job_id, stream.job)
+            )
+        except ApiError:
+            stream.num_unfinished = 0
+            self.close(stream)
+            raise
+
+    async def _call(self, method: str, *arguments: object) -> object:
+        call_id = self._send(method, *arguments)
+        self._replies[call_id] = asyncio.get_running_loop().create_future()
+        value = await self._replies[call_id]
+        if isinstance(value, ApiError):
+            raise value
+        return value
+
+    def _send(self, method: str, *arguments: object) -> int:
+        call = Call(next(self._ids), method, arguments)
+        try:
+            self._connection.send(call)
+        except OSError:
+            raise ApiError(503, _DEAD) from None
+        return call.call_id
+
+    def _deliver(self, message: Reply | list[Progress]) -> None:
+        if isinstance(message, Reply):
+            future = self._replies.pop(message.call_id, None)
+            if future and not future.done():
+                future.set_result(message.value)
+            return
+        for progress in message:
+            if stream := self._streams.get(progress.job_id):
+                stream.events.put_nowait(progress)
+
+    def _fail_all(self, on_death: Callable[[], None]) -> None:
+        self.is_alive = False
+        self._connection.close()
+        for call_id in list(self._replies):
+            self._deliver(Reply(call_id, ApiError(503, _DEAD)))
+        for stream in self._streams.values():
+            stream.events.put_nowait(ApiError(503, _DEAD))
+        on_death()
+
+
+def _child_main(config: ServingConfig, connection: Connection) -> None:
+    # A signal to the whole group must leave the engine running while the server drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("compiled_lora").setLevel(logging.INFO)
+    from .engine_process import run_engine_process
+
+    run_engine_process(config, connection)

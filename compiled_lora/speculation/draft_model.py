@@ -1,0 +1,70 @@
+"""Finds the model that `speculative_config` names, and checks it before any weights are read."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..api.config import LORA_SIZES, EngineConfig
+from ..errors import ConfigError
+from ..model.hf.config import PreTrainedConfig, load_hf_config
+from ..model.hf.tokenizer import load_tokenizer
+from ..model.loader import LoadedModel, load_model
+from ..runner.models import DraftModel, ServedModel
+
+
+def find_draft_model(config: EngineConfig, hf_config: PreTrainedConfig) -> DraftModel | None:
+    """The model that will draft for this target, if the method of speculation has one."""
+    speculative = config.speculative_config
+    if speculative is None or speculative.model is None:
+        return None
+    dump_dir = config.debug_dump_dir and str(Path(config.debug_dump_dir, "draft"))
+    unset: dict[str, Any] = dict.fromkeys((*LORA_SIZES, "tokenizer", "speculative_config"))
+    own = dataclasses.replace(
+        config,
+        model=speculative.model,
+        revision=speculative.revision,
+        debug_dump_dir=dump_dir,
+        enable_lora=False,
+        tensor_parallel_size=1,
+        **unset,
+    )
+    if speculative.method == "eagle3":
+        from .eagle3.checkpoint import Eagle3Head
+
+        return Eagle3Head(own, hf_config.get_text_config())
+    return SmallerModel(own, config, hf_config.get_text_config().vocab_size)
+
+
+class SmallerModel:
+    """A language model of its own, with the target's vocabulary."""
+
+    aux_layers = ()
+
+    def __init__(self, config: EngineConfig, target: EngineConfig, target_vocab_size: int) -> None:
+        self._config = config
+        self._hf_config = load_hf_config(config)
+        if reason := self._vocabulary_mismatch(target, target_vocab_size):
+            message = f"the draft {config.model!r} does not fit the target: {reason}"
+            raise ConfigError(message, "speculative_config")
+
+    def load(self, target: LoadedModel, dtype: torch.dtype) -> ServedModel:
+        loaded = load_model(self._config, self._hf_config, target.model.device, dtype)
+        return ServedModel(self._config, loaded)
+
+    def _vocabulary_mismatch(self, target: EngineConfig, target_vocab_size: int) -> str | None:
+        """Compare tokenizers if both have one, since models pad one vocabulary to different sizes."""
+        try:
+            vocabularies = [load_tokenizer(config).get_vocab() for config in (self._config, target)]
+        except ConfigError:
+            size = self._hf_config.get_text_config().vocab_size
+            return (
+                None
+                if size == target_vocab_size
+                else f"it has {size} tokens, and not {target_vocab_size}"
+            )
+        fewer, more = sorted(vocabularies, key=len)
+        if different := [token for token, index in fewer.items() if more.get(token) != index]:
+            return f"their tokenizers differ in {len(different)} tokens, such as {min(different)!r}"
+        return None

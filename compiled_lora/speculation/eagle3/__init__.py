@@ -1,0 +1,1 @@
+"""EAGLE-3: a one-layer head that drafts from the target model's hidden states."""

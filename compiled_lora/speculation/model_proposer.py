@@ -1,0 +1,96 @@
+"""Drafts with a second model, which has its own KV cache under the target's page numbers."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..model.inputs import StepInputs
+from ..runner.model_runner import ModelRunner
+from ..scheduler.plan import Chunk, Sample, StepPlan, placeholder
+from .proposer import Draft, DraftRequest
+
+
+class ModelProposer:
+    """Proposes a draft model's likeliest tokens, and waits for the device once to read them.
+
+    The model runs only when it is asked for drafts, and then first catches up on what it missed.
+    """
+
+    token_shift = 0
+    """The row at position p takes token p + `token_shift`."""
+
+    def __init__(self, runner: ModelRunner, target_vocab_size: int) -> None:
+        self.runner = runner
+        self.max_model_len = runner.limits.max_model_len
+        self._target_vocab_size = target_vocab_size
+
+    @torch.inference_mode()
+    def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]:
+        # By the index of the request, for as long as that wants more drafts.
+        chunks = dict(enumerate(self._catch_up([self._missed(request) for request in requests])))
+        rounds: list[Tensor] = []
+        owners: list[int] = []
+        hidden_states = None
+        while chunks:
+            token_ids, hidden_states = self._next_tokens(list(chunks.values()), hidden_states)
+            rounds.append(token_ids)
+            owners += chunks
+            chunks = {
+                owner: _following(chunk, [placeholder(index)])
+                for index, (owner, chunk) in enumerate(chunks.items())
+                if requests[owner].num_drafts > len(rounds)
+            }
+        drafts: list[list[int]] = [[] for _ in requests]
+        for owner, token_id in zip(owners, torch.cat(rounds).tolist(), strict=True):
+            drafts[owner].append(token_id)
+        return [Draft(own, self._num_computed(r)) for own, r in zip(drafts, requests, strict=True)]
+
+    def _missed(self, request: DraftRequest) -> Chunk:
+        token_ids = request.token_ids[request.num_computed_tokens + self.token_shift :]
+        # Any token will do in place of one that only the target or its adapter has.
+        known = np.minimum(token_ids, self.runner.decoder.spec.vocab_size - 1).tolist()
+        return Chunk(known, request.num_computed_tokens, request.pages)
+
+    def _catch_up(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Run the chunks' starts, in order, until what is left of them fits one step."""
+        max_tokens = self.runner.limits.max_num_batched_tokens
+        while sum(len(chunk.token_ids) for chunk in chunks) > max_tokens:
+            room = max_tokens
+            starts = []
+            for index, chunk in enumerate(chunks):
+                if count := min(len(chunk.token_ids) - 1, room):
+                    starts.append(chunk._replace(token_ids=chunk.token_ids[:count]))
+                    chunks[index] = _following(starts[-1], chunk.token_ids[count:])
+                    room -= count
+            self.runner.forward(StepPlan(starts), functools.partial(self._complete_inputs, None))
+        return chunks
+
+    def _next_tokens(
+        self, chunks: Sequence[Chunk], previous: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The token after each chunk, and the hidden state that it came from."""
+        ends = itertools.accumulate(len(chunk.token_ids) for chunk in chunks)
+        plan = StepPlan(chunks, [Sample(end - 1) for end in ends])
+        output = self.runner.forward(plan, functools.partial(self._complete_inputs, previous))
+        hidden_states, logits = self.runner.compute_logits(output, output.inputs.sample_rows)
+        token_ids = self._choose(logits)
+        self.runner.buffers.previous_token_ids[: len(token_ids)] = token_ids
+        return token_ids, hidden_states
+
+    def _complete_inputs(self, previous: Tensor | None, inputs: StepInputs) -> None:
+        """Add to a step's inputs. `previous` is the hidden states of the round before, if any."""
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        return logits[:, : self._target_vocab_size].argmax(dim=-1)
+
+    def _num_computed(self, request: DraftRequest) -> int:
+        return len(request.token_ids) + request.num_drafts - 1
+
+
+def _following(chunk: Chunk, token_ids: Sequence[int]) -> Chunk:
+    """The chunk of the same sequence that has these tokens next."""
+    return Chunk(token_ids, chunk.first_position + len(chunk.token_ids), chunk.pages)

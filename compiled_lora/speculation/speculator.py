@@ -1,0 +1,71 @@
+"""Gives decoding sequences their drafts, out of the rows and pages that a step has left over."""
+
+from ..api.stats import Acceptance
+from ..kv_cache.manager import KVCacheManager
+from ..scheduler.limits import Limits
+from ..scheduler.sequence import Sequence
+from .policy import DraftPolicy
+from .proposer import DraftRequest, Proposer
+
+
+class Speculator:
+    """The scheduler's `Drafter`: it asks the policy how far to draft, and the proposer what."""
+
+    def __init__(self, proposer: Proposer, policy: DraftPolicy, limits: Limits) -> None:
+        self.proposer = proposer
+        self._policy = policy
+        self._max_num_samples = limits.max_num_samples
+
+    def would_draft(self, running: list[Sequence]) -> bool:
+        decoding = [s for s in running if len(s.token_ids) > s.num_prompt_tokens]
+        lengths = self._policy.draft_lengths(decoding, self._max_num_samples - len(decoding))
+        return any(min(n, self._max_drafts(s)) > 0 for s, n in zip(decoding, lengths, strict=True))
+
+    def draft(
+        self, decoding: list[Sequence], num_seqs: int, spare_rows: int, kv_cache: KVCacheManager
+    ) -> None:
+        self._policy.count_step()
+        if not decoding:
+            return
+        room = min(spare_rows, self._max_num_samples - num_seqs)
+        lengths = self._policy.draft_lengths(decoding, room)
+        requests = {
+            sequence: request
+            for sequence, length in zip(decoding, lengths, strict=True)
+            if length and (request := self._request(sequence, length, kv_cache))
+        }
+        drafts = self.proposer.propose(list(requests.values())) if requests else ()
+        for sequence, draft in zip(requests, drafts, strict=True):
+            sequence.set_drafts(draft.token_ids)
+            sequence.num_proposer_tokens = draft.num_computed_tokens
+            if not sequence.draft_token_ids:  # so there will be no `settle`
+                sequence.num_proposer_tokens = min(
+                    draft.num_computed_tokens, len(sequence.token_ids)
+                )
+            self._policy.record_offer(sequence)
+
+    def settle(self, sequence: Sequence, num_accepted: int) -> None:
+        self._policy.record_verdict(sequence, num_accepted)
+        sequence.acceptance += Acceptance(1, len(sequence.draft_token_ids), num_accepted)
+        sequence.num_proposer_tokens = min(
+            sequence.num_proposer_tokens, sequence.num_computed_tokens
+        )
+        sequence.draft_token_ids = []
+
+    def _max_drafts(self, sequence: Sequence) -> int:
+        """What the sequence has room for, given that a step yields one token more than it accepts."""
+        return min(sequence.max_length - 1, self.proposer.max_model_len) - len(sequence.token_ids)
+
+    def _request(
+        self, sequence: Sequence, wanted: int, kv_cache: KVCacheManager
+    ) -> DraftRequest | None:
+        """Reserve slots for a sequence's drafts, from free pages: nobody is preempted for a guess."""
+        table = sequence.page_table
+        length = len(sequence.token_ids)
+        num_drafts = min(wanted, self._max_drafts(sequence), kv_cache.max_tokens(table) - length)
+        if num_drafts <= 0:
+            return None
+        kv_cache.allocate_slots(table, length + num_drafts)
+        # A proposer fills pages in the order of its requests, but runs all their last tokens last.
+        num_computed = kv_cache.claim_for_draft(table, sequence.num_proposer_tokens, length - 2)
+        return DraftRequest(sequence.token_ids, table.pages[:], num_computed, num_drafts)

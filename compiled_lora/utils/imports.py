@@ -1,0 +1,67 @@
+"""Skips slow imports that we never use, and explains a missing optional one."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+from ..errors import ConfigError
+from .gc_control import gc_paused_for_startup
+
+# transformers imports these if they are installed, for assisted generation and for vision losses.
+_UNUSED = {"sklearn.metrics": "roc_curve", "scipy.optimize": "linear_sum_assignment"}
+
+
+class LazyModule(ModuleType):
+    """Stands in for a module with a few of its attributes. Asking for any other imports it."""
+
+    def __init__(self, name: str, **attributes: object) -> None:
+        super().__init__(name)
+        vars(self).update(attributes)
+
+    def __getattr__(self, attribute: str) -> object:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        self._uninstall()
+        return getattr(importlib.import_module(self.__name__), attribute)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Answer imports of the module in the block, unless it has been imported already."""
+        sys.modules.setdefault(self.__name__, self)
+        try:
+            yield
+        finally:
+            self._uninstall()
+
+    def _uninstall(self) -> None:
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+
+
+@contextlib.contextmanager
+def fast_imports() -> Iterator[None]:
+    """Import torch and transformers in this block, which spares them seconds of needless work."""
+    with gc_paused_for_startup(), contextlib.ExitStack() as stack:
+        for module, function in _UNUSED.items():
+            lazy = LazyModule(module, **{function: _imported_on_first_call(module, function)})
+            stack.enter_context(lazy.installed())
+        yield
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import in the block into a message that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = f"run `pip install '.[{extra}]'` in a clone"
+        raise ConfigError(f"{error.name} is missing: {advice}") from None
+
+
+def _imported_on_first_call(module: str, function: str) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
+        return getattr(importlib.import_module(module), function)(*args, **kwargs)
+
+    return call

@@ -1,0 +1,142 @@
+import dataclasses
+import importlib.metadata
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._inductor import config as inductor_config
+
+import compiled_lora
+from compiled_lora.api.config import EngineConfig
+from compiled_lora.engine.executors import cache_ingredients
+from compiled_lora.runner import cache_key
+
+PACKAGE = Path(compiled_lora.__file__).parent
+
+
+def ingredients(model, **settings):
+    config = EngineConfig(model=str(model), device="cpu", **settings)
+    return cache_ingredients(config)[0]
+
+
+def changed(before, after):
+    return {name for name in before | after if before.get(name) != after.get(name)}
+
+
+def edited_copy(model, folder, **changes):
+    folder.mkdir()
+    config = json.loads((model / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+def test_a_fine_tune_elsewhere_with_other_pools_has_the_same_key(llama, tmp_path):
+    tuned = edited_copy(llama.model, tmp_path / "tuned", eos_token_id=7, _name_or_path="org/tuned")
+    pools = {"max_num_seqs": 3, "max_model_len": 77, "max_loras": 2, "kv_cache_memory_bytes": 10**6}
+    found = ingredients(tuned, seed=5, max_num_batched_tokens=9, cache_dir=str(tmp_path), **pools)
+    assert found == ingredients(llama.model)
+    assert not any("/" in value for value in found.values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"dtype": "bfloat16"}, "dtype"),
+        ({"enable_lora": False}, "enable_lora"),
+        ({"disabled_passes": ["merge_linears"]}, "disabled_passes"),
+    ],
+)
+def test_settings_that_reach_the_graph_change_it(llama, settings, name):
+    assert name in changed(ingredients(llama.model), ingredients(llama.model, **settings))
+
+
+def test_the_models_config_changes_it(llama, tmp_path):
+    other = edited_copy(llama.model, tmp_path / "other", rms_norm_eps=0.1)
+    assert changed(ingredients(llama.model), ingredients(other)) == {"config.rms_norm_eps"}
+
+
+def test_the_device_and_the_libraries_change_it(llama, monkeypatch):
+    before = ingredients(llama.model)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "OTHER")
+    monkeypatch.setattr(torch.version, "git_version", "other")
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "other")
+    assert changed(before, ingredients(llama.model)) == {"device", "torch", "transformers"}
+
+
+def test_a_second_gpu_of_the_same_kind_has_its_own(monkeypatch):
+    card = SimpleNamespace(name="H100", multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    first, second = (cache_key.describe_device(torch.device("cuda", index)) for index in (0, 1))
+    assert first != second
+
+
+def test_the_modelling_source_changes_it(llama, monkeypatch, tmp_path):
+    from transformers.models.llama import modeling_llama
+
+    before, copy = ingredients(llama.model), tmp_path / "modeling_llama.py"
+    monkeypatch.setattr(modeling_llama, "__file__", str(shutil.copy(modeling_llama.__file__, copy)))
+    assert ingredients(llama.model) == before
+    copy.write_text(copy.read_text() + "# edited\n")
+    assert changed(before, ingredients(llama.model)) == {"model source"}
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("ops/lora.py", "ops source"),
+        ("ops/kernels/tables/sm_90/linear.json", "ops source"),
+        ("passes/fuse_expand.py", "passes source"),
+        ("model/decoder.py", "engine source"),
+        ("adapters/store/device_pool.py", "engine source"),
+        ("runner/input_buffers.py", "engine source"),
+        ("runner/startup_errors.py", None),
+    ],
+)
+def test_our_own_source_changes_it(llama, monkeypatch, tmp_path, file, name):
+    before, copy = ingredients(llama.model), shutil.copytree(PACKAGE, tmp_path / "copy")
+    monkeypatch.setattr(cache_key, "_PACKAGE", copy)
+    assert ingredients(llama.model) == before
+    (copy / file).write_text((copy / file).read_text() + "\n")
+    assert changed(before, ingredients(llama.model)) == {name} - {None}
+
+
+@pytest.mark.parametrize("path", ["compiler", "runner/input_buffers.py"])
+def test_a_missing_source_is_an_error(llama, monkeypatch, tmp_path, path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "copy")
+    monkeypatch.setattr(cache_key, "_PACKAGE", copy)
+    (copy / path).rename(tmp_path / "moved")
+    with pytest.raises(FileNotFoundError, match=f"{path} is missing"):
+        ingredients(llama.model)
+
+
+def test_every_setting_is_classed_as_in_or_out():
+    classed = [*cache_key.SETTINGS_IN_KEY, *cache_key.SETTINGS_NOT_IN_KEY]
+    assert sorted(classed) == sorted(field.name for field in dataclasses.fields(EngineConfig))
+
+
+def test_no_setting_that_is_classed_as_out_changes_it(llama):
+    config = EngineConfig(model=str(llama.model), device="cpu")
+    expected = ingredients(llama.model)
+    for name in cache_key.SETTINGS_NOT_IN_KEY:
+        default, kind = getattr(config, name), config.__annotations__[name]
+        other = not default if kind is bool else "dummy" if issubclass(str, kind) else 1
+        assert other != default
+        assert ingredients(llama.model, **{name: other}) == expected, name
+
+
+def test_what_the_program_tells_the_compilers_changes_it(llama, monkeypatch):
+    before = ingredients(llama.model)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/elsewhere")
+    monkeypatch.setenv("TORCHINDUCTOR_MAX_AUTOTUNE", "1")
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    expected = {"TORCHINDUCTOR_MAX_AUTOTUNE", "float32 matmul precision", "inductor config"}
+    with inductor_config.patch(emulate_precision_casts=True):
+        assert changed(before, ingredients(llama.model)) == expected
+
+
+def test_a_config_field_is_not_left_out_for_its_ending(llama, tmp_path):
+    other = edited_copy(llama.model, tmp_path / "other", activation_name="x", unsloth_version="1")
+    assert changed(ingredients(llama.model), ingredients(other)) == {"config.activation_name"}
