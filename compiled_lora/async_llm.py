@@ -81,7 +81,7 @@ class AsyncLLM:
         yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """End requests, whose last output then has the reason "abort". Unknown ids are passed over."""
+        """End requests, each with a last output that says "abort". Unknown ids are passed over."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
             if submitted := self._submitted.get(each):
                 submitted.add_done_callback(self._abort)

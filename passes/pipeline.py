@@ -9,6 +9,7 @@ from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from .. import ops
+from ..errors import ConfigError
 from .fuse_expand import fuse_expand
 from .fuse_norm import fuse_norm
 from .fuse_rotary import fuse_rotary
@@ -35,7 +36,8 @@ GPU_ONLY = ("fuse_rotary", "fuse_norm")
 def check_names(names: Collection[str]) -> None:
     """Refuse a name that no pass has."""
     if unknown := sorted(set(names) - PASSES.keys()):
-        raise ValueError(f"no pass is named {unknown[0]!r}; there are {', '.join(PASSES)}")
+        message = f"no pass is named {unknown[0]!r}; there are {', '.join(PASSES)}"
+        raise ConfigError(message, "disabled_passes")
 
 
 class Report(NamedTuple):

@@ -1,0 +1,1 @@
+"""Benchmarks, the kernel tuner, and the script that trained the example adapters."""

@@ -46,6 +46,8 @@ print({phase: round(time, 1) for phase, time in llm.compile_stats.seconds.items(
 
 
 class Row(NamedTuple):
+    """One figure: how to measure it, and the engine settings that it needs."""
+
     measure: Callable[[LLM, Workspace], float]
     settings: dict[str, Any] = {}  # noqa: RUF012
 

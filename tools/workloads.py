@@ -31,6 +31,8 @@ MIXED_RANKS = (8, 8, 16, 16, 16, 32, 32, 64)
 
 
 class Job(NamedTuple):
+    """One request of a workload."""
+
     prompt: list[int]
     max_tokens: int
     adapter: LoRARequest | None

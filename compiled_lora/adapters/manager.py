@@ -156,7 +156,7 @@ class AdapterManager:
 
     @contextlib.contextmanager
     def _registering(self, requests: Iterable[LoRARequest]) -> Iterator[dict[int, Registration]]:
-        """Give these ids their adapters, and hold those in the block. If one fails, none changes."""
+        """Give these ids their adapters, held for the block. If one fails, no id changes."""
         wanted = _one_for_each_id(requests)
         if wanted and not self._is_enabled:
             name = repr(next(iter(wanted.values())).lora_name)

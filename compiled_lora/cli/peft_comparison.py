@@ -101,7 +101,7 @@ def verify(
 
 
 def _with_peft(base: nn.Module, source: AdapterSource) -> nn.Module:
-    """Apply an adapter with PEFT, in PEFT's own spelling of keys, since it passes over any other."""
+    """Apply an adapter with PEFT, in its own spelling of keys, since it passes over any other."""
     import peft
 
     tensors = source.read_tensors()

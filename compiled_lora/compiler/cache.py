@@ -116,7 +116,7 @@ class Cache:
         return os.access(self._folder / key / _MANIFEST, os.R_OK)
 
     def read(self, key: str, only: str | None = None) -> Files:
-        """An entry's files, or just one, checked. Raises FileNotFoundError without such an entry."""
+        """An entry's files, or just one, checked. Raises FileNotFoundError if it is not there."""
         entry = self._folder / key
         _refuse_if_open_to_others(entry)
         files = {}

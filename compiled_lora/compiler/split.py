@@ -29,7 +29,7 @@ def split(
     boundary_ops: Mapping[str, BoundaryOp],
     prefix: str,
 ) -> tuple[list[Call], dict[str, Piece]]:
-    """The calls that compute the graph, and its distinct pieces, whose names start with `prefix`."""
+    """The calls that compute the graph, and its distinct pieces, named after `prefix`."""
     boundary_names: dict[object, str] = {op: name for name, op in boundary_ops.items()}
     values = dict(fake_inputs)
     calls: list[Call] = []
@@ -63,7 +63,7 @@ def _boundary_call(name: str, node: fx.Node) -> Call:
 
 
 def _extract(nodes: Sequence[fx.Node]) -> tuple[fx.Graph, list[fx.Node], list[fx.Node]]:
-    """Copy nodes into a graph whose names depend only on their order. Also its inputs and outputs."""
+    """These nodes as a graph named by nothing but their order, with its inputs and outputs."""
     inside = set(nodes)
     used = (source for node in nodes for source in node.all_input_nodes)
     inputs = list(dict.fromkeys(source for source in used if source not in inside))

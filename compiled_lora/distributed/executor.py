@@ -204,7 +204,8 @@ def _device_of(config: EngineConfig, local_rank: int) -> torch.device:
     needed = config.tensor_parallel_size if config.torchrun_rank is None else local_rank + 1
     if first.index + needed > (count := torch.cuda.device_count()):
         raise ConfigError(
-            f"tensor_parallel_size needs {needed} GPUs here from {first} on, but torch sees {count}",
+            f"tensor_parallel_size needs {needed} GPUs here from {first} on, "
+            f"but torch sees {count}",
             "tensor_parallel_size",
         )
     return torch.device("cuda", first.index + local_rank)
@@ -212,7 +213,7 @@ def _device_of(config: EngineConfig, local_rank: int) -> torch.device:
 
 @contextlib.contextmanager
 def _starting_together(config: EngineConfig, group: Group) -> Iterator[None]:
-    """Check that the ranks agree on their settings, and tell the others if this one cannot start."""
+    """Check that the ranks agree on their settings, and tell them if this one cannot start."""
     try:
         if config.torchrun_rank is not None:
             own = {k: v for k, v in dataclasses.asdict(config).items() if k not in _MAY_DIFFER}

@@ -46,8 +46,8 @@ class Workers(Protocol):
 class Group:
     """The ranks of tensor parallelism, as one of them sees them.
 
-    Start-up talks through the store. After `connect`, plans and adapters go by gloo, and activations
-    by NCCL if they are on GPUs.
+    Start-up talks through the store. After `connect`, plans and adapters go by gloo, and
+    activations by NCCL if they are on GPUs.
     """
 
     def __init__(
@@ -198,7 +198,7 @@ class Group:
                 self._stop(grace_seconds=0)
 
     def _stop(self, grace_seconds: float) -> None:
-        """Free whoever waits: gloo returns once the others are gone, and NCCL once it is aborted."""
+        """Free whoever waits: gloo returns once the others are gone, and NCCL once aborted."""
         if self._workers:
             self._workers.stop(grace_seconds)
         if self.device_backend is not self.host_backend:

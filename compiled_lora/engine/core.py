@@ -32,7 +32,7 @@ ABORTED = Finish("abort")
 class EngineCore:
     """Owns the scheduler, the adapters and the executor, and steps them. It starts no thread.
 
-    `prepare`, `discard` and `adapters` are safe on any thread. The rest is for one thread at a time.
+    `prepare`, `discard` and `adapters` are safe on any thread. The rest is for one at a time.
     """
 
     def __init__(self, config: EngineConfig, compile_stats: CompileStats) -> None:

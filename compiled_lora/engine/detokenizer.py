@@ -48,7 +48,7 @@ class Detokenizer:
 
     @property
     def text(self) -> str:
-        """The text so far, which only grows: an ending that may start a stop string is held back."""
+        """The text so far, which only grows: what may be a stop string's start is held back."""
         held = 0 if self._finished else max(map(len, self._stops), default=1) - 1
         return self._text[: max(len(self._text) - held, 0)]
 

@@ -122,7 +122,7 @@ class EngineLoop:
     # For the thread that steps.
 
     def run(self) -> None:
-        """Step until `stop`. A failed step ends only its requests, unless the engine is lost too."""
+        """Step until `stop`. A failed step ends the open requests, and a lost engine the loop."""
         finish = Finish("abort")
         try:
             while not self._is_stopped:

@@ -10,7 +10,6 @@ an error, and never a silently dropped adapter.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -40,11 +39,13 @@ class Binding:
 
 def binding_of(value: object) -> Binding | None:
     """A parameter's binding, or None for anything but a parameter."""
-    return cast(Binding, cast(Any, value).binding) if isinstance(value, nn.Parameter) else None
+    # Not `isinstance`, which also holds for the fakes that Dynamo looks at under our mode.
+    return value.binding if type(value) is nn.Parameter else None  # type: ignore[attr-defined]
 
 
 def kv_cache_of(attention: nn.Module) -> LayerCache[AttentionSpec]:
-    return cast(LayerCache[AttentionSpec], attention.layer_cache)
+    """The cache that an attention module has been bound to."""
+    return attention.layer_cache  # type: ignore[return-value]
 
 
 def bind_weights(
@@ -72,7 +73,7 @@ def bind_weights(
 
     bindings = {}
     for name, parameter in model.named_parameters():
-        bindings[name] = cast(Any, parameter).binding = binding_for(parameter)
+        bindings[name] = parameter.binding = binding_for(parameter)  # type: ignore[attr-defined]
     return bindings
 
 
@@ -81,7 +82,7 @@ def bind_kv_cache(
 ) -> None:
     """Give each module that the spec names its layer's cache."""
     for name in spec.kv_cache:
-        cast(Any, model.get_submodule(name)).layer_cache = kv_cache[name]
+        model.get_submodule(name).layer_cache = kv_cache[name]  # type: ignore[assignment]
 
 
 def _laid_out_for_gemm(parameter: nn.Parameter, site: Site) -> WeightFormat:

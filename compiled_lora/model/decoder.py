@@ -83,7 +83,7 @@ class Decoder:
         return state | self._kv_cache_tensors() | {_POOL: self._pool}
 
     def resizable_state(self) -> dict[str, str]:
-        """The tensors of `state` whose length follows the free memory, each with that length's name."""
+        """The tensors of `state` whose length follows the free memory, with a name for it."""
         return dict.fromkeys(self._kv_cache_tensors(), "slots") | {_POOL: _POOL}
 
     def _kv_cache_specs(self) -> Mapping[str, LayerSpec]:

@@ -1,7 +1,7 @@
 """The tensors that a step hands the model.
 
 This one table decides their layout in the input buffer, their views, and which of their sizes are
-dynamic in compiled code. To add an input, add a field here and its values in `runner.input_buffers`.
+dynamic in compiled code. A new input is a field here, and its values in `runner.input_buffers`.
 """
 
 from enum import StrEnum
@@ -33,7 +33,7 @@ class Field(NamedTuple):
     """None for a vector."""
     dtype: torch.dtype = torch.int32
     is_from_host: bool = True
-    """If so, it is in the step's one copy, and its dtype has 32 bits. If not, the device fills it."""
+    """If so, it is in the step's one copy, and has 32 bits. If not, the device fills it."""
 
 
 _SEGMENT_COLUMNS = len(Segment._fields)

@@ -142,7 +142,7 @@ class WeightLoader:
             self._model.initialize_weights()
 
     def _fill_tied(self, names: list[str], saved: WeightFormat | None) -> dict[str, WeightFormat]:
-        """Give one tensor to all these names. A shard of it is a view, where another needs it whole."""
+        """Give one tensor to all these names. If one needs it whole, another's shard is a view."""
         first, *others = self._whole_first(names)
         if saved:
             values = self._own_part(first, saved).dequantize()

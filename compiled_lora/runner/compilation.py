@@ -108,7 +108,7 @@ def _compile(config: EngineConfig, decoder: Decoder, limits: Limits, stats: Comp
 
 
 def _example_inputs(decoder: Decoder, limits: Limits, num_tokens: int) -> StepInputs:
-    """Bind the decoder, and make inputs that depend on no limit, so that its code does not either."""
+    """Bind the decoder, and make inputs that depend on no limit, so neither does its code."""
     fixed = dataclasses.replace(
         limits,
         max_num_batched_tokens=num_tokens,

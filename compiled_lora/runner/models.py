@@ -53,7 +53,7 @@ def load_models(
     *,
     without_weights: bool = False,
 ) -> list[ServedModel]:
-    """The target, and then the draft. That is small, so rank 0 has all of it and the others none."""
+    """The target, and then the draft. That is small, so rank 0 alone has it, whole."""
     dtype = choose_dtype(config.dtype, hf_config.dtype, device)
     loaded = load_model(
         config, hf_config, torch.device("meta") if without_weights else device, dtype, sharding

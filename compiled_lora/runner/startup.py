@@ -69,7 +69,7 @@ def start(
     sharding: Sharding = WHOLE_MODEL,
     group: RankGroup | None = None,
 ) -> Started:
-    """Bring one rank up. What can be refused without the weights is refused before they are read."""
+    """Bring one rank up. What can be refused without the weights is refused first."""
     cache = Cache(config.cache_dir) if config.compile else None
     check_names(config.disabled_passes)
     limits = _initial_limits(config, device, max_positions(hf_config))

@@ -20,7 +20,7 @@ _EVERY_OPTION = SamplingParams(
 
 
 def dummy_plan(runner: ModelRunner, num_tokens: int, num_seqs: int, *, has_lora: bool) -> StepPlan:
-    """A step of `num_seqs` - 1 decodes and a prompt, or several if that is too long. All on page 0."""
+    """A step on page 0 of `num_seqs` - 1 decodes and a prompt, or several if that is too long."""
     sites = runner.decoder.lora_sites
     uploads = [blank_adapter(sites, runner.decoder.dtype)] if has_lora and sites else []
     chunks = [

@@ -91,7 +91,7 @@ def _cause(serve: ModuleType) -> str:
 def _resources(
     config: EngineConfig, replicas: int, available: dict[str, float], address: str | None
 ) -> dict[str, float]:
-    """What each replica asks Ray for. A joined cluster may yet grow, so its size refuses nothing."""
+    """What each replica asks for. A joined cluster may yet grow, so its size refuses nothing."""
     gpus = available.get("GPU", 0)
     each = config.tensor_parallel_size
     if config.device == "cpu" or (config.device == "auto" and not gpus):

@@ -32,7 +32,7 @@ _MAX_CALLS = 64
 
 
 def run_engine_process(config: ServingConfig, connection: Connection) -> None:
-    """Start the engine, tell the HTTP process how that went, and serve it until it stops or goes."""
+    """Start the engine, tell the HTTP process how that went, and serve it until it goes."""
     try:
         process = EngineProcess(config, connection)
     except ApiError as error:

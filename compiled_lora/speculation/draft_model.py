@@ -54,7 +54,7 @@ class SmallerModel:
         return ServedModel(self._config, loaded)
 
     def _vocabulary_mismatch(self, target: EngineConfig, target_vocab_size: int) -> str | None:
-        """Compare tokenizers if both have one, since models pad one vocabulary to different sizes."""
+        """Compare tokenizers if both have one: models pad a vocabulary to different sizes."""
         try:
             vocabularies = [load_tokenizer(config).get_vocab() for config in (self._config, target)]
         except ConfigError:

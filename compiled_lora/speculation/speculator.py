@@ -53,13 +53,13 @@ class Speculator:
         sequence.draft_token_ids = []
 
     def _max_drafts(self, sequence: Sequence) -> int:
-        """What the sequence has room for, given that a step yields one token more than it accepts."""
+        """What the sequence has room for, since a step yields one token more than it accepts."""
         return min(sequence.max_length - 1, self.proposer.max_model_len) - len(sequence.token_ids)
 
     def _request(
         self, sequence: Sequence, wanted: int, kv_cache: KVCacheManager
     ) -> DraftRequest | None:
-        """Reserve slots for a sequence's drafts, from free pages: nobody is preempted for a guess."""
+        """Reserve a sequence's drafts their slots, from free pages: a guess preempts nobody."""
         table = sequence.page_table
         length = len(sequence.token_ids)
         num_drafts = min(wanted, self._max_drafts(sequence), kv_cache.max_tokens(table) - length)

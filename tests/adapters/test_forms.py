@@ -94,7 +94,7 @@ SAME_ADAPTER = {
 def test_forms_of_one_adapter_have_one_identity(read, adapter_copy, form):
     original = read(adapter_copy)
     SAME_ADAPTER[form](adapter_copy)
-    assert read(adapter_copy).key == original.key
+    assert read(adapter_copy).content_hash == original.content_hash
 
 
 def test_ways_to_name_it(read, adapter_copy, monkeypatch):
@@ -104,7 +104,7 @@ def test_ways_to_name_it(read, adapter_copy, monkeypatch):
         huggingface_hub, "snapshot_download", lambda name, **_: {"o/a": folder}[name]
     )
     paths = [folder, f"{folder}/", "~/mon adapté", folder / WEIGHTS, "o/a"]
-    assert len({read(path).key for path in paths}) == 1
+    assert len({read(path).content_hash for path in paths}) == 1
     for path in ("o/missing", "/no/such/folder", "~nobody-here/x", "x" * 5000):
         with pytest.raises(AdapterError, match="there is no folder"):
             read(path)

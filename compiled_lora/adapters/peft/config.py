@@ -149,8 +149,8 @@ def parse_config(config: AdapterConfigJson, reasons: list[str]) -> PeftConfig | 
 
 def _unsupported(config: AdapterConfigJson) -> list[str]:
     reasons = [
-        f"{name}={reprlib.repr(value)} is not supported: if it does not change the model, remove it "
-        f"from the config; otherwise {_MERGE}"
+        f"{name}={reprlib.repr(value)} is not supported: if it does not change the model, "
+        f"remove it from the config; otherwise {_MERGE}"
         for name, value in config.items()
         if value and name not in _APPLIED | _INERT
     ]
@@ -162,8 +162,9 @@ def _unsupported(config: AdapterConfigJson) -> list[str]:
         reasons.append("use_dora and lora_bias are both set, which PEFT refuses too")
     if (start := config.get("init_lora_weights")) not in _KEEP_BASE_WEIGHTS:
         reasons.append(
-            f"init_lora_weights={reprlib.repr(start)} may have changed the base weights: convert it "
-            "with PEFT's save_pretrained(..., path_initial_model_for_weight_conversion=...)"
+            f"init_lora_weights={reprlib.repr(start)} may have changed the base weights: "
+            "convert it with PEFT's "
+            "save_pretrained(..., path_initial_model_for_weight_conversion=...)"
         )
     return reasons
 

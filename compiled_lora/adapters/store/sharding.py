@@ -1,7 +1,7 @@
 """Shards an adapter as its linears are sharded. Every rank's shard has the same layout.
 
-Where a linear's outputs are divided, B is divided and A is whole. Where its inputs are, A is divided
-and B is whole: each rank then has a partial delta, which the linear's own all-reduce completes.
+Where a linear's outputs are divided, B is divided and A is whole. Where its inputs are, A is
+divided and B is whole: each rank then has a partial delta, which the linear's all-reduce completes.
 """
 
 import dataclasses

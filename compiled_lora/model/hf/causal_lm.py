@@ -77,7 +77,7 @@ class _FinishedBody(nn.Module):
 
 
 def _collecting_input(times: int) -> Callable[..., _Arguments]:
-    """A layer's hook. It adds the layer's input to the list handed down, which the layer never sees."""
+    """A hook that adds a layer's input to the list handed down, and hides that from the layer."""
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         kwargs["aux_hidden_states"].extend([args[0]] * times)

@@ -52,7 +52,7 @@ class Observation:
 def observe(
     model: PreTrainedModel, token_ids: list[int], positions: list[int] | None
 ) -> Observation:
-    """Run the body. Attention gives zeros and experts their input, so no kernel of ours is built."""
+    """Run the body. Attention gives zeros and experts their input, so we build no kernel."""
     seen = Observation()
     input_ids = torch.tensor([token_ids], device=model.device)
     position_ids = None if positions is None else torch.tensor([positions], device=model.device)

@@ -59,7 +59,7 @@ def _kv_cache_specs(model: PreTrainedModel, seen: Observation) -> dict[str, Laye
 
 
 def _sliding_window(rule: MaskRule, length: int) -> int:
-    """The window that a mask has, or 0. Some models pass attention none, though their mask has one."""
+    """A mask's window, or 0. Some models pass attention no window, though their mask has one."""
     keys = torch.arange(length)
     zero = torch.tensor(0)
 
