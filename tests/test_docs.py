@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import re
 import shlex
 import shutil
@@ -8,9 +9,10 @@ import pytest
 import torch
 
 import compiled_lora
-from compiled_lora import SamplingParams, cli
+from compiled_lora import AsyncLLM, SamplingParams, cli
 from compiled_lora.api.config import EngineConfig
 from compiled_lora.passes import PASSES
+from tests.conftest import CPU
 from tests.models import random_prompt
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +39,7 @@ def test_the_other_pages_examples_run(llama, eager, tmp_path, monkeypatch):
         shutil.copytree(lora.lora_path, path)
     names = vars(compiled_lora) | {"llm": llama.engine(), "model": llama.model}
     names |= {"LLM": lambda _, **settings: eager(max_num_seqs=8, **settings)}
+    names |= {"AsyncLLM": functools.partial(AsyncLLM, compile=False, **CPU)}
     names |= {"prompts": [random_prompt(3)] * 3, "torch": torch}
     names |= {"x": torch.ones(2, 8), "indices": torch.tensor([0, -1])}
     names |= {"weight": torch.ones(4, 8), "router_weight": torch.ones(3, 8)}
@@ -55,11 +58,24 @@ def test_every_command_in_the_docs_parses():
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             text = (page.parent / path if path else page).read_text().lower()
             headings = (re.sub(r"[^\w -]", "", h) for h in re.findall(r"(?m)^#+ (.*)", text))
             assert anchor in {"", *(h.replace(" ", "-") for h in headings)}, (page.name, path)
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_every_file_that_a_guide_names_exists(page):
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / page).read_text())
+    tracked = [
+        p
+        for top in ("compiled_lora", "ops", "passes", "tests", "tools")
+        for p in (ROOT / top).rglob("*")
+    ]
+    found = [f"{path}/" if path.is_dir() else str(path) for path in (*ROOT.iterdir(), *tracked)]
+    assert len(paths) > 5
+    assert [path for path in paths if not any(f.endswith(f"/{path}") for f in found)] == []
 
 
 @pytest.mark.parametrize(

@@ -163,11 +163,15 @@ def _with_light_imports() -> Iterator[None]:
         yield
 
 
-def inductor_overrides() -> str:
-    """The settings of Inductor that the program has changed, as Python statements."""
+def inductor_overrides() -> dict[str, object]:
+    """The settings of Inductor that shape its code, and that differ from their defaults."""
     import torch._inductor.config
 
-    return str(cast(Any, torch._inductor.config).codegen_config())
+    config = cast(Any, torch._inductor.config)
+    settings = config.save_config_portable()
+    return {
+        name: value for name, value in settings.items() if value != config._config[name].default
+    }
 
 
 def has_cpp_compiler() -> bool:

@@ -186,12 +186,13 @@ class EngineCore:
         advanced = list(self._advanced)
         self._advanced.clear()
         for request in advanced:
-            if request.finished:
+            if all(sequence.finish for sequence in request.sequences):
                 self._retire(request)
         self.free_unused()
         return advanced
 
     def _retire(self, request: RequestState) -> None:
+        request.finished = True
         self.adapters.release(request.lease)
         for sequence in request.sequences:
             del self._request_of[sequence]

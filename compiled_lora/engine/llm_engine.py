@@ -42,8 +42,9 @@ class LLMEngine:
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests, which then give no more output. Ids that have finished are passed over."""
         ids = [request_ids] if isinstance(request_ids, str) else request_ids
-        self._loop.abort([self._requests.pop(each) for each in ids if each in self._requests])
-        self._loop.run_commands()
+        if known := [self._requests.pop(each) for each in ids if each in self._requests]:
+            self._loop.abort(known)
+            self._loop.run_commands()
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
@@ -110,6 +111,7 @@ class LLMEngine:
         self.core.close()
 
     def _add(self, requests: Sequence[Request]) -> None:
+        self._loop.check_running()
         for request in requests:
             other = self._requests.get(request.request_id)
             if other and not other.finished:

@@ -128,8 +128,9 @@ class EngineLoop:
             while not self._is_stopped:
                 self._wait_for_work()
                 try:
-                    self.step()
-                except Exception:
+                    self._step()
+                except Exception as error:
+                    self._end_all(_failure(error))
                     self.core.executor.check_health()
                     logger.exception("a step failed, and its requests have ended with an error")
         except BaseException as error:
@@ -143,10 +144,9 @@ class EngineLoop:
 
     def step(self) -> None:
         """Run the queued commands and one step. If that raises, every open request has ended."""
+        self.check_running()
         try:
-            self.run_commands()
-            if self._open:
-                self._emit(self.core.step())
+            self._step()
         except BaseException as error:
             self._end_all(_failure(error))
             raise
@@ -158,6 +158,11 @@ class EngineLoop:
         for _ in range(self._commands.qsize()):  # no more, or a flood would hold the steps up
             self._commands.get()()
         self.core.free_unused()
+
+    def _step(self) -> None:
+        self.run_commands()
+        if self._open:
+            self._emit(self.core.step())
 
     def _wait_for_work(self) -> None:
         """While there is nothing to do, look now and then for a rank that has died."""

@@ -61,16 +61,14 @@ class RequestState:
         self.prompt = prompt
         self.sequences = sequences
         self.lease = lease
+        self.finished = False
+        """Whether all of its answers have ended, and the engine has let go of it."""
         self.num_output_tokens = 0
         """Over all of its answers."""
         self._params = sequences[0].params
         self._tokenizer = tokenizer if self._params.detokenize else None
         self._answers = {sequence: _Answer(self._new_detokenizer()) for sequence in sequences}
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
-
-    @property
-    def finished(self) -> bool:
-        return all(sequence.finish for sequence in self.sequences)
 
     @property
     def num_cached_tokens(self) -> int:
@@ -108,6 +106,7 @@ class RequestState:
 
     def cut_short(self, finish: Finish) -> None:
         """End the answers that have not ended. The scheduler must no longer have them."""
+        self.finished = True
         for sequence, answer in self._answers.items():
             sequence.finish = sequence.finish or finish
             if answer.detokenizer:

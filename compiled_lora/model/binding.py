@@ -33,6 +33,7 @@ class Binding:
     """For the embedding, if adapters may give rows their own."""
 
     def tensors(self) -> dict[str, Tensor]:
+        """What it brings into a step. Compiled code takes these as inputs."""
         tables = {f"tile_table{index}": table for index, table in enumerate(self.tile_tables)}
         return tables | (self.weight.tensors() if self.weight else {})
 

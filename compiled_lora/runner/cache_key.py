@@ -148,7 +148,7 @@ def _model_files(model: nn.Module) -> list[Path]:
 def _compiler_settings() -> dict[str, str]:
     """What the program around us has told torch and Triton, which their compilers obey."""
     return {
-        "inductor config": inductor_overrides(),
+        **{f"inductor.{name}": repr(value) for name, value in inductor_overrides().items()},
         "float32 matmul precision": torch.backends.cuda.matmul.fp32_precision,
         "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
         **{name: value for name, value in os.environ.items() if _COMPILER_VARIABLE.fullmatch(name)},

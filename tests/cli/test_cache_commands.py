@@ -86,10 +86,10 @@ def test_dump_works_with_a_warm_cache(llama, cache, run, tmp_path):
     assert "README.md" in run("dump", llama.model, "--device", "cpu", "--out", out)
     index = (out / "README.md").read_text()
     assert "`fuse_expand` made 7 rewrites" in index
-    assert "o_proj.weight`) alone: no other linear reads its input" in index
+    assert "o_proj.weight.values`) alone: no other linear reads its input" in index
     piece = out / "pieces" / "body1"
     assert "lora_expand" in next(piece.glob("*fuse_expand.before.py")).read_text()
     assert "lora_expand" not in next(piece.glob("*fuse_expand.after.py")).read_text()
     assert "compiled_lora.fused_linear" in (piece / "kernels.py").read_text()
-    assert (out / "graphs" / "body.split.txt").read_text().count("= attention(") == 3
+    assert (out / "graphs" / "body.split.txt").read_text().count("= paged_attention(") == 3
     assert "def _call_layer" in next(out.glob("bytecode/*_call_layer.py")).read_text()

@@ -1,6 +1,7 @@
 import dataclasses
 import importlib.metadata
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -117,6 +118,32 @@ def test_every_setting_is_classed_as_in_or_out():
     assert sorted(classed) == sorted(field.name for field in dataclasses.fields(EngineConfig))
 
 
+# These see compiled code only through what is in the key, or never.
+SOURCES_NOT_IN_KEY = """
+    __init__.py __main__.py llm.py async_llm.py errors.py api cli engine sampling scheduler server
+    utils adapters/{__init__,adapter,loader,manager,mixing,sources,tokenizers}.py adapters/peft
+    adapters/store/{__init__,host_cache,pinned_memory,pool_allocator,sharding,spill_file}.py
+    distributed/{__init__,backends,executor,group,launch,worker}.py
+    kv_cache/{__init__,manager,page_pool}.py
+    runner/{__init__,cuda_graphs,executor,memory,models,startup,startup_errors,vocabulary}.py
+    speculation/{__init__,cost_model,draft_model,factory,model_proposer,ngram,policy}.py
+    speculation/{proposer,speculator}.py
+"""
+
+
+def expand_braces(pattern):
+    start, names, end = re.fullmatch(r"([^{]*)\{?([^}]*)\}?(.*)", pattern).groups()
+    return [start + name + end for name in names.split(",")]
+
+
+def test_every_source_file_is_classed_as_in_or_out():
+    inside = [path for paths in cache_key.SOURCES.values() for path in paths]
+    outside = [path for pattern in SOURCES_NOT_IN_KEY.split() for path in expand_braces(pattern)]
+    classed = [file for path in inside + outside for file in cache_key.source_files(path)]
+    linked = [file for name in ("ops", "passes") for file in cache_key.source_files(name)]
+    assert sorted(classed) == sorted({*cache_key.source_files("."), *linked})
+
+
 def test_no_setting_that_is_classed_as_out_changes_it(llama):
     config = EngineConfig(model=str(llama.model), device="cpu")
     expected = ingredients(llama.model)
@@ -132,9 +159,17 @@ def test_what_the_program_tells_the_compilers_changes_it(llama, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/elsewhere")
     monkeypatch.setenv("TORCHINDUCTOR_MAX_AUTOTUNE", "1")
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
-    expected = {"TORCHINDUCTOR_MAX_AUTOTUNE", "float32 matmul precision", "inductor config"}
+    expected = {"TORCHINDUCTOR_MAX_AUTOTUNE", "float32 matmul precision"}
     with inductor_config.patch(emulate_precision_casts=True):
-        assert changed(before, ingredients(llama.model)) == expected
+        found = changed(before, ingredients(llama.model))
+        assert found == expected | {"inductor.emulate_precision_casts"}
+    assert changed(before, ingredients(llama.model)) == expected
+
+
+def test_a_process_that_has_compiled_has_a_fresh_ones_settings(llama):
+    llama.engine(compile=True)
+    assert torch.compile(lambda x: x + 1)(torch.ones(1)) == 2
+    assert [name for name in ingredients(llama.model) if name.startswith("inductor.")] == []
 
 
 def test_a_config_field_is_not_left_out_for_its_ending(llama, tmp_path):
