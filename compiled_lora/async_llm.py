@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from .api.config import EngineConfig
 from .api.lora_request import LoRAChoice, LoRARequest
@@ -36,10 +36,9 @@ class AsyncLLM:
     The engine steps on a thread of its own, and nothing but the constructor blocks the event loop.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
         self.compile_stats = CompileStats()
         core = start_core(EngineConfig.from_arguments(model, settings), self.compile_stats)
-        self._vocabulary = core.input_processor.vocabulary
         self._submitted: dict[str, Future[RequestState]] = {}
         """By id, each open request, once it has been prepared and handed to the loop."""
         self._router = _OutputRouter()
@@ -77,13 +76,14 @@ class AsyncLLM:
             submitted.add_done_callback(self._abort)
             raise
         finally:
-            del self._submitted[request_id]
+            if self._submitted.get(request_id) is submitted:
+                del self._submitted[request_id]
         yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests, each with a last output that says "abort". Unknown ids are passed over."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
-            if submitted := self._submitted.get(each):
+            if submitted := self._submitted.pop(each, None):
                 submitted.add_done_callback(self._abort)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
@@ -102,7 +102,7 @@ class AsyncLLM:
         return self._loop.list_loras()
 
     def get_tokenizer(self) -> "Tokenizer":
-        return self._vocabulary.require_tokenizer("get_tokenizer")
+        return self._loop.core.get_tokenizer()
 
     async def close(self) -> None:
         """Abort the open requests, and free the model's memory. Closing twice is harmless."""

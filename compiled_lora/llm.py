@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 from tqdm import tqdm
 
@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 class LLM:
     """A model that serves any number of LoRA adapters. docs/api.md lists the settings."""
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
         self.compile_stats = CompileStats()
         config = EngineConfig.from_arguments(model, settings)
         self._engine: LLMEngine | None = LLMEngine(start_core(config, self.compile_stats))
@@ -48,7 +48,7 @@ class LLM:
         return dict(self.llm_engine.core.acceptance)
 
     def get_tokenizer(self) -> "Tokenizer":
-        return self.llm_engine.core.input_processor.vocabulary.require_tokenizer("get_tokenizer")
+        return self.llm_engine.core.get_tokenizer()
 
     def generate(
         self,

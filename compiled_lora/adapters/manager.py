@@ -61,7 +61,8 @@ class AdapterManager:
         self._loader = AdapterLoader(targets, limits.size)
         self._tokenizers = AdapterTokenizers(tokenizer)
 
-        self._lock = threading.Lock()
+        self._lock = threading.Condition(threading.Lock())
+        self._ids_being_read: set[int] = set()
         self._by_id: dict[int, Registration] = {}
         self._by_hash: dict[bytes, Adapter] = {}
         self._pinned_ids: set[int] = set()
@@ -162,6 +163,10 @@ class AdapterManager:
             name = repr(next(iter(wanted.values())).lora_name)
             raise AdapterError.refusing(name, ["enable_lora is False"])
         with self._lock:
+            # A new id is read once, however many requests come for it meanwhile.
+            self._lock.wait_for(lambda: self._ids_being_read.isdisjoint(self._unknown(wanted)))
+            new_ids = self._unknown(wanted)
+            self._ids_being_read |= new_ids
             by_id = {lora_id: self._by_id[lora_id] for lora_id in wanted if lora_id in self._by_id}
             held = [registration.adapter for registration in by_id.values()]
             self._references.update(held)
@@ -179,6 +184,8 @@ class AdapterManager:
         finally:
             with self._lock:
                 self._dereference(held)
+                self._ids_being_read -= new_ids
+                self._lock.notify_all()
 
     def _read(self, request: LoRARequest, held: list[Adapter]) -> Registration:
         """Load an adapter into host memory, with a reference that is noted in `held`."""
@@ -197,6 +204,9 @@ class AdapterManager:
 
     # The lock is held for each of these.
 
+    def _unknown(self, lora_ids: Iterable[int]) -> set[int]:
+        return {lora_id for lora_id in lora_ids if lora_id not in self._by_id}
+
     def _check_new(self, request: LoRARequest, adapter: Adapter) -> None:
         name = repr(request.lora_name)
         check_fits([adapter], name, self._limits, self._pinned(without=request.lora_int_id))
@@ -208,7 +218,7 @@ class AdapterManager:
     def _register(self, request: LoRARequest, registration: Registration) -> Registration:
         previous = self._by_id.get(request.lora_int_id)
         if previous and not request.load_inplace:
-            return previous  # another thread has given the new id its weights first
+            return previous  # another thread has reloaded the id meanwhile
         self._by_id[request.lora_int_id] = registration
         self._references[registration.adapter] += 1
         if previous:

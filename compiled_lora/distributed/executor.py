@@ -43,7 +43,7 @@ class ParallelExecutor(Executor):
     def __init__(
         self, config: EngineConfig, hf_config: PreTrainedConfig, stats: CompileStats
     ) -> None:
-        """In a rank that torchrun has started, other than the first, this ends the process."""
+        """Start the ranks. Under torchrun, all but the first serve here, and then exit."""
         device = _device_of(config, local_rank=0)
         self.group = join_or_start(config)
         if self.group.rank:
@@ -64,6 +64,10 @@ class ParallelExecutor(Executor):
                 uploads.append(Upload(placement, shards[0]))
             pending = super().execute(dataclasses.replace(plan, uploads=uploads))
         return _WatchedResult(pending, self.group)
+
+    def check_ranks(self) -> None:
+        with self.group.waiting():
+            pass
 
     def check_health(self) -> None:
         with self.group.waiting():

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 import torch
@@ -12,10 +13,10 @@ from ..api.request import Request
 from ..api.stats import Acceptance, CompileStats, EngineStats
 from ..kv_cache.manager import KVCacheManager
 from ..model.hf.config import load_hf_config
-from ..model.hf.tokenizer import load_tokenizer
-from ..scheduler.plan import PendingResult, StepPlan
+from ..model.hf.tokenizer import Tokenizer, load_tokenizer
+from ..scheduler.plan import PendingResult
 from ..scheduler.scheduler import Scheduler
-from ..scheduler.sequence import Finish, Sequence
+from ..scheduler.sequence import ABORTED, Finish, Sequence
 from ..speculation.factory import create_speculator
 from ..utils.gc_control import gc_paused, gc_paused_for_startup
 from .executors import create_executor
@@ -26,13 +27,13 @@ logger = logging.getLogger(__name__)
 
 _FETCH_WAIT_SECONDS = 0.02
 """How long an idle step waits for an adapter, before new requests get a turn."""
-ABORTED = Finish("abort")
 
 
 class EngineCore:
-    """Owns the scheduler, the adapters and the executor, and steps them. It starts no thread.
+    """Owns the scheduler, the adapters and the executor, and steps them when it is told to.
 
-    `prepare`, `discard` and `adapters` are safe on any thread. The rest is for one at a time.
+    Any thread may call `prepare` and `discard`, and use `adapters` as `AdapterManager` allows.
+    The rest is for the thread that steps.
     """
 
     def __init__(self, config: EngineConfig, compile_stats: CompileStats) -> None:
@@ -60,7 +61,11 @@ class EngineCore:
         self._request_of: dict[Sequence, RequestState] = {}
         self._in_flight: PendingResult | None = None
         self._advanced: dict[RequestState, None] = {}
+        self._totals_at_reset: Counter[str] = Counter()
         self._start_afresh()
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.input_processor.vocabulary.require_tokenizer("get_tokenizer")
 
     def prepare(self, requests: Collection[Request]) -> list[RequestState]:
         """Read adapters, tokenise and check: all of the requests or, if any is invalid, none.
@@ -93,23 +98,27 @@ class EngineCore:
 
         So the host plans step n + 1 while the device runs step n. If this raises, call `reset`.
         """
-        previous = self._in_flight
         if self.scheduler.needs_result():
-            self._update(previous)
-            previous = None
+            self._take_result()
         with self.executor.on_device():
-            self._in_flight = self._launch(self.scheduler.schedule())
-        self._update(previous)
+            plan = self.scheduler.schedule()
+            launched = self.executor.execute(plan) if plan else None
+        self._end_those_with_lost_adapters()
+        if not (launched or self._in_flight):
+            self.adapters.pool.wait_for_a_fetch(_FETCH_WAIT_SECONDS)
+        self._take_result()
+        self._in_flight = launched
         return self._take_advanced()
 
     def abort(self, requests: Iterable[RequestState]) -> None:
-        """End submitted requests now. Those that have ended already are passed over."""
+        """End prepared or submitted requests now. Those that have ended already are passed over."""
         for request in requests:
             if request.sequences[0] in self._request_of:
                 for sequence in request.sequences:
                     self.scheduler.finish(sequence, sequence.finish or ABORTED)
-                request.cut_short(ABORTED)
                 self._retire(request)
+            self.discard([request])
+            request.cut_short(ABORTED)
 
     def reset(self) -> None:
         """Drop every request, and all that is cached on the device.
@@ -118,6 +127,7 @@ class EngineCore:
         """
         self.discard(self._request_of.values())
         self._request_of.clear()
+        self._totals_at_reset = self._totals()
         self.adapters.reset_pool()
         self._start_afresh()
 
@@ -125,21 +135,25 @@ class EngineCore:
         """Free the memory of adapters that are no longer needed. `step` does this too."""
         self.adapters.sync()
         if not self._request_of:
-            self.executor.runner.pool.finish_uploads()
+            self.executor.finish_uploads()
+
+    def check_ranks(self) -> None:
+        """Raise if a rank has died."""
+        self.executor.check_ranks()
+
+    def check_health(self) -> None:
+        """After a failed step: raise if no other can ever run."""
+        self.executor.check_health()
 
     def stats(self) -> EngineStats:
-        pool = self.adapters.pool
         return EngineStats(
             num_requests_running=len(self.scheduler.running),
             num_requests_waiting=len(self.scheduler.waiting),
-            num_preemptions_total=self.scheduler.num_preemptions,
             kv_cache_usage_perc=self.scheduler.kv_cache.usage,
             lora_adapters=len(self.adapters.ids()),
-            lora_pool_usage_perc=pool.used / (self.limits.pool.size or 1),
+            lora_pool_usage_perc=self.adapters.pool.used / (self.limits.pool.size or 1),
             lora_host_bytes=self.adapters.host_cache.memory_bytes,
-            lora_loads_total=pool.num_loads,
-            lora_evictions_total=pool.num_evictions,
-            lora_waits_total=self.scheduler.waiting.num_waits_for_room,
+            **self._totals(),
         )
 
     def close(self) -> None:
@@ -162,19 +176,26 @@ class EngineCore:
         self._in_flight = None
         self._advanced.clear()
 
-    def _launch(self, plan: StepPlan | None) -> PendingResult | None:
-        for sequence in self.scheduler.finish_failed():
-            logger.error("%s", sequence.finish and sequence.finish.stop_reason)
-            self._advanced[self._request_of[sequence]] = None
-        if plan:
-            return self.executor.execute(plan)
-        if not self._in_flight:
-            self.adapters.pool.wait_for_a_fetch(_FETCH_WAIT_SECONDS)
-        return None
+    def _totals(self) -> Counter[str]:
+        """The counts of `EngineStats` that only ever grow."""
+        totals = Counter(
+            num_preemptions_total=self.scheduler.num_preemptions,
+            lora_loads_total=self.adapters.pool.num_loads,
+            lora_evictions_total=self.adapters.pool.num_evictions,
+            lora_waits_total=self.scheduler.waiting.num_waits_for_room,
+        )
+        totals.update(self._totals_at_reset)
+        return totals
 
-    def _update(self, pending: PendingResult | None) -> None:
-        if pending:
-            self.scheduler.update(pending.wait(), self._read_token)
+    def _end_those_with_lost_adapters(self) -> None:
+        for sequence in self.scheduler.finish_failed():
+            self._advanced[self._request_of[sequence]] = None
+
+    def _take_result(self) -> None:
+        """Wait for the step in flight, if there is one, and give its tokens to their requests."""
+        if self._in_flight:
+            self.scheduler.update(self._in_flight.wait(), self._read_token)
+            self._in_flight = None
 
     def _read_token(self, sequence: Sequence) -> None:
         request = self._request_of[sequence]
@@ -196,6 +217,8 @@ class EngineCore:
         self.adapters.release(request.lease)
         for sequence in request.sequences:
             del self._request_of[sequence]
+            if sequence.finish and sequence.finish.reason == "error":
+                logger.error("request %r: %s", request.request_id, sequence.finish.stop_reason)
             for name in request.adapter_names() if sequence.acceptance.num_drafts else ():
                 self.acceptance[name] = (
                     self.acceptance.get(name, Acceptance()) + sequence.acceptance

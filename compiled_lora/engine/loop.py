@@ -14,7 +14,7 @@ from ..api.lora_request import LoRARequest
 from ..api.request import Request
 from ..api.stats import CompileStats
 from ..errors import RankError, RequestError
-from ..scheduler.sequence import Finish
+from ..scheduler.sequence import ABORTED, Finish
 from ..utils import cuda_driver
 from ..utils.imports import fast_imports
 
@@ -54,7 +54,6 @@ class EngineLoop:
         self._open: dict[RequestState, None] = {}
         """Submitted requests that have not had their last event."""
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._has_commands = threading.Event()
         self._lock = threading.RLock()  # a finalizer may call `stop` on a thread that holds it
         self._is_stopped = False
         self._fatal_error: BaseException | None = None
@@ -72,7 +71,7 @@ class EngineLoop:
 
     def abort(self, requests: Sequence["RequestState"]) -> None:
         """End requests before the next step. Those that have ended by then are passed over."""
-        self._enqueue(functools.partial(self._abort, requests))
+        self._commands.put(functools.partial(self._abort, requests))
 
     def add_lora(self, request: LoRARequest) -> bool:
         with self._changing_adapters():
@@ -123,15 +122,15 @@ class EngineLoop:
 
     def run(self) -> None:
         """Step until `stop`. A failed step ends the open requests, and a lost engine the loop."""
-        finish = Finish("abort")
+        finish = ABORTED
         try:
             while not self._is_stopped:
-                self._wait_for_work()
                 try:
+                    self._wait_for_work()
                     self._step()
                 except Exception as error:
                     self._end_all(_failure(error))
-                    self.core.executor.check_health()
+                    self.core.check_health()
                     logger.exception("a step failed, and its requests have ended with an error")
         except BaseException as error:
             self._fatal_error = error
@@ -139,46 +138,59 @@ class EngineLoop:
             raise
         finally:
             self.stop()
-            self.run_commands()  # what was posted just before: its requests need their last events
+            self._run_commands()  # what was posted just before: its requests need their last events
             self._end_all(finish)
 
     def step(self) -> None:
         """Run the queued commands and one step. If that raises, every open request has ended."""
         self.check_running()
-        try:
+        with self._ending_all_on_failure():
             self._step()
-        except BaseException as error:
-            self._end_all(_failure(error))
-            raise
 
     def run_commands(self) -> None:
-        """Carry out what has been asked for since the last step."""
+        """Carry out what has been asked for since the last step. It fails as `step` does."""
+        with self._ending_all_on_failure():
+            self._run_commands()
+
+    def _step(self) -> None:
+        self._run_commands()
+        if self._open:
+            self._emit(self.core.step())
+
+    def _run_commands(self) -> None:
         if self._commands.empty():
             return
         for _ in range(self._commands.qsize()):  # no more, or a flood would hold the steps up
             self._commands.get()()
         self.core.free_unused()
 
-    def _step(self) -> None:
-        self.run_commands()
-        if self._open:
-            self._emit(self.core.step())
-
     def _wait_for_work(self) -> None:
-        """While there is nothing to do, look now and then for a rank that has died."""
-        while not self._open and self._commands.empty():
-            if not self._has_commands.wait(_IDLE_CHECK_SECONDS):
-                self.core.executor.check_health()
-            self._has_commands.clear()
+        """Run commands until one brings a request, and look now and then for a dead rank."""
+        while not (self._open or self._is_stopped):
+            try:
+                command = self._commands.get(timeout=_IDLE_CHECK_SECONDS)
+            except queue.Empty:
+                self.core.check_ranks()
+            else:
+                command()
+                self.core.free_unused()
+
+    @contextlib.contextmanager
+    def _ending_all_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._end_all(_failure(error))
+            raise
 
     def _submit(self, requests: Sequence["RequestState"]) -> None:
         self._open.update(dict.fromkeys(requests))
         self.core.submit(requests)
 
     def _abort(self, requests: Sequence["RequestState"]) -> None:
-        still_open = [request for request in requests if request in self._open]
-        self.core.abort(still_open)
-        self._emit(still_open)
+        unfinished = [request for request in dict.fromkeys(requests) if not request.finished]
+        self.core.abort(unfinished)
+        self._emit(unfinished)
 
     def _end_all(self, finish: Finish) -> None:
         self.core.reset()
@@ -193,7 +205,7 @@ class EngineLoop:
             self._listener(requests)
         for request in requests:
             if request.finished:
-                del self._open[request]
+                self._open.pop(request, None)
 
     @contextlib.contextmanager
     def _changing_adapters(self) -> Iterator[None]:
@@ -208,15 +220,12 @@ class EngineLoop:
         """Queue a command that is sure to be run."""
         with self._lock:
             self.check_running()
-            self._enqueue(command)
+            self._commands.put(command)
 
     def _wake(self) -> None:
-        self._enqueue(lambda: None)
-
-    def _enqueue(self, command: Callable[[], object]) -> None:
-        self._commands.put(command)
-        self._has_commands.set()
+        self._commands.put(lambda: None)
 
 
 def _failure(error: BaseException) -> Finish:
-    return Finish("error", f"the engine's step failed: {error!r}")
+    """The end of a failed step's requests. The error's own text is not for other people's eyes."""
+    return Finish("error", f"the engine's step failed with {type(error).__name__}")

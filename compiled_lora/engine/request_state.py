@@ -33,6 +33,7 @@ class _Answer:
 
     detokenizer: Detokenizer | None
     logprobs: list[PositionLogprobs] = field(default_factory=list)
+    cumulative_logprob: float = 0.0
     num_sent_tokens: int = 0
     num_sent_characters: int = 0
     has_sent_last: bool = False
@@ -90,6 +91,7 @@ class RequestState:
         token_id = sequence.token_ids[sequence.num_known_tokens - 1]
         self.num_output_tokens += 1
         if self._params.logprobs is not None:
+            answer.cumulative_logprob += sequence.logprobs[-1].logprob
             answer.logprobs.append(
                 self._position(token_id, sequence.logprobs[-1], self._params.logprobs)
             )
@@ -146,7 +148,7 @@ class RequestState:
             index=index,
             text=answer.text,
             token_ids=_output_token_ids(sequence),
-            cumulative_logprob=sum(t.logprob for t in sequence.logprobs) if has_logprobs else None,
+            cumulative_logprob=answer.cumulative_logprob if has_logprobs else None,
             logprobs=list(answer.logprobs) if has_logprobs else None,
             finish_reason=finish_reason,
             stop_reason=stop_reason,

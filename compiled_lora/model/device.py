@@ -16,7 +16,7 @@ def choose_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
     kind, _, index = name.partition(":")
-    if kind != "cuda" or (index and not index.isdigit()):
+    if kind != "cuda" or (index and not index.isdecimal()):
         message = f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {name!r}"
         raise ConfigError(message, "device")
     if int(index or 0) >= (count := torch.cuda.device_count()):

@@ -1,4 +1,4 @@
-"""The engine's one way to the device."""
+"""What the engine's core asks of its devices."""
 
 import contextlib
 
@@ -24,8 +24,15 @@ class Executor:
         """Launch a step, and return without waiting for it."""
         return self.runner.execute(plan)
 
+    def finish_uploads(self) -> None:
+        """Wait for the adapters that are on their way to the device, and let go of their sources."""
+        self.runner.pool.finish_uploads()
+
+    def check_ranks(self) -> None:
+        """Raise if another rank has died. It leaves the device alone, which others may be using."""
+
     def check_health(self) -> None:
-        """Raise if no step can ever run again."""
+        """Wait for the device, and raise if no step can ever run again."""
         self.runner.synchronize()
 
     def close(self) -> None:

@@ -38,6 +38,9 @@ class Finish(NamedTuple):
     stop_reason: int | str | None = None
 
 
+ABORTED = Finish("abort")
+
+
 class Sequence:
     """A prompt and the tokens that follow it. A request has one for each of its `n` answers.
 

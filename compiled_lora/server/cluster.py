@@ -59,7 +59,7 @@ def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> No
         try:
             serve.run(ingress.bind(engines, config, http), name=_NAME)
         except RuntimeError as error:
-            raise ConfigError(f"the replicas did not start: {_cause(serve) or error}") from error
+            raise _start_failure(serve, error) from error
         logger.info("listening on http://%s:%d", http.host, port)
         with contextlib.suppress(KeyboardInterrupt):
             while True:
@@ -82,10 +82,12 @@ def _keep_ray_private() -> None:
         os.environ.setdefault(name, value)
 
 
-def _cause(serve: ModuleType) -> str:
+def _start_failure(serve: ModuleType, error: RuntimeError) -> Exception:
     """Why the engines did not start, out of the traceback that Ray keeps."""
     report: str = serve.status().applications[_NAME].deployments["Replica"].message
-    return report.partition("ConfigError: ")[2].strip()
+    if mistake := report.partition("ConfigError: ")[2].strip():
+        return ConfigError(f"the replicas did not start: {mistake}")
+    return ChildProcessError(f"the replicas did not start: {report or error}")
 
 
 def _resources(

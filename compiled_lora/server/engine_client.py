@@ -11,9 +11,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import cast
 
-from ..errors import ConfigError
 from .backend import JobStream
-from .messages import ApiError, Call, Job, Progress, PromptInfo, Reply, ServingConfig
+from .messages import ApiError, Job, Progress, PromptInfo, Ready, RemoteCall, Reply, ServingConfig
 
 _DEAD = "the engine has died; the server's log has the cause"
 
@@ -35,15 +34,15 @@ class EngineClient:
         self._streams: dict[int, JobStream] = {}
         self.is_alive = True
         try:
-            ready = self._connection.recv().value
+            ready: Ready | Exception = self._connection.recv()
         except EOFError:
             raise ChildProcessError("the engine died while it started") from None
         except BaseException:
             self._process.kill()
             raise
-        if isinstance(ready, ApiError):
-            raise ConfigError(ready.message)
-        self.max_model_len: int = ready
+        if isinstance(ready, Exception):
+            raise ready
+        self.max_model_len = ready.max_model_len
 
     def listen(self, on_death: Callable[[], None]) -> None:
         """Start to deliver the engine's messages to the running event loop."""
@@ -122,7 +121,7 @@ class EngineClient:
         return value
 
     def _send(self, method: str, *arguments: object) -> int:
-        call = Call(next(self._ids), method, arguments)
+        call = RemoteCall(next(self._ids), method, arguments)
         try:
             self._connection.send(call)
         except OSError:

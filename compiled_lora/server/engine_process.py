@@ -16,10 +16,10 @@ from ..api.lora_request import LoRAMix
 from ..api.request import Request
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
-from ..errors import RankError, UserError
+from ..errors import ConfigError, RankError, UserError
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames
-from .messages import ApiError, Call, Job, Progress, PromptInfo, Reply, ServingConfig
+from .messages import ApiError, Job, Progress, PromptInfo, Ready, RemoteCall, Reply, ServingConfig
 from .metrics import Metrics, RequestTimer
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MAX_CALLS = 64
-"""That run at once, so that one which reads an adapter holds up no other."""
+"""Calls that may run at once, so that one which reads an adapter holds up no other."""
 
 
 def run_engine_process(config: ServingConfig, connection: Connection) -> None:
@@ -36,10 +36,13 @@ def run_engine_process(config: ServingConfig, connection: Connection) -> None:
     try:
         process = EngineProcess(config, connection)
     except ApiError as error:
-        connection.send(Reply(0, error))
+        connection.send(ConfigError(error.message))
         return
-    except (UserError, RankError, OSError) as error:
-        connection.send(Reply(0, ApiError(400, str(error))))
+    except UserError as error:
+        connection.send(ConfigError(str(error), error.param))
+        return
+    except (RankError, OSError) as error:
+        connection.send(ChildProcessError(str(error)))
         return
     try:
         process.run()
@@ -68,7 +71,7 @@ class EngineProcess:
         core = start_core(engine_config, CompileStats())
         self._loop = EngineLoop(core, self._report)
         self._connection = connection
-        self._outbox: queue.SimpleQueue[Reply | list[Progress]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Ready | Reply | list[Progress]] = queue.SimpleQueue()
         self._open: dict[str, _OpenRequest] = {}
         self._names = AdapterNames(config, self._loop)
         self._metrics = Metrics(config.model_names[0], core.stats, core.acceptance)
@@ -79,7 +82,7 @@ class EngineProcess:
         gc.freeze()
         for target in (self._read_calls, self._write_messages):
             threading.Thread(target=target, daemon=True).start()
-        self._outbox.put(Reply(0, self._loop.core.limits.max_model_len))
+        self._outbox.put(Ready(self._loop.core.limits.max_model_len))
         self._loop.run()
 
     # The calls.
@@ -138,7 +141,7 @@ class EngineProcess:
             if state.finished:
                 del self._open[state.request_id]
 
-    def _answer(self, call: Call) -> None:
+    def _answer(self, call: RemoteCall) -> None:
         value: object
         try:
             value = getattr(self, call.method)(*call.arguments)

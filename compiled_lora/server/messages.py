@@ -74,7 +74,13 @@ class PromptInfo(NamedTuple):
     """Its text, if the job asked for that."""
 
 
-class Call(NamedTuple):
+class Ready(NamedTuple):
+    """The engine's first message, unless that is the error that has kept it from starting."""
+
+    max_model_len: int
+
+
+class RemoteCall(NamedTuple):
     """Asks for a method of `EngineProcess` to be run."""
 
     call_id: int
@@ -83,7 +89,7 @@ class Call(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """The end of a call. Start-up is call 0, and its value is `max_model_len`."""
+    """The end of a call."""
 
     call_id: int
     value: object

@@ -112,12 +112,8 @@ def load_eos_token_ids(
     """The tokens that end an answer: by the checkpoint's files, or else by the model's config."""
     generation_config = getattr(model, "generation_config", None)
     if from_files:
-        for file in ("generation_config.json", "config.json"):
-            with loading(f"the {file} of {config.model!r}"), contextlib.suppress(OSError):
-                generation_config = transformers.GenerationConfig.from_pretrained(
-                    config.model, config_file_name=file, revision=config.revision or "main"
-                )
-                break
+        with loading(f"the generation config of {config.model!r}"):
+            generation_config = internals.load_generation_config(config.model, config.revision)
     value = getattr(generation_config, "eos_token_id", None)
     return frozenset([value] if isinstance(value, int) else value or ())
 

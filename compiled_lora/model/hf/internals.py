@@ -1,4 +1,4 @@
-"""Every use of a private or unlisted name of transformers, each with its reason."""
+"""The private or unlisted names of transformers that we call, each with its reason."""
 
 import contextlib
 import copy
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -41,7 +41,7 @@ def using_attention(config: PreTrainedConfig, implementation: str) -> Iterator[N
 
 
 def set_experts_implementation(config: PreTrainedConfig, implementation: str) -> None:
-    """Likewise for experts, and for good."""
+    """Switch a model's experts for good. The public setter asks questions of the class."""
     config._experts_implementation = implementation
 
 
@@ -95,6 +95,16 @@ def checkpoint_files(name: str, revision: str | None, config: PreTrainedConfig) 
         download_kwargs={"revision": revision or "main"},
     )
     return files or []
+
+
+def load_generation_config(name: str, revision: str | None) -> GenerationConfig:
+    """The one that `from_pretrained` would give the model: its own file's, or else its config's."""
+    load = functools.partial(GenerationConfig.from_pretrained, name, revision=revision or "main")
+    try:
+        return load()
+    except OSError:
+        # Without the flag, a multimodal config's text model is not looked into.
+        return load(config_file_name="config.json", _from_model_config=True)
 
 
 def key_renamer(model: PreTrainedModel) -> Callable[[str], str]:

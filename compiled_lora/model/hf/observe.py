@@ -69,11 +69,11 @@ def observe(
 def running_model_code() -> Iterator[None]:
     """Take a failure of the model's own code, called as we call it, to mean that it is unsupported.
 
-    Keep our own work out of the block, so that a fault of ours is not blamed on the model.
+    Keep all work of ours but its recording out of the block, lest the model be blamed for it.
     """
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
         raise UnsupportedModelError(str(error)) from error

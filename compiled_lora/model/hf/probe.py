@@ -1,4 +1,4 @@
-"""Makes a model's spec from what its code does, and not from what its config says."""
+"""Makes a model's spec by running it, since configs say too little of what the code does."""
 
 import functools
 
