@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from compiled_lora import load_test
+from compiled_lora.cli import load_test
 from tools.workloads import Job, Workspace, mixed_jobs
 
 ADAPTERS = 32
