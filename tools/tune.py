@@ -213,7 +213,7 @@ def build_kernels(op: Op, tiers: Sequence[int]) -> None:
 
 def write_table(op: Op, tiers: Sequence[int]) -> None:
     """Tune these tiers, and save the op's table after each."""
-    card = gpu.describe(torch.device("cuda", torch.cuda.current_device()))
+    card = gpu.Gpu.of(torch.device("cuda", torch.cuda.current_device()))
     path = tuning.TABLES / card.architecture / f"{op}.json"
     saved = json.loads(path.read_text()) if path.exists() else []
     rows = {(row["tokens"], row["outputs"]): row for row in saved}

@@ -99,9 +99,10 @@ def _plans_for_every_kernel(runner: ModelRunner) -> Iterator[StepPlan]:
 
 def _tier_starts(decoder: Decoder) -> list[int]:
     """The token counts at which some kernel changes its settings."""
-    from ..ops.kernels import gpu, tuning
+    from ..ops.kernels import tuning
+    from ..ops.kernels.gpu import Gpu
 
-    starts = functools.partial(tuning.tier_starts, gpu.describe(decoder.device), decoder.dtype)
+    starts = functools.partial(tuning.tier_starts, Gpu.of(decoder.device), decoder.dtype)
     counts = starts("linear") | starts("swiglu")
     for num_experts, top_k in decoder.spec.routings:
         counts |= starts("gate")

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layout import PAGE_SIZE, SEGMENT_TOKENS, Softmax
-from . import gpu as gpus
 from .columns import load_segment
+from .gpu import Gpu, launch
 
 _MAX_SPLITS = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -206,7 +206,7 @@ def merge_kernel(
         tl.store(out + (row * heads + head) * DIM + d, result.to(out.dtype.element_ty), d < DIM)
 
 
-def _fit_blocks(gpu: gpus.Gpu, row_bytes: int, rows: int) -> dict[str, int]:
+def _fit_blocks(gpu: Gpu, row_bytes: int, rows: int) -> dict[str, int]:
     """The largest blocks and deepest pipeline, up to the tuned ones, that shared memory holds."""
     for block_m, block_n, stages in (
         (rows, 64, 3),
@@ -233,7 +233,7 @@ def attend(
     """The GPU path of `paged_attention`."""
     if not all(t.is_contiguous() for t in (out, q, keys, values, pages, decodes, prefills)):
         raise ValueError("paged_attention takes contiguous tensors")
-    gpu = gpus.describe(q.device)
+    gpu = Gpu.of(q.device)
     _, heads, dim = q.shape
     kv_heads = keys.shape[1]
     block_d = max(16, triton.next_power_of_2(dim))
@@ -247,7 +247,7 @@ def attend(
         # Two programs of 64 rows share a processor, so one's softmax hides behind the other's
         # products. Without tensor cores, float32 needs more registers.
         blocks = _fit_blocks(gpu, row_bytes, 64 if q.element_size() == 2 else 32)
-        gpus.launch(
+        launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
             out, None, q, keys, values, pages, prefills, softmax.sinks, scale, 0,
             DECODE=False, **constants, **blocks,
@@ -266,13 +266,13 @@ def attend(
         partials = q.new_empty(len(decodes), heads, splits, dim, dtype=torch.float32)
         lse = q.new_empty(len(decodes), heads, splits, dtype=torch.float32)
     follows_prefill = min(len(prefills), 1)
-    gpus.launch(
+    launch(
         attention_kernel, (programs, splits), gpu,
         partials, lse, q, keys, values, pages, decodes, softmax.sinks, scale,
         follows_prefill, DECODE=True, **constants, **blocks,
     )  # fmt: skip
     if splits > 1:
-        gpus.launch(
+        launch(
             merge_kernel, (len(decodes), heads), gpu,
             out, partials, lse, decodes, splits,
             DIM=dim, BLOCK_S=_MAX_SPLITS, BLOCK_D=block_d,

@@ -6,7 +6,6 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layout import LoRA, Routes
-from . import gpu as gpus
 from . import tuning
 from .blocks import (
     OutputBlock,
@@ -19,6 +18,7 @@ from .blocks import (
     pick,
     zeros,
 )
+from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments
 from .shrink import shrink
 
@@ -110,7 +110,7 @@ def expert_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, lora: LoRA | None
 ) -> Tensor:
     """The GPU path of `ops.experts.expert_linear`."""
-    gpu = gpus.describe(x.device)
+    gpu = Gpu.of(x.device)
     pairs = len(routes.order)
     experts, outputs, inputs = weight.shape
     rows = tuning.UNTUNED["experts"] if inputs % 8 else tuning.table(gpu, x.dtype, "experts")
@@ -125,7 +125,7 @@ def expert_linear(
     if config.descriptors:
         w = TensorDescriptor.from_tensor(weight.flatten(0, 1), [config.block_n, config.block_k])
     column_blocks = slices * triton.cdiv(outputs // slices, config.block_n)
-    gpus.launch(
+    launch(
         experts_kernel, (routes.most_blocks(config.block_m) * column_blocks,), gpu,
         y, x, w, bias, *routes, pairs, inputs, outputs // slices,
         **expand_arguments(operands), **config.constants,

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import LoRA, TileColumn
-from . import gpu as gpus
 from .columns import a_column, b_column, bias_column, gain_column
+from .gpu import Gpu, launch
 from .tuning import LinearConfig
 
 
@@ -82,7 +82,7 @@ def gate_kernel(
 
 
 def launch_gate(
-    gpu: gpus.Gpu,
+    gpu: Gpu,
     config: LinearConfig,
     y: Tensor,
     x: Tensor,
@@ -101,7 +101,7 @@ def launch_gate(
         table_stride = table.stride(0)
         b_stride = lora.b.shape[1]
         has_vectors = table.shape[1] > TileColumn.GAIN
-    gpus.launch(
+    launch(
         gate_kernel, (triton.cdiv(len(weight), config.block_n), len(x)), gpu,
         y, x, weight, bias, tensors, num_tiles, table_stride, b_stride, len(weight),
         INPUTS=x.shape[1], VECTORS=has_vectors,

@@ -29,21 +29,21 @@ class Gpu:
     dependent_launch: bool
     """Whether a kernel may start before the one ahead of it in the stream has ended."""
 
-
-@functools.cache
-def describe(device: torch.device) -> Gpu:
-    """Ask Triton's driver about a device, once."""
-    with torch.cuda.device(device.index):
-        target = driver.active.get_current_target()
-    limits = driver.active.utils.get_device_properties(device.index)
-    nvidia = target.backend == "cuda"
-    return Gpu(
-        index=device.index,
-        architecture=f"sm_{target.arch}" if nvidia else target.arch,
-        processors=limits["multiprocessor_count"],
-        shared_memory=limits["max_shared_mem"],
-        dependent_launch=nvidia and target.arch >= 90,
-    )
+    @staticmethod
+    @functools.cache
+    def of(device: torch.device) -> "Gpu":
+        """Ask Triton's driver about a device, once."""
+        with torch.cuda.device(device.index):
+            target = driver.active.get_current_target()
+        limits = driver.active.utils.get_device_properties(device.index)
+        nvidia = target.backend == "cuda"
+        return Gpu(
+            index=device.index,
+            architecture=f"sm_{target.arch}" if nvidia else target.arch,
+            processors=limits["multiprocessor_count"],
+            shared_memory=limits["max_shared_mem"],
+            dependent_launch=nvidia and target.arch >= 90,
+        )
 
 
 def prepare_in_background() -> None:

@@ -8,7 +8,6 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layout import MAX_SLICES
-from . import gpu as gpus
 from .blocks import (
     OutputBlock,
     TileStorage,
@@ -19,6 +18,7 @@ from .blocks import (
     pick,
     zeros,
 )
+from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments, pad_slices
 from .tuning import LinearConfig
 
@@ -134,7 +134,7 @@ def linear_kernel(
 
 
 def launch_linear(
-    gpu: gpus.Gpu,
+    gpu: Gpu,
     config: LinearConfig,
     ys: Sequence[Tensor],
     x: Tensor | None = None,
@@ -159,7 +159,7 @@ def launch_linear(
     column_blocks = sum(triton.cdiv(size, config.block_n) for size in sizes)
     blocks = triton.cdiv(tokens, config.block_m) * column_blocks
     sizes += [0] * (MAX_SLICES - len(sizes))
-    gpus.launch(
+    launch(
         linear_kernel, (min(blocks, gpu.processors) if config.persistent else blocks,), gpu,
         slices([] if x is None else [x], config.block_m, config.block_k)[0],
         *slices(weights, config.block_n, config.block_k),

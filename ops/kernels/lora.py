@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..layout import MAX_SLICES, LoRA
 from ..lora_reference import base_outputs
-from . import gpu as gpus
 from . import tuning
 from .gate import launch_gate
+from .gpu import Gpu
 from .linear import launch_linear
 from .operands import LoRAOperands
 from .shrink import shrink
@@ -20,13 +20,13 @@ from .swiglu import activate_in_place, launch_swiglu
 def shrink_into(h: Tensor, x: Tensor, lora: LoRA) -> None:
     """The GPU path of `lora_shrink`."""
     config = tuning.choose(tuning.UNTUNED["linear"], len(x)).shrink
-    shrink(gpus.describe(x.device), config, x, LoRAOperands.of(lora, h[None]))
+    shrink(Gpu.of(x.device), config, x, LoRAOperands.of(lora, h[None]))
 
 
 def expand_into(y: Tensor, h: Tensor, lora: LoRA) -> None:
     """The GPU path of `lora_expand`, in place."""
     config = tuning.choose(tuning.UNTUNED["linear"], len(y)).adapted
-    launch_linear(gpus.describe(y.device), config, [y], lora=LoRAOperands.of(lora, h[None]))
+    launch_linear(Gpu.of(y.device), config, [y], lora=LoRAOperands.of(lora, h[None]))
 
 
 def linear(
@@ -38,7 +38,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     """The GPU path of `fused_linear` and `gate_gemm`, with the settings in `op`'s table."""
-    gpu = gpus.describe(x.device)
+    gpu = Gpu.of(x.device)
     settings = choose_settings(gpu, op, x, weights)
     config = settings.adapted if lora else settings.plain
     if config.gemv:
@@ -71,7 +71,7 @@ def swiglu(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], lora: LoRA | None
 ) -> Tensor:
     """The GPU path of `fused_swiglu`."""
-    gpu = gpus.describe(x.device)
+    gpu = Gpu.of(x.device)
     settings = choose_settings(gpu, "swiglu", x, weights)
     config = settings.adapted if lora else settings.plain
     if not config.fused:
@@ -84,9 +84,7 @@ def swiglu(
     return y
 
 
-def choose_settings(
-    gpu: gpus.Gpu, op: tuning.Op, x: Tensor, weights: Sequence[Tensor]
-) -> tuning.Tuning:
+def choose_settings(gpu: Gpu, op: tuning.Op, x: Tensor, weights: Sequence[Tensor]) -> tuning.Tuning:
     """The settings for one call of a dense linear."""
     if not 0 < len(weights) <= MAX_SLICES:
         raise ValueError(f"a fused linear takes 1 to {MAX_SLICES} weights, not {len(weights)}")
@@ -99,7 +97,7 @@ def choose_settings(
 
 @functools.cache
 def tuned_rows(
-    gpu: gpus.Gpu, op: tuning.Op, dtype: torch.dtype, inputs: int, *outputs: int
+    gpu: Gpu, op: tuning.Op, dtype: torch.dtype, inputs: int, *outputs: int
 ) -> Sequence[tuning.Tuning]:
     """A linear's settings for each number of tokens: worked out once, not on each call."""
     if any(size % 8 for size in (inputs, *outputs)):

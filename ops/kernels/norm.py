@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import gpu as gpus
 from .columns import gain_column
+from .gpu import Gpu, launch
 
 _BLOCK_HEADS = 8
 
@@ -168,8 +168,8 @@ def add_rms_norm(
     x = terms[0]
     width = x.shape[-1]
     outputs = [x.new_empty(x.shape) for _ in terms]
-    gpus.launch(
-        norm_kernel, (x.numel() // width,), gpus.describe(x.device),
+    launch(
+        norm_kernel, (x.numel() // width,), Gpu.of(x.device),
         tuple(outputs), tuple(terms), tuple(weight), _table_stride(weight), eps, offset,
         WIDTH=width, num_warps=8 if width > 1024 else 4,
     )  # fmt: skip
@@ -195,8 +195,8 @@ def rotate_and_cache(
     kv_heads = keys.shape[1]
     out = q.new_empty(q.shape[1:])
     blocks = triton.cdiv(heads, _BLOCK_HEADS) + 2 * triton.cdiv(kv_heads, _BLOCK_HEADS)
-    gpus.launch(
-        rotary_kernel, (tokens, blocks), gpus.describe(q.device),
+    launch(
+        rotary_kernel, (tokens, blocks), Gpu.of(q.device),
         out, q, k, v, cos, sin, keys, values, slots,
         tuple(q_weight) or None, tuple(k_weight) or None, _table_stride(q_weight), eps, offset,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK_H=_BLOCK_HEADS, num_warps=2,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import gpu as gpus
+from .gpu import Gpu, launch
 
 _BLOCK = 1024
 
@@ -80,8 +80,8 @@ def top_k(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor
     rows, experts = scores.shape
     values = scores.new_empty(rows, k)
     indices = scores.new_empty(rows, k, dtype=torch.int64)
-    gpus.launch(
-        top_k_kernel, (rows,), gpus.describe(scores.device),
+    launch(
+        top_k_kernel, (rows,), Gpu.of(scores.device),
         values, indices, scores, EXPERTS=experts, K=k, SOFTMAX=softmax, num_warps=1,
     )  # fmt: skip
     return values, indices
@@ -91,6 +91,6 @@ def routes(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """The GPU path of `expert_routes`, for flat `choices`."""
     order = choices.new_empty(len(choices), dtype=torch.int32)
     offsets = choices.new_empty(experts + 1, dtype=torch.int32)
-    gpu = gpus.describe(choices.device)
-    gpus.launch(routes_kernel, (experts,), gpu, order, offsets, choices, len(order), BLOCK=_BLOCK)
+    gpu = Gpu.of(choices.device)
+    launch(routes_kernel, (experts,), gpu, order, offsets, choices, len(order), BLOCK=_BLOCK)
     return order, offsets

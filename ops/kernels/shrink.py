@@ -6,9 +6,9 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import Routes
-from . import gpu as gpus
 from .blocks import expert_rows, load_spans, pick, span_union
 from .columns import a_column
+from .gpu import Gpu, launch
 from .operands import LoRAOperands, pad_slices
 from .tuning import ShrinkConfig
 
@@ -92,7 +92,7 @@ def shrink_kernel(
 
 
 def shrink(
-    gpu: gpus.Gpu, config: ShrinkConfig, x: Tensor, lora: LoRAOperands, routes: Routes | None = None
+    gpu: Gpu, config: ShrinkConfig, x: Tensor, lora: LoRAOperands, routes: Routes | None = None
 ) -> None:
     """Fill the columns of `lora.h` that each row uses. With `routes`, rows are routed pairs."""
     slices, rows, width = lora.h.shape
@@ -101,7 +101,7 @@ def shrink(
     # tensor cores that the GEMM beside it keeps busy.
     split_k = _WARPS if config.block_m == 16 else 1
     order, offsets = routes or (None, None)
-    gpus.launch(
+    launch(
         shrink_kernel, (blocks * config.lanes * slices,), gpu,
         lora.h, x, lora.a, pad_slices(lora.tables), lora.spans, lora.scales, order, offsets,
         rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices,

@@ -8,7 +8,6 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import layout
-from . import gpu as gpus
 from .blocks import (
     CHUNK,
     OutputBlock,
@@ -22,6 +21,7 @@ from .blocks import (
     span_union,
     zeros,
 )
+from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments
 from .tuning import LinearConfig
 
@@ -137,7 +137,7 @@ def activation_kernel(
 
 
 def launch_swiglu(
-    gpu: gpus.Gpu,
+    gpu: Gpu,
     config: LinearConfig,
     y: Tensor,
     x: Tensor,
@@ -149,7 +149,7 @@ def launch_swiglu(
     descriptor = TensorDescriptor.from_tensor
     tokens, outputs = y.shape
     blocks = triton.cdiv(tokens, config.block_m) * triton.cdiv(outputs, config.block_n)
-    gpus.launch(
+    launch(
         swiglu_kernel, (min(blocks, gpu.processors) if config.persistent else blocks,), gpu,
         descriptor(x, [config.block_m, config.block_k]),
         *(descriptor(weight, [config.block_n, config.block_k]) for weight in weights),
@@ -159,9 +159,9 @@ def launch_swiglu(
     )  # fmt: skip
 
 
-def activate_in_place(gpu: gpus.Gpu, gate: Tensor, up: Tensor) -> Tensor:
+def activate_in_place(gpu: Gpu, gate: Tensor, up: Tensor) -> Tensor:
     """Overwrite `gate` with silu(gate) * up, and return it."""
     tokens, width = gate.shape
     grid = (tokens, triton.cdiv(width, _BLOCK))
-    gpus.launch(activation_kernel, grid, gpu, gate, up, width, BLOCK=_BLOCK, num_warps=8)
+    launch(activation_kernel, grid, gpu, gate, up, width, BLOCK=_BLOCK, num_warps=8)
     return gate

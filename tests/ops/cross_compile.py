@@ -28,8 +28,8 @@ def pretend(name):
         utils=SimpleNamespace(get_device_properties=lambda _: limits),
     )
     triton.runtime.driver.set_active(driver)
-    card = gpu.describe.__wrapped__(SimpleNamespace(index=-1))
-    gpu.describe = lambda _: card
+    card = gpu.Gpu.of.__wrapped__(SimpleNamespace(index=-1))
+    gpu.Gpu.of = lambda _: card
     return card
 
 

@@ -22,7 +22,7 @@ DTYPES = [torch.float32, torch.float16]  # the interpreter's bf16 products are w
 
 @pytest.fixture(autouse=True)
 def pretend_gpu(monkeypatch):
-    monkeypatch.setattr(gpu, "describe", lambda _: gpu.Gpu(-1, "none", 8, 200_000, False))
+    monkeypatch.setattr(gpu.Gpu, "of", lambda _: gpu.Gpu(-1, "none", 8, 200_000, False))
     patch_tensor = interpreter._patch_lang_tensor  # noqa: SLF001 (no public hook)
 
     def patch_loop_bounds(tensor, scope):

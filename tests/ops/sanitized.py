@@ -11,7 +11,7 @@ from tests.ops.settings import launch_each_setting
 
 def launch_all():
     options = {"dtype": torch.bfloat16, "device": "cuda"}
-    launch_each_setting(gpu.describe(torch.device("cuda", 0)), **options)
+    launch_each_setting(gpu.Gpu.of(torch.device("cuda", 0)), **options)
     case = linear_case(37, 1040, **options)
     # Spans that run past the tile table must be cut short.
     case.spans[-1] = torch.tensor([2, 900])

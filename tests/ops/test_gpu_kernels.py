@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 def test_every_setting_matches_dense_weights():
     from tests.ops.settings import launch_each_setting
 
-    card = gpu.describe(torch.device("cuda", 0))
+    card = gpu.Gpu.of(torch.device("cuda", 0))
     with gpu.building():
         launch_each_setting(card, torch.bfloat16, "cuda", 300)
     for actual, expected in launch_each_setting(card, torch.bfloat16, "cuda", 300):
@@ -40,8 +40,8 @@ def test_dependent_launch_changes_no_bit(monkeypatch, tokens):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         overlapped = chain()
-    serial = dataclasses.replace(gpu.describe(case.x.device), dependent_launch=False)
-    monkeypatch.setattr(gpu, "describe", lambda _: serial)
+    serial = dataclasses.replace(gpu.Gpu.of(case.x.device), dependent_launch=False)
+    monkeypatch.setattr(gpu.Gpu, "of", lambda _: serial)
     expected = chain()
     for _ in range(20):
         graph.replay()
