@@ -47,7 +47,7 @@ def expert_linear(
     bias: Tensor | None,
     order: Tensor,
     offsets: Tensor,
-    tiles: Sequence[Tensor],
+    tile_tables: Sequence[Tensor],
     a: Tensor | None = None,
     b: Tensor | None = None,
     spans: Tensor | None = None,
@@ -56,11 +56,11 @@ def expert_linear(
     """out[p] = x[p] weight[e]^T + bias[e] for pair p's expert e, with LoRA as in `ops.lora`.
 
     x is [T k, K], or [T, K] if a token's pairs share its row. weight is [E, N, K] and bias [E, N],
-    contiguous; out is [T k, N], and spans has a row for each token. `tiles` divides the N columns
-    into equal slices. A tile or vector lies in the pool once for each expert, end to end.
+    contiguous; out is [T k, N], and spans has a row for each token. `tile_tables` divides the N
+    columns into equal slices. A tile or vector lies in the pool once for each expert, end to end.
     Mutates nothing.
     """
-    lora = LoRA.if_active(tiles, a, b, spans, scales)
+    lora = LoRA.if_active(tile_tables, a, b, spans, scales)
     if not weight.is_contiguous():
         raise ValueError("expert_linear takes a contiguous weight")
     if x.is_cuda:
@@ -86,7 +86,7 @@ def _add_lora(y: Tensor, x: Tensor, lora: LoRA, expert: int, tokens: Tensor) -> 
     uses = reference.tile_uses(lora.spans[tokens], lora.scales)
     h = x.new_empty(len(x), lora.width)
     inputs = x.shape[1]
-    for y_slice, table in zip(y.chunk(len(lora.tiles), dim=1), lora.tiles, strict=True):
+    for y_slice, table in zip(y.chunk(len(lora.tile_tables), dim=1), lora.tile_tables, strict=True):
         outputs = y_slice.shape[1]
         sizes = {
             TileColumn.A: TILE_RANK * inputs,

@@ -15,7 +15,7 @@ def gate_gemm(
     weight: Tensor,
     bias: Tensor | None,
     out_dtype: torch.dtype,
-    tiles: Sequence[Tensor],
+    tile_tables: Sequence[Tensor],
     a: Tensor | None = None,
     b: Tensor | None = None,
     spans: Tensor | None = None,
@@ -25,7 +25,7 @@ def gate_gemm(
 
     On a GPU, the table for the card picks our kernel or the vendor library's by the token count.
     """
-    lora = LoRA.if_active(tiles, a, b, spans, scales)
+    lora = LoRA.if_active(tile_tables, a, b, spans, scales)
     biases = [] if bias is None else [bias]
     if x.is_cuda:
         from .kernels import lora as kernels

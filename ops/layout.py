@@ -69,10 +69,10 @@ def shrunk_width(scales: Tensor) -> int:
 class LoRA(NamedTuple):
     """The adapters of one linear: the arguments that `ops.lora` describes, as a record.
 
-    `tiles` holds one tile table for each slice.
+    `tile_tables` holds one tile table for each slice.
     """
 
-    tiles: Sequence[Tensor]
+    tile_tables: Sequence[Tensor]
     a: Tensor
     b: Tensor
     spans: Tensor
@@ -81,18 +81,18 @@ class LoRA(NamedTuple):
     @classmethod
     def if_active(
         cls,
-        tiles: Sequence[Tensor],
+        tile_tables: Sequence[Tensor],
         a: Tensor | None = None,
         b: Tensor | None = None,
         spans: Tensor | None = None,
         scales: Tensor | None = None,
     ) -> "LoRA | None":
         """An op's LoRA arguments, or None if the linear has no tables or the step no tiles."""
-        if not tiles:
+        if not tile_tables:
             return None
         if a is None or b is None or spans is None or scales is None:
-            raise TypeError("tiles must come with a, b, spans and scales")
-        return cls(tiles, a, b, spans, scales) if len(scales) else None
+            raise TypeError("tile_tables must come with a, b, spans and scales")
+        return cls(tile_tables, a, b, spans, scales) if len(scales) else None
 
     @property
     def width(self) -> int:

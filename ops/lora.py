@@ -2,16 +2,17 @@
 
 An adapter is a list of tiles, each `TILE_RANK` ranks wide. The ops share these arguments:
 
-    a, b    tile storage, contiguous. The engine passes its pool as both.
-    tiles   int64 [>= C, 2]: where tile t of this linear starts in `a` and in `b`, in elements,
-            each a multiple of 16. -1 if this linear has no such tile.
-            A_t[r, k] = a.flat[start + r * K + k];  B_t[n, r] = b.flat[start + n * b.shape[1] + r]
-            Two more columns, if given, say where in `b` the tile's gain g and bias c start, each
-            of N elements or -1. After the expand, out += scales[t] * (g * out + c).
-            `layout.TileColumn` names the four columns.
-    spans   int32 [T, 2]: row m uses tiles spans[m, 0] <= t < spans[m, 1]. An empty span means no
-            adapter. The ops are quickest when rows that share a span are adjacent.
-    scales  float32 [C]: the factor of each tile. With C = 0, no LoRA work is launched at all.
+    a, b        tile storage, contiguous. The engine passes its pool as both.
+    tile_table  int64 [>= num_tiles, 2]: where tile t of this linear starts in `a` and in `b`, in
+                elements, each a multiple of 16. -1 if this linear has no such tile.
+                    A_t[r, k] = a.flat[start + r * K + k]
+                    B_t[n, r] = b.flat[start + n * b.shape[1] + r]
+                Two more columns, if given, say where in `b` the tile's gain and bias start, each
+                of N elements or -1. After the expand, out += scales[t] * (gain * out + bias).
+                `layout.TileColumn` names the four columns.
+    spans       int32 [T, 2]: row m uses tiles spans[m, 0] <= t < spans[m, 1]. An empty span means
+                no adapter. The ops are quickest when rows that share a span are adjacent.
+    scales      float32 [num_tiles]: the factor of each tile. With none, no LoRA work is launched.
 
 A row never reads another row's numbers, so padding rows may hold anything. Tiles must be finite.
 """
@@ -27,14 +28,14 @@ from .layout import LoRA, shrunk_width
 
 
 @torch.library.custom_op("compiled_lora::lora_shrink", mutates_args=())
-def lora_shrink(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
+def lora_shrink(x: Tensor, a: Tensor, tile_table: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
     """Multiply each row by its adapters' A: the first half of LoRA.
 
     h[m, 16 j : 16 (j + 1)] = scales[t] * x[m] A_t^T for the row's j-th tile t, else zero.
-    x is [T, K] and h is [T, min(16 C, MAX_RANK)]. Mutates nothing.
+    x is [T, K] and h is [T, min(16 num_tiles, MAX_RANK)]. Mutates nothing.
     """
     h = x.new_zeros(x.shape[0], shrunk_width(scales))
-    lora = LoRA.if_active([tiles], a, a, spans, scales)
+    lora = LoRA.if_active([tile_table], a, a, spans, scales)
     if lora is None:
         return h
     if x.is_cuda:
@@ -42,13 +43,13 @@ def lora_shrink(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tens
 
         kernels.shrink_into(h, x.contiguous(), lora)
     else:
-        reference.shrink_into(h, x, a, tiles, reference.tile_uses(spans, scales))
+        reference.shrink_into(h, x, a, tile_table, reference.tile_uses(spans, scales))
     return h
 
 
 @torch.library.custom_op("compiled_lora::lora_expand", mutates_args=())
 def lora_expand(
-    y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor
+    y: Tensor, h: Tensor, b: Tensor, tile_table: Tensor, spans: Tensor, scales: Tensor
 ) -> Tensor:
     """Multiply each shrunk row by its adapters' B and add it to y: the second half of LoRA.
 
@@ -56,7 +57,7 @@ def lora_expand(
     y and out are [T, N], and h comes from `lora_shrink`. Mutates nothing.
     """
     out = y.clone(memory_format=torch.contiguous_format)
-    lora = LoRA.if_active([tiles], b, b, spans, scales)
+    lora = LoRA.if_active([tile_table], b, b, spans, scales)
     if lora is None:
         return out
     if y.is_cuda:
@@ -64,7 +65,7 @@ def lora_expand(
 
         kernels.expand_into(out, h.contiguous(), lora)
     else:
-        reference.expand_into(out, h, b, tiles, reference.tile_uses(spans, scales))
+        reference.expand_into(out, h, b, tile_table, reference.tile_uses(spans, scales))
     return out
 
 
@@ -73,7 +74,7 @@ def fused_linear(
     x: Tensor,
     weights: Sequence[Tensor],
     biases: Sequence[Tensor],
-    tiles: Sequence[Tensor],
+    tile_tables: Sequence[Tensor],
     a: Tensor | None = None,
     b: Tensor | None = None,
     spans: Tensor | None = None,
@@ -81,11 +82,11 @@ def fused_linear(
 ) -> list[Tensor]:
     """Up to `MAX_SLICES` linears of one input, each with its adapters.
 
-    out[s] = lora_expand(x weights[s]^T + biases[s], lora_shrink(x, tiles[s]), tiles[s]).
-    x is [T, K], weights[s] is [N_s, K] and out[s] is [T, N_s]. `biases` and `tiles` each hold one
-    tensor a weight, or none. Mutates nothing.
+    out[s] = lora_expand(x weights[s]^T + biases[s], lora_shrink(x)), both with tile_tables[s].
+    x is [T, K], weights[s] is [N_s, K] and out[s] is [T, N_s]. `biases` and `tile_tables` each hold
+    one tensor a weight, or none. Mutates nothing.
     """
-    lora = LoRA.if_active(tiles, a, b, spans, scales)
+    lora = LoRA.if_active(tile_tables, a, b, spans, scales)
     if x.is_cuda:
         from .kernels import lora as kernels
 
@@ -98,14 +99,14 @@ def fused_swiglu(
     x: Tensor,
     weights: Sequence[Tensor],
     biases: Sequence[Tensor],
-    tiles: Sequence[Tensor],
+    tile_tables: Sequence[Tensor],
     a: Tensor | None = None,
     b: Tensor | None = None,
     spans: Tensor | None = None,
     scales: Tensor | None = None,
 ) -> Tensor:
     """silu(gate) * up, where gate, up = fused_linear(...) of two like weights. Mutates nothing."""
-    lora = LoRA.if_active(tiles, a, b, spans, scales)
+    lora = LoRA.if_active(tile_tables, a, b, spans, scales)
     if x.is_cuda:
         from .kernels import lora as kernels
 
@@ -115,12 +116,12 @@ def fused_swiglu(
 
 
 @lora_shrink.register_fake
-def _(x: Tensor, a: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
+def _(x: Tensor, a: Tensor, tile_table: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], shrunk_width(scales))
 
 
 @lora_expand.register_fake
-def _(y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
+def _(y: Tensor, h: Tensor, b: Tensor, tile_table: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
     return y.new_empty(y.shape)
 
 

@@ -53,7 +53,7 @@ def linear(
     if lora:
         uses = tile_uses(lora.spans, lora.scales)
         h = x.new_empty(len(x), lora.width)
-        for out, table in zip(outputs, lora.tiles, strict=True):
+        for out, table in zip(outputs, lora.tile_tables, strict=True):
             shrink_into(h, x, lora.a, table, uses)
             expand_into(out, h, lora.b, table, uses)
     return outputs
@@ -83,9 +83,11 @@ def _tile_uses(spans: bytes, scales: bytes) -> Sequence[TileUse]:
     return uses
 
 
-def shrink_into(h: Tensor, x: Tensor, a: Tensor, tiles: Tensor, uses: Sequence[TileUse]) -> None:
+def shrink_into(
+    h: Tensor, x: Tensor, a: Tensor, tile_table: Tensor, uses: Sequence[TileUse]
+) -> None:
     """Fill the columns of h that each row uses, as `lora_shrink` defines them."""
-    starts = tiles.numpy()
+    starts = tile_table.numpy()
     inputs = x.shape[1]
     for tile, scale, rows, columns in uses:
         start = int(starts[tile, TileColumn.A])
@@ -95,9 +97,11 @@ def shrink_into(h: Tensor, x: Tensor, a: Tensor, tiles: Tensor, uses: Sequence[T
             h[rows, columns] = product if scale == 1 else product * scale
 
 
-def expand_into(y: Tensor, h: Tensor, b: Tensor, tiles: Tensor, uses: Sequence[TileUse]) -> None:
+def expand_into(
+    y: Tensor, h: Tensor, b: Tensor, tile_table: Tensor, uses: Sequence[TileUse]
+) -> None:
     """Add h B^T to y, and then apply the tiles' gains and biases."""
-    starts = tiles.numpy()
+    starts = tile_table.numpy()
     shape = (TILE_RANK, y.shape[1])
     for tile, _, rows, columns in uses:
         start = int(starts[tile, TileColumn.B])

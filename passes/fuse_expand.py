@@ -17,11 +17,11 @@ def fuse_expand(graph: fx.Graph) -> Outcome:
     """Fuse each expand with its shrink and the linear that it adds to."""
     outcome = Outcome()
     for expand in graph.find_nodes(op="call_function", target=EXPAND):
-        base, shrink, b, tiles, spans, scales = map(as_node, expand.args)
+        base, shrink, b, tile_table, spans, scales = map(as_node, expand.args)
         linear = match_plain(base)
         if linear is None:
             outcome.miss(expand, None, "what it adds to is not a linear's output")
-        elif shrink.target is not SHRINK or shrink.args[2:] != (tiles, spans, scales):
+        elif shrink.target is not SHRINK or shrink.args[2:] != (tile_table, spans, scales):
             outcome.miss(expand, linear.weight, "it does not follow a shrink over the same tiles")
         elif input_key(as_node(shrink.args[0])) != input_key(linear.x):
             outcome.miss(expand, linear.weight, "the shrink and the linear read different inputs")
@@ -29,7 +29,7 @@ def fuse_expand(graph: fx.Graph) -> Outcome:
             outcome.miss(expand, linear.weight, "another op reads the linear's or shrink's output")
         else:
             lora = LoRAInputs(a=as_node(shrink.args[1]), b=b, spans=spans, scales=scales)
-            adapted = linear._replace(result=expand, tiles=tiles, lora=lora)
+            adapted = linear._replace(result=expand, tile_table=tile_table, lora=lora)
             replace_with_fused(graph, [adapted], before=expand)
             outcome.rewrites += 1
     return outcome

@@ -44,12 +44,12 @@ def fuse_swiglu(graph: fx.Graph) -> Outcome:
 
 def _rewrite(graph: fx.Graph, fused: fx.Node, swiglu: _SwiGLU) -> None:
     gate, up, product = swiglu
-    x, weights, biases, tiles, *lora = fused.args
+    x, weights, biases, tile_tables, *lora = fused.args
     # The op takes the gate's slice first. Each output is a getitem of its slice.
     order = [cast(int, output.args[1]) for output in (gate, up)]
     slices = [
         [items[index] for index in order] if items else []
-        for items in map(as_nodes, (weights, biases, tiles))
+        for items in map(as_nodes, (weights, biases, tile_tables))
     ]
     with graph.inserting_before(fused):
         op = graph.call_function(_FUSED_SWIGLU, (x, *slices, *lora))

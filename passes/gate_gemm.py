@@ -24,10 +24,11 @@ def gate_gemm(graph: fx.Graph) -> Outcome:
             continue
         logits = linear.result
         dtype = torch.float32 if all(map(_is_upcast, _readers(logits))) else value(logits).dtype
-        tiles = [linear.tiles] if linear.tiles else []
+        tile_tables = [linear.tile_table] if linear.tile_table else []
+        adapters = (tile_tables, *(linear.lora or ()))
         with graph.inserting_before(node):
             gate = graph.call_function(
-                GATE, (linear.x, linear.weight, linear.bias, dtype, tiles, *(linear.lora or ()))
+                GATE, (linear.x, linear.weight, linear.bias, dtype, *adapters)
             )
         gate.meta["val"] = value(logits)
         logits.replace_all_uses_with(gate)

@@ -26,13 +26,13 @@ class LoRAInputs(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """A linear in a graph: `result` is x weight^T + bias, with adapters if there are `tiles`."""
+    """A linear in a graph: `result` is x weight^T + bias, with adapters if it has a tile table."""
 
     result: fx.Node
     x: fx.Node
     weight: fx.Node
     bias: fx.Node | None = None
-    tiles: fx.Node | None = None
+    tile_table: fx.Node | None = None
     lora: LoRAInputs | None = None
 
 
@@ -56,18 +56,18 @@ def match_fused(node: fx.Node) -> Linear | None:
     """The linear that this node is, if it is a `fused_linear` of one weight."""
     if node.target is not FUSED or len(node.users) != 1 or node.kwargs:
         return None
-    weights, biases, tiles = map(as_nodes, node.args[1:4])
+    x, weights, biases, tile_tables, *lora = node.args
+    weights, biases, tile_tables = map(as_nodes, (weights, biases, tile_tables))
     if len(weights) != 1:
         return None
     (result,) = node.users
-    lora_inputs = node.args[4:]
     return Linear(
         result,
-        x=as_node(node.args[0]),
+        x=as_node(x),
         weight=weights[0],
         bias=biases[0] if biases else None,
-        tiles=tiles[0] if tiles else None,
-        lora=LoRAInputs(*map(as_node, lora_inputs)) if len(lora_inputs) == 4 else None,
+        tile_table=tile_tables[0] if tile_tables else None,
+        lora=LoRAInputs(*map(as_node, lora)) if len(lora) == len(LoRAInputs._fields) else None,
     )
 
 
@@ -86,9 +86,11 @@ def replace_with_fused(graph: fx.Graph, linears: Sequence[Linear], before: fx.No
     first = linears[0]
     weights = [linear.weight for linear in linears]
     biases = [linear.bias for linear in linears if linear.bias is not None]
-    tiles = [linear.tiles for linear in linears if linear.tiles is not None]
+    tile_tables = [linear.tile_table for linear in linears if linear.tile_table is not None]
     with graph.inserting_before(before):
-        fused = graph.call_function(FUSED, (first.x, weights, biases, tiles, *(first.lora or ())))
+        fused = graph.call_function(
+            FUSED, (first.x, weights, biases, tile_tables, *(first.lora or ()))
+        )
         fused.meta["val"] = [value(linear.result) for linear in linears]
         for index, linear in enumerate(linears):
             output = graph.call_function(operator.getitem, (fused, index))

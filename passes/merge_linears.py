@@ -39,7 +39,9 @@ def _group_siblings(graph: fx.Graph, outcome: Outcome) -> list[list[fx.Node]]:
         if readers[input_key(linear.x)] == 1:
             outcome.miss(node, linear.weight, "no other linear reads its input")
         # All siblings run where the first did, so what they do not share must exist by then.
-        elif not all(is_input(own) for own in (linear.weight, linear.bias, linear.tiles) if own):
+        elif not all(
+            is_input(own) for own in (linear.weight, linear.bias, linear.tile_table) if own
+        ):
             outcome.miss(node, linear.weight, "its weight, bias or tiles are computed in the graph")
         else:
             groups.setdefault(_sibling_key(linear), []).append(node)
@@ -52,5 +54,5 @@ def _group_siblings(graph: fx.Graph, outcome: Outcome) -> list[list[fx.Node]]:
 
 def _sibling_key(linear: Linear) -> Hashable:
     """All that the slices of one fused linear must have in common."""
-    table_strides = str(value(linear.tiles).stride()) if linear.tiles else None
+    table_strides = str(value(linear.tile_table).stride()) if linear.tile_table else None
     return input_key(linear.x), linear.bias is None, table_strides, linear.lora

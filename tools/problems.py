@@ -66,7 +66,7 @@ class Problem:
         ends = torch.tensor([0, *itertools.accumulate(tiles)], dtype=torch.int32)
         owner = _owners(tokens, len(tiles))
         self._spans = torch.stack([ends[owner], ends[owner + 1]], 1).cuda()
-        self._tiles = list(table.unbind(1))
+        self._tile_tables = list(table.unbind(1))
         self._scales = torch.ones(sum(tiles), device="cuda")
         self._pools = [random(sum(sizes) // TILE_RANK, TILE_RANK) for _ in range(CALLS)]
         if op == "experts":
@@ -89,7 +89,7 @@ class Problem:
         weights = self._weights[call]
         pool = self._pools[call]
         scales = self._scales if adapted else self._scales[:0]
-        adapters = (self._tiles, pool, pool, self._spans, scales)
+        adapters = (self._tile_tables, pool, pool, self._spans, scales)
         with self._using(settings):
             match self.op:
                 case "linear":

@@ -36,7 +36,7 @@ def experts_kernel(
     outputs: tl.tensor,
     h: tl.tensor,
     b: tl.tensor,
-    tables: tl.tuple,
+    tile_tables: tl.tuple,
     spans: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
@@ -98,7 +98,8 @@ def experts_kernel(
         total = add_lora(
             total, h + (slice_id * pairs + m).to(tl.int64) * width,
             OutputBlock(first, last, expert * outputs + n, n < outputs),
-            pick(slice_id, tables), TileStorage(b, b_stride, scales, num_tiles, table_stride),
+            pick(slice_id, tile_tables),
+            TileStorage(b, b_stride, scales, num_tiles, table_stride),
             BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=True, DEPENDENT=DEPENDENT,
         )  # fmt: skip
     result = (total.T if TRANSPOSED else total).to(y.dtype.element_ty)
@@ -117,7 +118,7 @@ def expert_linear(
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain
     y = x.new_empty(pairs, outputs)
-    slices = len(lora.tiles) if lora else 1
+    slices = len(lora.tile_tables) if lora else 1
     operands = LoRAOperands.of(lora, x.new_empty(slices, pairs, lora.width)) if lora else None
     if operands:
         shrink(gpu, settings.shrink, x, operands, routes)

@@ -95,7 +95,7 @@ def launch_gate(
     num_tiles = table_stride = b_stride = 0
     has_vectors = False
     if lora:
-        (table,) = lora.tiles
+        (table,) = lora.tile_tables
         tensors = (table, lora.a, lora.b, lora.spans.contiguous(), lora.scales.contiguous())
         num_tiles = len(lora.scales)
         table_stride = table.stride(0)

@@ -50,7 +50,7 @@ def linear_kernel(
     inputs: tl.tensor,
     h: tl.tensor,
     b: tl.tensor,
-    tables: tl.tuple,
+    tile_tables: tl.tuple,
     spans: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
@@ -122,7 +122,8 @@ def linear_kernel(
             total = add_lora(
                 total, h + (slice_id * tokens + m).to(tl.int64) * width,
                 OutputBlock(first, last, n, n < outputs),
-                pick(slice_id, tables), TileStorage(b, b_stride, scales, num_tiles, table_stride),
+                pick(slice_id, tile_tables),
+                TileStorage(b, b_stride, scales, num_tiles, table_stride),
                 BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=False, DEPENDENT=DEPENDENT,
             )  # fmt: skip
         result = total.T if TRANSPOSED else total

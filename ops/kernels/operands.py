@@ -22,18 +22,20 @@ class LoRAOperands(NamedTuple):
     """[slices, rows, width]. Shrink writes it and expand reads it."""
     a: Tensor
     b: Tensor
-    tables: Sequence[Tensor]
+    tile_tables: Sequence[Tensor]
     spans: Tensor
     scales: Tensor
 
     @classmethod
     def of(cls, lora: LoRA, h: Tensor) -> "LoRAOperands":
-        return cls(h, lora.a, lora.b, lora.tiles, lora.spans.contiguous(), lora.scales.contiguous())
+        return cls(
+            h, lora.a, lora.b, lora.tile_tables, lora.spans.contiguous(), lora.scales.contiguous()
+        )
 
     @property
     def table_stride(self) -> int:
         """The distance between two tiles' entries, which a kernel takes once for all slices."""
-        strides = {table.stride() for table in self.tables}
+        strides = {table.stride() for table in self.tile_tables}
         stride, inner = strides.pop()
         if strides or inner != 1:
             raise ValueError("a linear's tile tables must share a stride, with adjacent columns")
@@ -43,18 +45,18 @@ class LoRAOperands(NamedTuple):
 def expand_arguments(lora: LoRAOperands | None) -> dict[str, object]:
     """The keyword arguments that a GEMM kernel takes for `blocks.add_lora`."""
     if lora is None:
-        pointers = ("h", "b", "tables", "spans", "scales")
+        pointers = ("h", "b", "tile_tables", "spans", "scales")
         numbers = ("width", "num_tiles", "table_stride", "b_stride", "VECTORS")
         return {**dict.fromkeys(pointers), **dict.fromkeys(numbers, 0)}
     return {
         "h": lora.h,
         "b": lora.b,
-        "tables": pad_slices(lora.tables),
+        "tile_tables": pad_slices(lora.tile_tables),
         "spans": lora.spans,
         "scales": lora.scales,
         "width": lora.h.shape[2],
         "num_tiles": len(lora.scales),
         "table_stride": lora.table_stride,
         "b_stride": lora.b.shape[1],
-        "VECTORS": lora.tables[0].shape[1] > TileColumn.GAIN,
+        "VECTORS": lora.tile_tables[0].shape[1] > TileColumn.GAIN,
     }

@@ -20,7 +20,7 @@ def shrink_kernel(
     h: tl.tensor,
     x: tl.tensor,
     a: tl.tensor,
-    tables: tl.tuple,
+    tile_tables: tl.tuple,
     spans: tl.tensor,
     scales: tl.tensor,
     order: tl.tensor,
@@ -64,7 +64,7 @@ def shrink_kernel(
         a += expert.to(tl.int64) * TILE_RANK * inputs
     first, last = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
     begin, end = span_union(first, last, num_tiles)
-    table = pick(slice_id, tables)
+    table = pick(slice_id, tile_tables)
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + x_k
     h_rows = h + (slice_id * rows + m[:, None]).to(tl.int64) * width + r[None, :]
 
@@ -103,7 +103,7 @@ def shrink(
     order, offsets = routes or (None, None)
     launch(
         shrink_kernel, (blocks * config.lanes * slices,), gpu,
-        lora.h, x, lora.a, pad_slices(lora.tables), lora.spans, lora.scales, order, offsets,
+        lora.h, x, lora.a, pad_slices(lora.tile_tables), lora.spans, lora.scales, order, offsets,
         rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices,
         EXPERTS=routes.experts if routes else 0,
         ROWS_PER_X=rows // len(x) if routes else 1,

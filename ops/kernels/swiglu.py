@@ -40,7 +40,7 @@ def swiglu_kernel(
     outputs: tl.tensor,
     h: tl.tensor,
     b: tl.tensor,
-    tables: tl.tuple,
+    tile_tables: tl.tuple,
     spans: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
@@ -94,10 +94,10 @@ def swiglu_kernel(
             # As in `add_lora`, but one loop for both, so that their loads are waited for together.
             for chunk in range(begin, end, CHUNK):
                 gate_starts, vector_starts = load_starts(
-                    vector_starts, tables[0], chunk, end, table_stride, VECTORS
+                    vector_starts, tile_tables[0], chunk, end, table_stride, VECTORS
                 )
                 up_starts, vector_starts = load_starts(
-                    vector_starts, tables[1], chunk, end, table_stride, VECTORS
+                    vector_starts, tile_tables[1], chunk, end, table_stride, VECTORS
                 )
                 if DEPENDENT:
                     tl.extra.cuda.gdc_wait()
@@ -114,9 +114,11 @@ def swiglu_kernel(
             if VECTORS:
                 has_vectors = tl.max(vector_starts) >= 0
                 gate = apply_vectors(
-                    gate, begin, end, has_vectors, tables[0], out, storage, TRANSPOSED
+                    gate, begin, end, has_vectors, tile_tables[0], out, storage, TRANSPOSED
                 )
-                up = apply_vectors(up, begin, end, has_vectors, tables[1], out, storage, TRANSPOSED)
+                up = apply_vectors(
+                    up, begin, end, has_vectors, tile_tables[1], out, storage, TRANSPOSED
+                )
         result = (gate * tl.sigmoid(gate) * up).to(y.dtype)
         y.store([m0, n0], result.T if TRANSPOSED else result)
 

@@ -37,7 +37,7 @@ class LinearCase:
     x: torch.Tensor
     weights: list
     biases: list
-    tiles: list
+    tile_tables: list
     pool: torch.Tensor
     spans: torch.Tensor
     scales: torch.Tensor
@@ -45,12 +45,12 @@ class LinearCase:
 
     @property
     def arguments(self):
-        lora = (self.tiles, self.pool, self.pool, self.spans, self.scales)
+        lora = (self.tile_tables, self.pool, self.pool, self.spans, self.scales)
         return (self.x, self.weights, self.biases, *lora)
 
     @property
     def lora(self):
-        return LoRA(self.tiles, self.pool, self.pool, self.spans, self.scales)
+        return LoRA(self.tile_tables, self.pool, self.pool, self.spans, self.scales)
 
     @property
     def swiglu(self):
@@ -130,8 +130,8 @@ class ExpertsCase:
     expected: torch.Tensor
 
     def for_kernels(self):
-        x, weight, bias, order, offsets, tiles, *shared = self.arguments
-        return x, weight, bias, Routes(order, offsets), LoRA.if_active(tiles, *shared)
+        x, weight, bias, order, offsets, tile_tables, *shared = self.arguments
+        return x, weight, bias, Routes(order, offsets), LoRA.if_active(tile_tables, *shared)
 
 
 def experts_case(
@@ -188,11 +188,11 @@ def experts_case(
 def norm_weight(tokens, width, **options):
     """The op's argument, and each row's weight. Rows have no tile, a tile without one, or one."""
     weight, pool = torch.randn(width, **options), torch.randn(16 + width, 16, **options)
-    tiles = torch.full((2, 3, len(TileColumn)), -1, device=pool.device)[:, 1]
-    tiles[1, TileColumn.GAIN] = 32
+    tile_table = torch.full((2, 3, len(TileColumn)), -1, device=pool.device)[:, 1]
+    tile_table[1, TileColumn.GAIN] = 32
     norm_tiles = (torch.arange(tokens, device=pool.device).int() + 2) % 3
     rows = torch.where(norm_tiles[:, None] == 2, pool.flatten()[32 : 32 + width], weight)
-    return [weight, tiles, pool, norm_tiles], rows.double()
+    return [weight, tile_table, pool, norm_tiles], rows.double()
 
 
 def norm_results(run, tokens, width, summed, **options):

@@ -68,9 +68,9 @@ def test_fused_linear(monkeypatch, config, tokens, dtype, ordered):
 def test_shrink_then_expand(dtype, tokens):
     case = linear_case(tokens, inputs=37, outputs=(19, 70), dtype=dtype)
     ys = lora.base_outputs(case.x, case.weights, case.biases)
-    for y, table, expected in zip(ys, case.tiles, case.expected, strict=True):
+    for y, table, expected in zip(ys, case.tile_tables, case.expected, strict=True):
         h = torch.full((tokens, 48), torch.nan, dtype=dtype)
-        one = case.lora._replace(tiles=[table])
+        one = case.lora._replace(tile_tables=[table])
         lora.shrink_into(h, case.x, one)
         lora.expand_into(y, h, one)
         assert_close(y, expected)

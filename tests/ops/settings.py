@@ -46,7 +46,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     ]
     for op, count in (("linear", 3), ("gate", 1), ("swiglu", 2)):
         arguments = (x, weights[:count], biases[:count])
-        own = case.lora._replace(tiles=case.tiles[:count])
+        own = case.lora._replace(tile_tables=case.tile_tables[:count])
         for row, adapted in ((r, a) for r in distinct(card, dtype, op) for a in variants):
             expected = (case.expected if adapted else plain)[:count]
             with mock.patch.object(lora, "choose_settings", return_value=row):
@@ -67,7 +67,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     fused = tuning.LinearConfig(fused=True)
     row = tuning.Tuning(0, 0, fused, fused, tuning.ShrinkConfig())
     with mock.patch.object(lora, "choose_settings", return_value=row):
-        own = bare.lora._replace(tiles=[bare.tiles[0][:, : TileColumn.GAIN]])
+        own = bare.lora._replace(tile_tables=[bare.tile_tables[0][:, : TileColumn.GAIN]])
         results += zip(lora.linear(*bare.arguments[:3], own), bare.expected, strict=True)
     lora.activate_in_place(card, plain[0].to(dtype), plain[1].to(dtype))
 

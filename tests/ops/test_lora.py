@@ -18,7 +18,7 @@ def test_fused_and_unfused_match_dense_weights(device, dtype, tokens, ordered):
     case = linear_case(tokens, dtype=dtype, device=device, ordered=ordered)
     for part, y in enumerate(fused_linear(*case.arguments)):
         assert_close(y, case.expected[part])
-        lora = (case.pool, case.tiles[part], case.spans, case.scales)
+        lora = (case.pool, case.tile_tables[part], case.spans, case.scales)
         base = torch.nn.functional.linear(case.x, case.weights[part], case.biases[part])
         assert_close(lora_expand(base, lora_shrink(case.x, *lora), *lora), case.expected[part])
 
@@ -58,7 +58,7 @@ def test_no_scales_means_no_adapters(device):
 def test_opcheck(device):
     case = linear_case(5, device=device)
     case.pool.nan_to_num_()
-    lora = (case.pool, case.tiles[0], case.spans, case.scales)
+    lora = (case.pool, case.tile_tables[0], case.spans, case.scales)
     y, h = case.expected[0].float(), lora_shrink(case.x, *lora)
     torch.library.opcheck(lora_shrink, (case.x, *lora))
     torch.library.opcheck(lora_expand, (y, h, *lora))

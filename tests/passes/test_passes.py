@@ -17,7 +17,13 @@ def rewrite(function, disabled=()):
     """Run the passes on an ATen graph. Returns the counts and the ops left; numbers must hold."""
     case = linear_case(9, 48, (48, 48, 48, 48))
     case.pool.nan_to_num_()
-    inputs = (case.x, case.weights, case.biases, case.tiles, (case.pool, case.spans, case.scales))
+    inputs = (
+        case.x,
+        case.weights,
+        case.biases,
+        case.tile_tables,
+        (case.pool, case.spans, case.scales),
+    )
     module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*inputs)
     passes = Pipeline(disabled)
     passes(module.graph)
@@ -28,16 +34,16 @@ def rewrite(function, disabled=()):
     return (passes.rewrites["fuse_expand"], passes.rewrites["merge_linears"]), ops
 
 
-def adapted(x, weight, bias, tiles, shared, shrunk=None, shrink_tiles=None):
+def adapted(x, weight, bias, tile_table, shared, shrunk=None, shrink_table=None):
     pool, *routing = shared
     x = x[None].reshape(-1, 48)
     h = lora_shrink(
         x if shrunk is None else shrunk,
         pool,
-        tiles if shrink_tiles is None else shrink_tiles,
+        tile_table if shrink_table is None else shrink_table,
         *routing,
     )
-    return lora_expand(F.linear(x, weight, bias), h, pool, tiles, *routing)
+    return lora_expand(F.linear(x, weight, bias), h, pool, tile_table, *routing)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -68,7 +74,7 @@ def residual_as_bias(x, w, b, t, shared):
         base_read_twice,
         residual_as_bias,
         lambda x, w, b, t, shared: adapted(x, w[0], None, t[0], shared, shrunk=x * 2),
-        lambda x, w, b, t, shared: adapted(x, w[0], None, t[0], shared, shrink_tiles=t[2]),
+        lambda x, w, b, t, shared: adapted(x, w[0], None, t[0], shared, shrink_table=t[2]),
     ],
     ids=["base read twice", "residual as bias", "other input", "other tiles"],
 )
@@ -129,7 +135,13 @@ def count(name, function, dtype=torch.float32):
     """How often one pass rewrote the graph, and the graph's source; numbers must hold."""
     case = linear_case(9, 48, (48, 48, 48, 48), dtype=dtype)
     case.pool.nan_to_num_()
-    inputs = (case.x, case.weights, case.biases, case.tiles, (case.pool, case.spans, case.scales))
+    inputs = (
+        case.x,
+        case.weights,
+        case.biases,
+        case.tile_tables,
+        (case.pool, case.spans, case.scales),
+    )
     module = make_fx(function, select_decomp_table(), "fake")(*inputs)
     passes = Pipeline()
     passes(module.graph)

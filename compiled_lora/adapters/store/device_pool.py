@@ -28,7 +28,7 @@ class DevicePool:
         self.storage = torch.empty(size // TILE_RANK, TILE_RANK, dtype=dtype, device=device)
         shape = (MAX_STEP_TILES, num_sites, len(TileColumn))
         self.tile_table = torch.full(shape, -1, device=device)
-        """tile_table[:, i] is the `tiles` argument of site i's ops."""
+        """tile_table[:, i] is the `tile_table` argument of site i's ops."""
         self._selected: list[tuple[bytes, int]] = []
         self._upload_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._running: list[_RunningUpload] = []
