@@ -69,15 +69,15 @@ def _tile_uses(spans: bytes, scales: bytes) -> Sequence[TileUse]:
     """Cached by contents, since every linear of a step asks the same."""
     factors = np.frombuffer(scales, np.float32).tolist()
     bounds = np.frombuffer(spans, np.int32).reshape(-1, 2).astype(np.int64)
-    firsts, lasts = bounds.T
-    keys = firsts << 32 | lasts
+    first_tiles, end_tiles = bounds.T
+    keys = first_tiles << 32 | end_tiles
     uses = []
-    for key in np.unique(keys[firsts < lasts]):
+    for key in np.unique(keys[first_tiles < end_tiles]):
         members = np.flatnonzero(keys == key)
         start, stop = int(members[0]), int(members[-1]) + 1
         rows = slice(start, stop) if stop - start == len(members) else torch.from_numpy(members)
-        first, last = bounds[start].tolist()
-        for j, tile in enumerate(range(first, min(last, len(factors)))):
+        first_tile, end_tile = bounds[start].tolist()
+        for j, tile in enumerate(range(first_tile, min(end_tile, len(factors)))):
             columns = slice(j * TILE_RANK, (j + 1) * TILE_RANK)
             uses.append(TileUse(tile, factors[tile], rows, columns))
     return uses

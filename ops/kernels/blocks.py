@@ -8,16 +8,16 @@ import triton.language as tl
 from .. import layout
 from .columns import b_column, bias_column, gain_column
 
-CHUNK = tl.constexpr(32)
-"""Tiles whose entries in the table are read at once: one for each thread of a warp."""
+LOOKUP_TILES = tl.constexpr(32)
+"""Tiles in one lookup, which reads their entries in the table: one for each thread of a warp."""
 
 
 class OutputBlock(NamedTuple):
     """The block of a GEMM's output that LoRA is added to."""
 
-    first: tl.tensor
-    last: tl.tensor
-    """Each row uses the tiles first <= t < last."""
+    first_tile: tl.tensor
+    end_tile: tl.tensor
+    """Each row uses the tiles first_tile <= t < end_tile."""
     n: tl.tensor
     """For each column, its row of B."""
     n_mask: tl.tensor
@@ -69,22 +69,24 @@ def load_spans(
     spans: tl.tensor, m: tl.tensor, m_mask: tl.tensor, num_tiles: tl.tensor, width: tl.tensor
 ) -> tl.tuple:
     """Each row's span, cut to what the tile table and h can hold."""
-    first = tl.maximum(tl.load(spans + 2 * m, m_mask, 0), 0)
-    last = tl.load(spans + 2 * m + 1, m_mask, 0)
-    return first, tl.minimum(tl.minimum(last, num_tiles), first + width // layout.TILE_RANK)
+    first_tile = tl.maximum(tl.load(spans + 2 * m, m_mask, 0), 0)
+    end_tile = tl.load(spans + 2 * m + 1, m_mask, 0)
+    return first_tile, tl.minimum(
+        tl.minimum(end_tile, num_tiles), first_tile + width // layout.TILE_RANK
+    )
 
 
 @triton.jit
-def span_union(first: tl.tensor, last: tl.tensor, num_tiles: tl.tensor) -> tl.tuple:
+def span_union(first_tile: tl.tensor, end_tile: tl.tensor, num_tiles: tl.tensor) -> tl.tuple:
     """The smallest range of tiles that covers every row's span."""
-    used = first < last
-    return tl.min(tl.where(used, first, num_tiles)), tl.max(tl.where(used, last, 0))
+    used = first_tile < end_tile
+    return tl.min(tl.where(used, first_tile, num_tiles)), tl.max(tl.where(used, end_tile, 0))
 
 
 @triton.jit
-def _uses(first: tl.tensor, last: tl.tensor, tile: tl.tensor) -> tl.tensor:
+def _uses(first_tile: tl.tensor, end_tile: tl.tensor, tile: tl.tensor) -> tl.tensor:
     """Whether each row uses each tile."""
-    return (first[:, None] <= tile[None, :]) & (tile[None, :] < last[:, None])
+    return (first_tile[:, None] <= tile[None, :]) & (tile[None, :] < end_tile[:, None])
 
 
 @triton.jit
@@ -122,17 +124,17 @@ def add_bias(
 def load_starts(
     vector_starts: tl.tensor,
     table: tl.tensor,
-    chunk: tl.tensor,
+    lookup_start: tl.tensor,
     end: tl.tensor,
     table_stride: tl.tensor,
     VECTORS: tl.constexpr,
 ) -> tl.tuple:
-    """Where B starts, for a chunk of tiles, and the running maximum `vector_starts`.
+    """Where B starts, for the tiles of one lookup, and the running maximum `vector_starts`.
 
     With the starts in registers, no load of the expand loop waits for another. `vector_starts`
     turns non-negative once any tile has a vector, which is a gain or a bias.
     """
-    tile = chunk + tl.arange(0, CHUNK)
+    tile = lookup_start + tl.arange(0, LOOKUP_TILES)
     entry = table + tile * table_stride
     starts = tl.load(b_column(entry), tile < end, -1)
     if VECTORS:
@@ -146,7 +148,7 @@ def load_starts(
 def expand_step(
     total: tl.tensor,
     starts: tl.tensor,
-    chunk: tl.tensor,
+    lookup_start: tl.tensor,
     step: tl.tensor,
     h_rows: tl.tensor,
     block: OutputBlock,
@@ -158,12 +160,13 @@ def expand_step(
     TILE_RANK: tl.constexpr = layout.TILE_RANK
     r = tl.arange(0, BLOCK_R)
     tile = step + r // TILE_RANK
-    start = tl.gather(starts, (tile - chunk) % CHUNK, 0)  # the pipeline looks past the chunk
-    uses = _uses(block.first, block.last, tile)
+    # The pipeline reads ahead, past the lookup's tiles.
+    start = tl.gather(starts, (tile - lookup_start) % LOOKUP_TILES, 0)
+    uses = _uses(block.first_tile, block.end_tile, tile)
     has_tile = tl.max_constancy(start >= 0, TILE_RANK)[None, :]
     ranks = tl.max_contiguous(tl.multiple_of(start + r % TILE_RANK, 16), TILE_RANK)
     # A row of h starts at the row's own first tile.
-    h_origins = (h_rows - block.first * TILE_RANK)[:, None]
+    h_origins = (h_rows - block.first_tile * TILE_RANK)[:, None]
     h_block = tl.load(h_origins + (step * TILE_RANK + r)[None, :], has_tile & uses, 0.0)
     b_rows = storage.b + block.n[:, None].to(tl.int64) * storage.b_stride
     b_block = tl.load(b_rows + ranks[None, :], has_tile & block.n_mask[:, None], 0.0)
@@ -185,7 +188,7 @@ def apply_vectors(
 
     Plain adapters have none, and pay for no turn of this loop.
     """
-    first, last, n, n_mask = block
+    first_tile, end_tile, n, n_mask = block
     for tile in range(begin, tl.where(has_vectors, end, begin)):
         entry = table + tile * storage.table_stride
         gain_at = tl.load(gain_column(entry))
@@ -193,7 +196,7 @@ def apply_vectors(
         scale = tl.load(storage.scales + tile)
         gain = scale * tl.load(storage.b + gain_at + n, n_mask & (gain_at >= 0), 0.0).to(tl.float32)
         bias = scale * tl.load(storage.b + bias_at + n, n_mask & (bias_at >= 0), 0.0).to(tl.float32)
-        uses = (first <= tile) & (tile < last)
+        uses = (first_tile <= tile) & (tile < end_tile)
         if TRANSPOSED:
             total = tl.where(uses[None, :], total * (1 + gain)[:, None] + bias[:, None], total)
         else:
@@ -217,23 +220,27 @@ def add_lora(
 ) -> tl.tensor:
     """Add h B^T to a block's accumulator for every tile that its rows use, then apply vectors.
 
-    SPARSE says that the block's rows may use few of the tiles between their first and last.
+    SPARSE says that the block's rows may use few of the tiles in the union of their spans.
     """
-    begin, end = span_union(block.first, block.last, storage.num_tiles)
-    vector_starts = tl.full((CHUNK,), -1, tl.int64)
-    for chunk in range(begin, end, CHUNK):
+    begin, end = span_union(block.first_tile, block.end_tile, storage.num_tiles)
+    vector_starts = tl.full((LOOKUP_TILES,), -1, tl.int64)
+    for lookup_start in range(begin, end, LOOKUP_TILES):
         starts, vector_starts = load_starts(
-            vector_starts, table, chunk, end, storage.table_stride, VECTORS
+            vector_starts, table, lookup_start, end, storage.table_stride, VECTORS
         )
         if SPARSE:
-            uses = _uses(block.first, block.last, chunk + tl.arange(0, CHUNK))
+            uses = _uses(
+                block.first_tile, block.end_tile, lookup_start + tl.arange(0, LOOKUP_TILES)
+            )
             starts = tl.where(tl.max(uses.to(tl.int32), 0) > 0, starts, -1)
         if DEPENDENT:
             tl.extra.cuda.gdc_wait()
-        stop = tl.minimum(end, chunk + CHUNK)
-        for step in tl.range(chunk, stop, BLOCK_R // layout.TILE_RANK, num_stages=EXPAND_STAGES):
+        stop = tl.minimum(end, lookup_start + LOOKUP_TILES)
+        for step in tl.range(
+            lookup_start, stop, BLOCK_R // layout.TILE_RANK, num_stages=EXPAND_STAGES
+        ):
             total = expand_step(
-                total, starts, chunk, step, h_rows, block, storage, BLOCK_R, TRANSPOSED
+                total, starts, lookup_start, step, h_rows, block, storage, BLOCK_R, TRANSPOSED
             )
     if DEPENDENT:  # a block without tiles must not write early either
         tl.extra.cuda.gdc_wait()

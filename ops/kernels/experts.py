@@ -77,7 +77,7 @@ def experts_kernel(
     n = n0 + tl.arange(0, BLOCK_N)
     k = tl.arange(0, BLOCK_K)[None, :]
     if h is not None:
-        first, last = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
+        first_tile, end_tile = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
 
     first_w_row = (expert * SLICES + slice_id) * outputs
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + k
@@ -97,7 +97,7 @@ def experts_kernel(
     if h is not None:
         total = add_lora(
             total, h + (slice_id * pairs + m).to(tl.int64) * width,
-            OutputBlock(first, last, expert * outputs + n, n < outputs),
+            OutputBlock(first_tile, end_tile, expert * outputs + n, n < outputs),
             pick(slice_id, tile_tables),
             TileStorage(b, b_stride, scales, num_tiles, table_stride),
             BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=True, DEPENDENT=DEPENDENT,

@@ -55,14 +55,14 @@ def gate_kernel(
     n_mask = n < outputs
     if lora is not None:
         table, a, b, spans, scales = lora
-        first = tl.maximum(tl.load(spans + 2 * row), 0)
-        last = tl.minimum(tl.load(spans + 2 * row + 1), num_tiles)
+        first_tile = tl.maximum(tl.load(spans + 2 * row), 0)
+        end_tile = tl.minimum(tl.load(spans + 2 * row + 1), num_tiles)
     total = _products(x, w + n * INPUTS, n_mask, INPUTS, BLOCK_K)
     if bias is not None:
         total += tl.load(bias + n, n_mask, 0.0).to(tl.float32)
     if lora is not None:
         r = tl.arange(0, layout.TILE_RANK)
-        for tile in range(first, last):
+        for tile in range(first_tile, end_tile):
             entry = table + tile * table_stride
             if tl.load(a_column(entry)) >= 0:
                 a_rows = a + tl.multiple_of(tl.load(a_column(entry)), 16) + r * INPUTS
@@ -71,7 +71,7 @@ def gate_kernel(
                 b_rows = b + tl.load(b_column(entry)) + n[:, None] * b_stride
                 b_block = tl.load(b_rows + r, n_mask[:, None], 0.0)
                 total += tl.sum(b_block.to(tl.float32) * h[None, :], 1)
-        for vector_tile in range(first, last if VECTORS else first):
+        for vector_tile in range(first_tile, end_tile if VECTORS else first_tile):
             vector_entry = table + vector_tile * table_stride
             gain_at = tl.load(gain_column(vector_entry))
             bias_at = tl.load(bias_column(vector_entry))

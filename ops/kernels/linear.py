@@ -94,7 +94,7 @@ def linear_kernel(
         n0 = (column_block - tl.where(slice_id == 2, end1, slice_id * end0)) * BLOCK_N
         m, n = m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N)
         if h is not None:
-            first, last = load_spans(spans, m, m < tokens, num_tiles, width)
+            first_tile, end_tile = load_spans(spans, m, m < tokens, num_tiles, width)
         total = zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
 
         if DESCRIPTORS:
@@ -121,7 +121,7 @@ def linear_kernel(
         if h is not None:
             total = add_lora(
                 total, h + (slice_id * tokens + m).to(tl.int64) * width,
-                OutputBlock(first, last, n, n < outputs),
+                OutputBlock(first_tile, end_tile, n, n < outputs),
                 pick(slice_id, tile_tables),
                 TileStorage(b, b_stride, scales, num_tiles, table_stride),
                 BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=False, DEPENDENT=DEPENDENT,

@@ -62,15 +62,15 @@ def shrink_kernel(
     else:
         m, m_mask, expert = expert_rows(block, order, offsets, EXPERTS, BLOCK_M)
         a += expert.to(tl.int64) * TILE_RANK * inputs
-    first, last = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
-    begin, end = span_union(first, last, num_tiles)
+    first_tile, end_tile = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
+    begin, end = span_union(first_tile, end_tile, num_tiles)
     table = pick(slice_id, tile_tables)
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + x_k
     h_rows = h + (slice_id * rows + m[:, None]).to(tl.int64) * width + r[None, :]
 
     for tile in range(begin + lane, end, LANES):
         start = tl.multiple_of(tl.load(a_column(table + tile * table_stride)), 16)
-        uses = (first <= tile) & (tile < last)
+        uses = (first_tile <= tile) & (tile < end_tile)
         needed = start >= 0
         if order is not None:
             needed &= tl.max(uses.to(tl.int32)) > 0
@@ -87,7 +87,7 @@ def shrink_kernel(
             if SPLIT_K > 1:
                 total = tl.sum(total, 0)
             total *= tl.load(scales + tile)
-            columns = (tile - first)[:, None] * TILE_RANK
+            columns = (tile - first_tile)[:, None] * TILE_RANK
             tl.store(h_rows + columns, total.to(h.dtype.element_ty), uses[:, None])
 
 

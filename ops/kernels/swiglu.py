@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import layout
 from .blocks import (
-    CHUNK,
+    LOOKUP_TILES,
     OutputBlock,
     TileStorage,
     accumulate,
@@ -73,7 +73,7 @@ def swiglu_kernel(
         m0, n0 = row_block * BLOCK_M, column_block * BLOCK_N
         m, n = m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N)
         if h is not None:
-            first, last = load_spans(spans, m, m < tokens, num_tiles, width)
+            first_tile, end_tile = load_spans(spans, m, m < tokens, num_tiles, width)
         gate, up = zeros(BLOCK_M, BLOCK_N, TRANSPOSED), zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
         for k0 in range(0, inputs, BLOCK_K):
             x_block = x.load([m0, k0])
@@ -85,29 +85,37 @@ def swiglu_kernel(
             gate = add_bias(gate, biases[0] + n, n < outputs, TRANSPOSED)
             up = add_bias(up, biases[1] + n, n < outputs, TRANSPOSED)
         if h is not None:
-            begin, end = span_union(first, last, num_tiles)
-            out = OutputBlock(first, last, n, n < outputs)
+            begin, end = span_union(first_tile, end_tile, num_tiles)
+            out = OutputBlock(first_tile, end_tile, n, n < outputs)
             storage = TileStorage(b, b_stride, scales, num_tiles, table_stride)
             h_gate = h + m.to(tl.int64) * width
             h_up = h + (tokens + m).to(tl.int64) * width
-            vector_starts = tl.full((CHUNK,), -1, tl.int64)
+            vector_starts = tl.full((LOOKUP_TILES,), -1, tl.int64)
             # As in `add_lora`, but one loop for both, so that their loads are waited for together.
-            for chunk in range(begin, end, CHUNK):
+            for lookup_start in range(begin, end, LOOKUP_TILES):
                 gate_starts, vector_starts = load_starts(
-                    vector_starts, tile_tables[0], chunk, end, table_stride, VECTORS
+                    vector_starts, tile_tables[0], lookup_start, end, table_stride, VECTORS
                 )
                 up_starts, vector_starts = load_starts(
-                    vector_starts, tile_tables[1], chunk, end, table_stride, VECTORS
+                    vector_starts, tile_tables[1], lookup_start, end, table_stride, VECTORS
                 )
                 if DEPENDENT:
                     tl.extra.cuda.gdc_wait()
-                stop = tl.minimum(end, chunk + CHUNK)
-                for step in tl.range(chunk, stop, BLOCK_TILES, num_stages=EXPAND_STAGES):
+                stop = tl.minimum(end, lookup_start + LOOKUP_TILES)
+                for step in tl.range(lookup_start, stop, BLOCK_TILES, num_stages=EXPAND_STAGES):
                     gate = expand_step(
-                        gate, gate_starts, chunk, step, h_gate, out, storage, BLOCK_R, TRANSPOSED
+                        gate,
+                        gate_starts,
+                        lookup_start,
+                        step,
+                        h_gate,
+                        out,
+                        storage,
+                        BLOCK_R,
+                        TRANSPOSED,
                     )
                     up = expand_step(
-                        up, up_starts, chunk, step, h_up, out, storage, BLOCK_R, TRANSPOSED
+                        up, up_starts, lookup_start, step, h_up, out, storage, BLOCK_R, TRANSPOSED
                     )
             if DEPENDENT:
                 tl.extra.cuda.gdc_wait()

@@ -58,7 +58,7 @@ class LinearCase:
 
 
 MANY_TILES = (470, 70, 40)
-"""Ranks whose tiles the kernels read in two chunks. The second adapter straddles them."""
+"""Ranks whose tiles the kernels read in two lookups. The second adapter straddles them."""
 
 
 def linear_case(

@@ -76,7 +76,7 @@ def test_shrink_then_expand(dtype, tokens):
         assert_close(y, expected)
 
 
-def test_more_tiles_than_one_chunk(monkeypatch):
+def test_more_tiles_than_one_lookup(monkeypatch):
     row = Tuning(1, 1, FUSED[2], FUSED[2], ShrinkConfig(16, 64, lanes=2))
     monkeypatch.setattr(lora, "tuned_rows", lambda *_: [row])
     monkeypatch.setattr(tuning, "table", lambda *_: [row])
