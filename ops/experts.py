@@ -94,7 +94,7 @@ def _add_lora(y: Tensor, x: Tensor, lora: LoRA, expert: int, tokens: Tensor) -> 
             TileColumn.GAIN: outputs,
             TileColumn.BIAS: outputs,
         }
-        expert_strides = torch.tensor(list(sizes.values())[: table.shape[1]])
+        expert_strides = torch.tensor([sizes[column] for column in TileColumn][: table.shape[1]])
         starts = table[: len(lora.scales)]
         starts = torch.where(starts < 0, -1, starts + expert * expert_strides)
         reference.shrink_into(h, x, lora.a, starts, uses)

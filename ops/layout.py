@@ -48,6 +48,11 @@ class Segment(NamedTuple):
     """Where the sequence's page numbers start in `pages`."""
 
 
+def has_vector_columns(tile_table: Tensor) -> bool:
+    """Whether a tile table has the columns for gains and biases, or only those for A and B."""
+    return tile_table.shape[1] > TileColumn.GAIN
+
+
 def tile_count(rank: int) -> int:
     """How many tiles hold an adapter of this rank."""
     return -(-rank // TILE_RANK)

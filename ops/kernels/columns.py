@@ -2,7 +2,7 @@
 
 They are functions, not global `tl.constexpr`s, since Triton checks each such global again on every
 launch, for about a microsecond apiece. Kernels read `layout.TILE_RANK` through its module for the
-same reason.
+same reason. tests/ops/test_columns.py holds the offsets to `TileColumn` and `Segment`.
 """
 
 import triton

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import LoRA, TileColumn
+from ..layout import LoRA, has_vector_columns
 from .columns import a_column, b_column, bias_column, gain_column
 from .gpu import Gpu, launch
 from .tuning import LinearConfig
@@ -100,7 +100,7 @@ def launch_gate(
         num_tiles = len(lora.scales)
         table_stride = table.stride(0)
         b_stride = lora.b.shape[1]
-        has_vectors = table.shape[1] > TileColumn.GAIN
+        has_vectors = has_vector_columns(table)
     launch(
         gate_kernel, (triton.cdiv(len(weight), config.block_n), len(x)), gpu,
         y, x, weight, bias, tensors, num_tiles, table_stride, b_stride, len(weight),

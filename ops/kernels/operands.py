@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ..layout import MAX_SLICES, LoRA, TileColumn
+from ..layout import MAX_SLICES, LoRA, has_vector_columns
 
 _T = TypeVar("_T")
 
@@ -58,5 +58,5 @@ def expand_arguments(lora: LoRAOperands | None) -> dict[str, object]:
         "num_tiles": len(lora.scales),
         "table_stride": lora.table_stride,
         "b_stride": lora.b.shape[1],
-        "VECTORS": lora.tile_tables[0].shape[1] > TileColumn.GAIN,
+        "VECTORS": has_vector_columns(lora.tile_tables[0]),
     }

@@ -97,9 +97,7 @@ def shrink(
     """Fill the columns of `lora.h` that each row uses. With `routes`, rows are routed pairs."""
     slices, rows, width = lora.h.shape
     blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
-    # Few rows cannot be divided between warps, and one long chain of products would wait on
-    # tensor cores that the GEMM beside it keeps busy.
-    split_k = _WARPS if config.block_m == 16 else 1
+    split_k = _WARPS if config.splits_k else 1
     order, offsets = routes or (None, None)
     launch(
         shrink_kernel, (blocks * config.lanes * slices,), gpu,

@@ -19,6 +19,8 @@ from .gpu import Gpu
 
 TABLES = Path(__file__).parent / "tables"
 Op: TypeAlias = Literal["linear", "swiglu", "gate", "experts"]
+_WARP_ROWS = 16
+"""The rows of one warp's tensor-core product."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,15 @@ class ShrinkConfig:
     stages: int = 3
     lanes: int = 16
     """How many programs divide the tiles of one block of rows between them."""
+
+    @property
+    def splits_k(self) -> bool:
+        """Whether the warps divide each step along K between them, instead of the rows.
+
+        Few rows cannot be divided, and one long chain of products would wait on tensor cores that
+        the GEMM beside it keeps busy.
+        """
+        return self.block_m == _WARP_ROWS
 
 
 @dataclass(frozen=True)
