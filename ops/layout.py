@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Final, NamedTuple, cast
+from typing import Final, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+_T = TypeVar("_T")
 
 TILE_RANK: Final = 16
 """Width of a rank tile: the smallest inner dimension of a tensor-core product.
@@ -103,6 +105,38 @@ class LoRA(NamedTuple):
     def width(self) -> int:
         """How many columns the shrink's output has."""
         return shrunk_width(self.scales)
+
+
+class NormOverrides(NamedTuple, Generic[_T]):
+    """Where the rows whose adapters replace a norm's weight find their own.
+
+    Row m's starts in pool.flat at tile_table[norm_tiles[m] - 1, TileColumn.GAIN], if
+    norm_tiles[m] > 0 and that entry is not -1.
+    """
+
+    tile_table: _T
+    pool: _T
+    norm_tiles: _T
+
+
+class NormWeight(NamedTuple, Generic[_T]):
+    """A norm's weight: of tensors in an op, and of graph nodes in a pass.
+
+    None of them may be the output of a kernel in the same step: they are read early.
+    """
+
+    base: _T
+    overrides: NormOverrides[_T] | None = None
+
+    @classmethod
+    def from_list(cls, items: Sequence[_T]) -> "NormWeight[_T]":
+        """The inverse of `to_list`."""
+        base, *overrides = items
+        return cls(base, NormOverrides(*overrides) if overrides else None)
+
+    def to_list(self) -> list[_T]:
+        """As an op's argument, since a schema has no records."""
+        return [self.base, *(self.overrides or ())]
 
 
 class Routes(NamedTuple):

@@ -10,9 +10,10 @@ import operator
 import torch
 from torch import fx
 
-from ..ops import norm as norm_ops  # noqa: F401 (registers the ops)
-from .matching import NoMatchError, Norm, match_norm, require
+from ..ops import norm as norm_ops  # noqa: F401 (registers the op)
+from .matching import NoMatchError, require
 from .nodes import CONVERT, aten, erase_unused, fresh_value, only_user, same_shape_and_dtype, value
+from .norms import Norm, match_norm
 from .outcome import Outcome
 
 _ADD_RMS_NORM = torch.ops.compiled_lora.add_rms_norm.default
@@ -42,9 +43,10 @@ def _rewrite(graph: fx.Graph, norm: Norm, result: fx.Node) -> None:
     is_sum = _is_residual_sum(norm.x)
     terms = list(norm.x.args) if is_sum else [norm.x]
     replaced = [result, norm.x] if is_sum else [result]
+    weight = norm.weight.to_list()
     # The sum comes from the op too, which must then precede whatever else reads it.
     with graph.inserting_before(norm.x if is_sum else result):
-        op = graph.call_function(_ADD_RMS_NORM, (terms, norm.weight, norm.eps, norm.offset))
+        op = graph.call_function(_ADD_RMS_NORM, (terms, weight, norm.eps, norm.offset))
         op.meta["val"] = [fresh_value(node) for node in replaced]
         for index, node in enumerate(replaced):
             output = graph.call_function(operator.getitem, (op, index))

@@ -12,8 +12,9 @@ import torch
 from torch import fx
 from torch.fx.node import Argument
 
-from ..ops import norm as norm_ops  # noqa: F401 (registers the ops)
-from .matching import NoMatchError, Norm, arguments, match_norm, operand, require
+from ..ops import rotary  # noqa: F401 (registers the op)
+from ..ops.layout import NormWeight
+from .matching import NoMatchError, arguments, operand, require
 from .nodes import (
     as_ints,
     as_node,
@@ -25,6 +26,7 @@ from .nodes import (
     skip_back,
     value,
 )
+from .norms import match_norm
 from .outcome import Outcome
 
 _ROTATE_AND_CACHE = torch.ops.compiled_lora.rotate_and_cache.default
@@ -46,9 +48,16 @@ class _Rotation(NamedTuple):
     x: fx.Node
     cos: fx.Node
     sin: fx.Node
-    weight: list[fx.Node]
-    eps: float
-    offset: float
+    weight: NormWeight[fx.Node] | None = None
+    eps: float = 0.0
+    offset: float = 0.0
+
+    @property
+    def norm_form(self) -> tuple[bool, float, float] | None:
+        """All of the norm but its tensors, or None if there is no norm."""
+        if self.weight is None:
+            return None
+        return self.weight.overrides is not None, self.eps, self.offset
 
 
 def fuse_rotary(graph: fx.Graph) -> Outcome:
@@ -75,8 +84,9 @@ def _rewrite(graph: fx.Graph, copies: list[fx.Node]) -> None:
 
     (slots,) = keys.indices
     tensors = (q.x, k.x, v, q.cos, q.sin, keys.cache, values.cache, slots)
+    weights = [weight.to_list() if weight else [] for weight in (q.weight, k.weight)]
     with graph.inserting_before(graph.output_node()):
-        op = graph.call_function(_ROTATE_AND_CACHE, (*tensors, q.weight, k.weight, q.eps, q.offset))
+        op = graph.call_function(_ROTATE_AND_CACHE, (*tensors, *weights, q.eps, q.offset))
     op.meta["val"] = fresh_value(result)
     graph.output_node().replace_input_with(result, op)
     for node in (*copies, result):
@@ -111,8 +121,7 @@ def _match_queries(graph: fx.Graph) -> tuple[fx.Node, _Rotation]:
 def _are_alike(q: _Rotation, k: _Rotation) -> bool:
     """Whether q and k agree in all that the op takes only once."""
     has_same_angles = q.cos is k.cos and q.sin is k.sin
-    has_same_norm = len(q.weight) == len(k.weight) and q.eps == k.eps and q.offset == k.offset
-    return has_same_angles and has_same_norm
+    return has_same_angles and q.norm_form == k.norm_form
 
 
 def _heads_first(rows: fx.Node) -> fx.Node:
@@ -146,7 +155,7 @@ def _match_rotation(rows: fx.Node) -> _Rotation:
     try:
         norm = match_norm(x)
     except NoMatchError:
-        norm = Norm(x, weight=[], eps=0.0, offset=0.0)
+        return _Rotation(x, as_node(cos), as_node(sin))
     return _Rotation(norm.x, as_node(cos), as_node(sin), norm.weight, norm.eps, norm.offset)
 
 

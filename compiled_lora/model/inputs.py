@@ -56,7 +56,7 @@ class StepInputs(NamedTuple):
     prefills: Annotated[Tensor, Field(Axis.PREFILLS, _SEGMENT_COLUMNS)]
     pages: Annotated[Tensor, Field(Axis.PAGES)]
 
-    # Adapters, as `ops.lora` and `ops.norm` take them.
+    # Adapters, as `ops.lora` and `ops.layout.NormOverrides` take them.
     tile_spans: Annotated[Tensor, Field(Axis.TOKENS, 2)]
     tile_scales: Annotated[Tensor, Field(Axis.TILES, dtype=torch.float32)]
     norm_tiles: Annotated[Tensor, Field(Axis.TOKENS)]

@@ -13,6 +13,8 @@ from compiled_lora.ops.layout import (
     SEGMENT_TOKENS,
     TILE_RANK,
     LoRA,
+    NormOverrides,
+    NormWeight,
     Routes,
     Segment,
     Softmax,
@@ -186,13 +188,13 @@ def experts_case(
 
 
 def norm_weight(tokens, width, **options):
-    """The op's argument, and each row's weight. Rows have no tile, a tile without one, or one."""
+    """A `NormWeight`, and each row's weight. Rows have no tile, a tile without one, or one."""
     weight, pool = torch.randn(width, **options), torch.randn(16 + width, 16, **options)
     tile_table = torch.full((2, 3, len(TileColumn)), -1, device=pool.device)[:, 1]
     tile_table[1, TileColumn.GAIN] = 32
     norm_tiles = (torch.arange(tokens, device=pool.device).int() + 2) % 3
     rows = torch.where(norm_tiles[:, None] == 2, pool.flatten()[32 : 32 + width], weight)
-    return [weight, tile_table, pool, norm_tiles], rows.double()
+    return NormWeight(weight, NormOverrides(tile_table, pool, norm_tiles)), rows.double()
 
 
 def norm_results(run, tokens, width, summed, **options):
@@ -215,7 +217,7 @@ def rotary_results(run, tokens, heads, kv_heads, dim, normed, **options):
         x = F.rms_norm(x, [dim], eps=0.1) * rows[:, None] if normed else x
         turned = torch.cat([-x[..., dim // 2 :], x[..., : dim // 2]], -1)
         expected.append(x * cos[0, :, None] + turned * sin[0, :, None])
-        weights.append(weight if normed else [])
+        weights.append(weight if normed else None)
     out = run(q, k, v, cos, sin, keys, values, slots, *weights, 0.1, 0.0)
     return [(out, expected[0]), (keys[slots], expected[1]), (values[slots], v[0].double())]
 

@@ -5,7 +5,7 @@ import torch
 from triton.runtime import interpreter
 
 from compiled_lora.ops.experts import expert_linear, expert_routes
-from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, routing, tuning
+from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
 from tests.ops.cases import (
     MANY_TILES,
@@ -146,5 +146,5 @@ def test_gate(monkeypatch):
 @pytest.mark.parametrize("more", [False, True])
 def test_norm_and_rotary(more):
     results = norm_results(norm.add_rms_norm, 4, 72, more)
-    for actual, expected in results + rotary_results(norm.rotate_and_cache, 4, 18, 9, 24, more):
+    for actual, expected in results + rotary_results(rotary.rotate_and_cache, 4, 18, 9, 24, more):
         assert_close(actual, expected)

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from compiled_lora.ops.kernels import attention, experts, lora, norm, routing, tuning
+from compiled_lora.ops.kernels import attention, experts, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.linear import launch_linear
 from compiled_lora.ops.kernels.operands import LoRAOperands
 from compiled_lora.ops.kernels.shrink import shrink
@@ -78,7 +78,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     routing.top_k(torch.randn(tokens, 11, **options), 3, softmax=True)
     for more in (False, True):
         results += norm_results(norm.add_rms_norm, tokens, 2880, more, **options)
-        results += rotary_results(norm.rotate_and_cache, tokens, 18, 9, 96, more, **options)
+        results += rotary_results(rotary.rotate_and_cache, tokens, 18, 9, 96, more, **options)
     routing.routes(torch.randint(11, (1500,), device=device), 11)
 
     for requests, features in (

@@ -1,20 +1,19 @@
-"""The fused RMSNorm and RoPE ops, against float64."""
-
-import functools
+"""The fused RMSNorm op, against float64."""
 
 import pytest
 import torch
 
-from compiled_lora.ops.norm import add_rms_norm, rotate_and_cache
+from compiled_lora.ops.norm import add_rms_norm
 from tests.devices import DEVICES
-from tests.ops.cases import assert_close, norm_results, rotary_results
+from tests.ops.cases import assert_close, norm_results
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
-def checked(op, *arguments):
-    torch.library.opcheck(op, arguments)
-    return op(*arguments)
+def checked(terms, weight, eps, offset):
+    arguments = (terms, weight.to_list(), eps, offset)
+    torch.library.opcheck(add_rms_norm, arguments)
+    return add_rms_norm(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -26,16 +25,7 @@ def checked(op, *arguments):
     ],
 )
 def test_add_rms_norm(device, tokens, width, summed, dtype):
-    run = functools.partial(checked, add_rms_norm)
-    for actual, expected in norm_results(run, tokens, width, summed, dtype=dtype, device=device):
-        assert_close(actual, expected)
-
-
-@pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(
-    ("shape", "dtype"), [((1, 32, 8, 128), torch.bfloat16), ((50, 27, 9, 24), torch.float32)]
-)
-def test_rotate_and_cache(device, shape, dtype, normed):
-    run = functools.partial(checked, rotate_and_cache)
-    for actual, expected in rotary_results(run, *shape, normed, dtype=dtype, device=device):
+    for actual, expected in norm_results(
+        checked, tokens, width, summed, dtype=dtype, device=device
+    ):
         assert_close(actual, expected)
