@@ -56,18 +56,19 @@ def match_fused(node: fx.Node) -> Linear | None:
     """The linear that this node is, if it is a `fused_linear` of one weight."""
     if node.target is not FUSED or len(node.users) != 1 or node.kwargs:
         return None
-    x, weights, biases, tile_tables, *lora = node.args
+    x, weights, biases, tile_tables, *lora_inputs = node.args
     weights, biases, tile_tables = map(as_nodes, (weights, biases, tile_tables))
     if len(weights) != 1:
         return None
     (result,) = node.users
+    has_lora = len(lora_inputs) == len(LoRAInputs._fields)
     return Linear(
         result,
         x=as_node(x),
         weight=weights[0],
         bias=biases[0] if biases else None,
         tile_table=tile_tables[0] if tile_tables else None,
-        lora=LoRAInputs(*map(as_node, lora)) if len(lora) == len(LoRAInputs._fields) else None,
+        lora=LoRAInputs(*map(as_node, lora_inputs)) if has_lora else None,
     )
 
 

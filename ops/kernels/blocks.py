@@ -71,9 +71,8 @@ def load_spans(
     """Each row's span, cut to what the tile table and h can hold."""
     first_tile = tl.maximum(tl.load(spans + 2 * m, m_mask, 0), 0)
     end_tile = tl.load(spans + 2 * m + 1, m_mask, 0)
-    return first_tile, tl.minimum(
-        tl.minimum(end_tile, num_tiles), first_tile + width // layout.TILE_RANK
-    )
+    end_tile = tl.minimum(end_tile, num_tiles)
+    return first_tile, tl.minimum(end_tile, first_tile + width // layout.TILE_RANK)
 
 
 @triton.jit
@@ -124,17 +123,17 @@ def add_bias(
 def load_starts(
     vector_starts: tl.tensor,
     table: tl.tensor,
-    lookup_start: tl.tensor,
+    lookup: tl.tensor,
     end: tl.tensor,
     table_stride: tl.tensor,
     VECTORS: tl.constexpr,
 ) -> tl.tuple:
-    """Where B starts, for the tiles of one lookup, and the running maximum `vector_starts`.
+    """Where B starts, for the tiles from `lookup` on, and the running maximum `vector_starts`.
 
     With the starts in registers, no load of the expand loop waits for another. `vector_starts`
     turns non-negative once any tile has a vector, which is a gain or a bias.
     """
-    tile = lookup_start + tl.arange(0, LOOKUP_TILES)
+    tile = lookup + tl.arange(0, LOOKUP_TILES)
     entry = table + tile * table_stride
     starts = tl.load(b_column(entry), tile < end, -1)
     if VECTORS:
@@ -148,7 +147,7 @@ def load_starts(
 def expand_step(
     total: tl.tensor,
     starts: tl.tensor,
-    lookup_start: tl.tensor,
+    lookup: tl.tensor,
     step: tl.tensor,
     h_rows: tl.tensor,
     block: OutputBlock,
@@ -161,7 +160,7 @@ def expand_step(
     r = tl.arange(0, BLOCK_R)
     tile = step + r // TILE_RANK
     # The pipeline reads ahead, past the lookup's tiles.
-    start = tl.gather(starts, (tile - lookup_start) % LOOKUP_TILES, 0)
+    start = tl.gather(starts, (tile - lookup) % LOOKUP_TILES, 0)
     uses = _uses(block.first_tile, block.end_tile, tile)
     has_tile = tl.max_constancy(start >= 0, TILE_RANK)[None, :]
     ranks = tl.max_contiguous(tl.multiple_of(start + r % TILE_RANK, 16), TILE_RANK)
@@ -224,23 +223,19 @@ def add_lora(
     """
     begin, end = span_union(block.first_tile, block.end_tile, storage.num_tiles)
     vector_starts = tl.full((LOOKUP_TILES,), -1, tl.int64)
-    for lookup_start in range(begin, end, LOOKUP_TILES):
+    for lookup in range(begin, end, LOOKUP_TILES):
         starts, vector_starts = load_starts(
-            vector_starts, table, lookup_start, end, storage.table_stride, VECTORS
+            vector_starts, table, lookup, end, storage.table_stride, VECTORS
         )
         if SPARSE:
-            uses = _uses(
-                block.first_tile, block.end_tile, lookup_start + tl.arange(0, LOOKUP_TILES)
-            )
+            uses = _uses(block.first_tile, block.end_tile, lookup + tl.arange(0, LOOKUP_TILES))
             starts = tl.where(tl.max(uses.to(tl.int32), 0) > 0, starts, -1)
         if DEPENDENT:
             tl.extra.cuda.gdc_wait()
-        stop = tl.minimum(end, lookup_start + LOOKUP_TILES)
-        for step in tl.range(
-            lookup_start, stop, BLOCK_R // layout.TILE_RANK, num_stages=EXPAND_STAGES
-        ):
+        stop = tl.minimum(end, lookup + LOOKUP_TILES)
+        for step in tl.range(lookup, stop, BLOCK_R // layout.TILE_RANK, num_stages=EXPAND_STAGES):
             total = expand_step(
-                total, starts, lookup_start, step, h_rows, block, storage, BLOCK_R, TRANSPOSED
+                total, starts, lookup, step, h_rows, block, storage, BLOCK_R, TRANSPOSED
             )
     if DEPENDENT:  # a block without tiles must not write early either
         tl.extra.cuda.gdc_wait()

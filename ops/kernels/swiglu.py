@@ -92,30 +92,22 @@ def swiglu_kernel(
             h_up = h + (tokens + m).to(tl.int64) * width
             vector_starts = tl.full((LOOKUP_TILES,), -1, tl.int64)
             # As in `add_lora`, but one loop for both, so that their loads are waited for together.
-            for lookup_start in range(begin, end, LOOKUP_TILES):
+            for lookup in range(begin, end, LOOKUP_TILES):
                 gate_starts, vector_starts = load_starts(
-                    vector_starts, tile_tables[0], lookup_start, end, table_stride, VECTORS
+                    vector_starts, tile_tables[0], lookup, end, table_stride, VECTORS
                 )
                 up_starts, vector_starts = load_starts(
-                    vector_starts, tile_tables[1], lookup_start, end, table_stride, VECTORS
+                    vector_starts, tile_tables[1], lookup, end, table_stride, VECTORS
                 )
                 if DEPENDENT:
                     tl.extra.cuda.gdc_wait()
-                stop = tl.minimum(end, lookup_start + LOOKUP_TILES)
-                for step in tl.range(lookup_start, stop, BLOCK_TILES, num_stages=EXPAND_STAGES):
+                stop = tl.minimum(end, lookup + LOOKUP_TILES)
+                for step in tl.range(lookup, stop, BLOCK_TILES, num_stages=EXPAND_STAGES):
                     gate = expand_step(
-                        gate,
-                        gate_starts,
-                        lookup_start,
-                        step,
-                        h_gate,
-                        out,
-                        storage,
-                        BLOCK_R,
-                        TRANSPOSED,
+                        gate, gate_starts, lookup, step, h_gate, out, storage, BLOCK_R, TRANSPOSED
                     )
                     up = expand_step(
-                        up, up_starts, lookup_start, step, h_up, out, storage, BLOCK_R, TRANSPOSED
+                        up, up_starts, lookup, step, h_up, out, storage, BLOCK_R, TRANSPOSED
                     )
             if DEPENDENT:
                 tl.extra.cuda.gdc_wait()
