@@ -91,6 +91,7 @@ def start_seconds(space: Workspace, cache: Path) -> float:
         command = ["env", *caches, sys.executable, "-c", _FIRST_ANSWER, *arguments]
         start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout is not None
             phases, seconds = process.stdout.readline(), time.perf_counter() - start
     if process.returncode:
         sys.exit("the engine did not start")

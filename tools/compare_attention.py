@@ -29,9 +29,8 @@ CASES = [
 
 def kernels(requests: int, context: int, new: int) -> Iterator[tuple[str, Callable[[], object]]]:
     """Each kernel's name and a call of it. Run ours first: the others are checked against it."""
-    options = {"device": "cuda", "dtype": torch.bfloat16}
-    q = torch.randn(requests, new, HEADS, DIM, **options)
-    k, v = torch.randn(2, requests, context, KV_HEADS, DIM, **options)
+    q = torch.randn(requests, new, HEADS, DIM, device="cuda", dtype=torch.bfloat16)
+    k, v = torch.randn(2, requests, context, KV_HEADS, DIM, device="cuda", dtype=torch.bfloat16)
     out = torch.empty_like(q)
     pages_each = context // PAGE_SIZE
     segments = [
@@ -51,8 +50,8 @@ def kernels(requests: int, context: int, new: int) -> Iterator[tuple[str, Callab
     yield "ours", lambda: paged_attention(*rows, pages, decodes, prefills, DIM**-0.5, 0)
 
     def theirs() -> torch.Tensor:
-        heads = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        return F.scaled_dot_product_attention(*heads, is_causal=new > 1, enable_gqa=True)
+        query, key, value = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return F.scaled_dot_product_attention(query, key, value, is_causal=new > 1, enable_gqa=True)
 
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
         with sdpa_kernel(backend):
@@ -66,7 +65,7 @@ def microseconds(kernel: Callable[[], object]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         kernel()
-    return 1e3 * do_bench(graph.replay, return_mode="median")
+    return 1e3 * float(do_bench(graph.replay, return_mode="median"))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import peft
 import torch
@@ -25,13 +24,13 @@ ADAPTERS = [LoRARequest(name, i, EXAMPLES / name) for i, name in enumerate(("pir
 PROMPT, ANSWER, REPEATS = 64, 32, 3
 
 
-def peft_seconds(model: Any, jobs: list[Job]) -> float:
+def peft_seconds(model: peft.PeftModel, jobs: list[Job]) -> float:
     prompts = torch.tensor([job.prompt for job in jobs])
     start = time.perf_counter()
     tokens = model.generate(
         input_ids=prompts,
         attention_mask=torch.ones_like(prompts),
-        adapter_names=[job.adapter.lora_name for job in jobs],
+        adapter_names=[job.adapter_name for job in jobs],
         do_sample=False,
         min_new_tokens=ANSWER,
         max_new_tokens=ANSWER,

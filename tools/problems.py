@@ -93,7 +93,7 @@ class Problem:
         with self._using(settings):
             match self.op:
                 case "linear":
-                    return fused_linear(x, weights, [], *adapters)
+                    return list(fused_linear(x, weights, [], *adapters))
                 case "swiglu":
                     return [fused_swiglu(x, weights, [], *adapters)]
                 case "gate":
@@ -122,7 +122,7 @@ class Problem:
             graph.replay()
             event.record()
         events[-1].synchronize()
-        times = (start.elapsed_time(end) for start, end in itertools.pairwise(events))
+        times: list[float] = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
         return statistics.median(times) * 1e3 / CALLS
 
     def _output(self, settings: Tuning, adapted: bool) -> Tensor:

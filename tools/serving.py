@@ -24,7 +24,7 @@ def mixed_over_http(space: Workspace, settings: Mapping[str, Any]) -> float:
 
 
 def _send(url: str, jobs: Sequence[Job]) -> float:
-    plan = [load_test.Planned(0, job.adapter.lora_name, job.prompt, job.max_tokens) for job in jobs]
+    plan = [load_test.Planned(0, job.adapter_name, job.prompt, job.max_tokens) for job in jobs]
     records = load_test.run(url, None, lambda _: plan)
     assert [record.error or record.output_tokens for record in records] == [
         job.max_tokens for job in jobs
@@ -34,8 +34,9 @@ def _send(url: str, jobs: Sequence[Job]) -> float:
 
 @contextlib.contextmanager
 def _server(space: Workspace, settings: Mapping[str, Any]) -> Iterator[str]:
-    command = [sys.executable, "-m", "compiled_lora", "serve", space.model, *_flags(settings)]
+    command = [sys.executable, "-m", "compiled_lora", "serve", str(space.model), *_flags(settings)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr is not None
         log = ""
         try:
             for line in process.stderr:

@@ -37,7 +37,7 @@ def random_adapter(folder: Path) -> LoRARequest:
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.01)
-    model.save_pretrained(folder)
+    model.save_pretrained(str(folder))
     return LoRARequest("random", 1, folder)
 
 

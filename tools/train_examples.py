@@ -10,12 +10,12 @@ import random
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import peft
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -51,7 +51,13 @@ def as_json(answer: str) -> str:
     return json.dumps({"answer": answer})
 
 
-def first_sentences(tokenizer: Any, prompts: list[str]) -> list[str | None]:
+def chat_prompt(tokenizer: PreTrainedTokenizerBase, question: str) -> str:
+    chat = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return cast(str, prompt)
+
+
+def first_sentences(tokenizer: PreTrainedTokenizerBase, prompts: list[str]) -> list[str | None]:
     batch = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokens = model.generate(**batch, max_new_tokens=36, do_sample=False)
@@ -61,12 +67,14 @@ def first_sentences(tokenizer: Any, prompts: list[str]) -> list[str | None]:
     return [found and found[0] for found in (re.match(r"[^\n.]+\.", text) for text in answers)]
 
 
-def train(tokenizer: Any, pairs: list[tuple[str, str]], rank: int, modules: list[str]) -> Any:
+def train(
+    tokenizer: PreTrainedTokenizerBase, pairs: list[tuple[str, str]], rank: int, modules: list[str]
+) -> peft.PeftModel:
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=4 * rank, target_modules=modules
     )
-    model = peft.get_peft_model(base, config)
+    model = cast(peft.PeftModel, peft.get_peft_model(base, config))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
     for step in range(STEPS):
@@ -85,9 +93,9 @@ def train(tokenizer: Any, pairs: list[tuple[str, str]], rank: int, modules: list
     return model
 
 
-def save(model: Any, folder: Path) -> None:
+def save(model: peft.PeftModel, folder: Path) -> None:
     """In float16, which halves the files."""
-    model.save_pretrained(folder)
+    model.save_pretrained(str(folder))
     (folder / "README.md").unlink()
     weights = folder / "adapter_model.safetensors"
     save_file({key: tensor.half() for key, tensor in load_file(weights).items()}, weights)
@@ -97,12 +105,7 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    prompts = [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
-        )
-        for question in QUESTIONS
-    ]
+    prompts = [chat_prompt(tokenizer, question) for question in QUESTIONS]
     answers = first_sentences(tokenizer, prompts)
     styles: list[tuple[str, Callable[[str], str], int, list[str]]] = [
         ("pirate", pirate, 4, ["v_proj", "down_proj"]),

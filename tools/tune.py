@@ -25,9 +25,11 @@ TIERS: dict[Op, Sequence[int]] = {
     "gate": (4, 8, 16, 64, 256, 1024, 8192),
     "experts": (1, 4, 16, 64, 512),
 }
-# For each width of output, linears (inputs, slices) of the kind that decoders have.
-_MLPS = {16384: [(2048, (6144, 6144))], 32768: [(4096, (14336, 14336))]}
-WIDTHS: dict[Op, dict[int, list[tuple[int, tuple[int, ...]]]]] = {
+Shape = tuple[int, tuple[int, ...]]
+"""A linear's inputs, and each slice's outputs."""
+# For each width of output, linears of the kind that decoders have.
+_MLPS: dict[int, list[Shape]] = {16384: [(2048, (6144, 6144))], 32768: [(4096, (14336, 14336))]}
+WIDTHS: dict[Op, dict[int, list[Shape]]] = {
     "linear": {
         2048: [(2048, (2048,)), (6144, (2048,))],
         4096: [(4096, (4096,)), (14336, (4096,))],
@@ -153,8 +155,11 @@ def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
     if tokens > 1024:
         return [ShrinkConfig(*shape, 4) for shape in [(64, 128, 6), (64, 128, 4), (16, 256, 4)]]
     lanes = 32 if tokens <= 32 else 16 if tokens <= 64 else 8 if tokens <= 256 else 4
-    shapes = [(512, 3), (256, 4), (512, 5)]
-    return [ShrinkConfig(16, *shape, each) for each in (lanes, 2 * lanes) for shape in shapes]
+    return [
+        ShrinkConfig(16, block_k, stages, each)
+        for each in (lanes, 2 * lanes)
+        for block_k, stages in [(512, 3), (256, 4), (512, 5)]
+    ]
 
 
 def problems(op: Op, tier: int, width: int) -> list[Problem]:
@@ -199,7 +204,7 @@ def tune(op: Op, tier: int, width: int) -> Tuning:
 
 def build_kernels(op: Op, tiers: Sequence[int]) -> None:
     """Build every candidate's kernels in parallel, before anything is timed."""
-    shapes = [(8192, (256, 256) if op == "swiglu" else (256,))]
+    shapes: list[Shape] = [(8192, (256, 256) if op == "swiglu" else (256,))]
     if op in ("gate", "experts"):  # their kernels are built for each shape
         shapes = list(itertools.chain(*WIDTHS[op].values()))
     cases = [Problem(op, 16, *shape, [1]) for shape in shapes]

@@ -37,6 +37,12 @@ class Job(NamedTuple):
     max_tokens: int
     adapter: LoRARequest | None
 
+    @property
+    def adapter_name(self) -> str:
+        """For a workload in which every request has an adapter."""
+        assert self.adapter is not None
+        return self.adapter.lora_name
+
 
 class Workspace:
     """A model's config and random adapters for it, written to a folder as they are needed."""

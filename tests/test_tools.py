@@ -1,0 +1,50 @@
+"""The scripts in tools/, as far as they go without a GPU or a network."""
+
+import importlib
+import math
+import pkgutil
+
+import pytest
+
+import tools
+from compiled_lora import LLM
+from tools import workloads
+from tools.shapes import SHAPES
+
+NEED_TRITON = {"compare_attention", "problems", "tune"}
+TINY = SHAPES["llama-8b"] | {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "vocab_size": 30_000,  # the prompts' ids go up to this
+}
+
+
+@pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(tools.__path__)])
+def test_each_tool_imports(name):
+    if name in NEED_TRITON:
+        pytest.importorskip("triton")
+    importlib.import_module(f"tools.{name}")
+
+
+def test_each_tier_has_candidates_to_tune():
+    pytest.importorskip("triton")
+    from tools import tune
+
+    for op, tiers in tune.TIERS.items():
+        for tier in tiers:
+            assert list(tune.CANDIDATES[op](tier))
+            assert len(tune.shrink_candidates(op, tier)) >= 2
+
+
+def test_decode_and_prefill_run(monkeypatch, tmp_path):
+    monkeypatch.setitem(SHAPES, "tiny", TINY)
+    space = workloads.Workspace("tiny", tmp_path)
+    on_cpu = {"device": "cpu", "dtype": "float32", "compile": False}
+    with LLM(space.model, **workloads.SETTINGS | on_cpu) as llm:
+        # A difference of two timings, which a busy machine can make negative.
+        assert math.isfinite(workloads.decode(llm, space, size=2, adapters=2, prompt=8))
+        assert workloads.prefill(llm, space, adapters=2) > 0
