@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Final, NamedTuple, cast
+from typing import Final, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+_T = TypeVar("_T")
 
 TILE_RANK: Final = 16
 """Width of a rank tile: the smallest inner dimension of a tensor-core product.
@@ -48,6 +50,11 @@ class Segment(NamedTuple):
     """Where the sequence's page numbers start in `pages`."""
 
 
+def has_vector_columns(tile_table: Tensor) -> bool:
+    """Whether a tile table has the columns for gains and biases, or only those for A and B."""
+    return tile_table.shape[1] > TileColumn.GAIN
+
+
 def tile_count(rank: int) -> int:
     """How many tiles hold an adapter of this rank."""
     return -(-rank // TILE_RANK)
@@ -69,10 +76,10 @@ def shrunk_width(scales: Tensor) -> int:
 class LoRA(NamedTuple):
     """The adapters of one linear: the arguments that `ops.lora` describes, as a record.
 
-    `tiles` holds one tile table for each slice.
+    `tile_tables` holds one tile table for each slice.
     """
 
-    tiles: Sequence[Tensor]
+    tile_tables: Sequence[Tensor]
     a: Tensor
     b: Tensor
     spans: Tensor
@@ -81,23 +88,55 @@ class LoRA(NamedTuple):
     @classmethod
     def if_active(
         cls,
-        tiles: Sequence[Tensor],
+        tile_tables: Sequence[Tensor],
         a: Tensor | None = None,
         b: Tensor | None = None,
         spans: Tensor | None = None,
         scales: Tensor | None = None,
     ) -> "LoRA | None":
         """An op's LoRA arguments, or None if the linear has no tables or the step no tiles."""
-        if not tiles:
+        if not tile_tables:
             return None
         if a is None or b is None or spans is None or scales is None:
-            raise TypeError("tiles must come with a, b, spans and scales")
-        return cls(tiles, a, b, spans, scales) if len(scales) else None
+            raise TypeError("tile_tables must come with a, b, spans and scales")
+        return cls(tile_tables, a, b, spans, scales) if len(scales) else None
 
     @property
     def width(self) -> int:
         """How many columns the shrink's output has."""
         return shrunk_width(self.scales)
+
+
+class NormOverrides(NamedTuple, Generic[_T]):
+    """Where the rows whose adapters replace a norm's weight find their own.
+
+    Row m's starts in pool.flat at tile_table[norm_tiles[m] - 1, TileColumn.GAIN], if
+    norm_tiles[m] > 0 and that entry is not -1.
+    """
+
+    tile_table: _T
+    pool: _T
+    norm_tiles: _T
+
+
+class NormWeight(NamedTuple, Generic[_T]):
+    """A norm's weight: of tensors in an op, and of graph nodes in a pass.
+
+    None of them may be the output of a kernel in the same step: they are read early.
+    """
+
+    base: _T
+    overrides: NormOverrides[_T] | None = None
+
+    @classmethod
+    def from_list(cls, items: Sequence[_T]) -> "NormWeight[_T]":
+        """The inverse of `to_list`."""
+        base, *overrides = items
+        return cls(base, NormOverrides(*overrides) if overrides else None)
+
+    def to_list(self) -> list[_T]:
+        """As an op's argument, since a schema has no records."""
+        return [self.base, *(self.overrides or ())]
 
 
 class Routes(NamedTuple):

@@ -66,7 +66,7 @@ class Problem:
         ends = torch.tensor([0, *itertools.accumulate(tiles)], dtype=torch.int32)
         owner = _owners(tokens, len(tiles))
         self._spans = torch.stack([ends[owner], ends[owner + 1]], 1).cuda()
-        self._tiles = list(table.unbind(1))
+        self._tile_tables = list(table.unbind(1))
         self._scales = torch.ones(sum(tiles), device="cuda")
         self._pools = [random(sum(sizes) // TILE_RANK, TILE_RANK) for _ in range(CALLS)]
         if op == "experts":
@@ -89,11 +89,11 @@ class Problem:
         weights = self._weights[call]
         pool = self._pools[call]
         scales = self._scales if adapted else self._scales[:0]
-        adapters = (self._tiles, pool, pool, self._spans, scales)
+        adapters = (self._tile_tables, pool, pool, self._spans, scales)
         with self._using(settings):
             match self.op:
                 case "linear":
-                    return fused_linear(x, weights, [], *adapters)
+                    return list(fused_linear(x, weights, [], *adapters))
                 case "swiglu":
                     return [fused_swiglu(x, weights, [], *adapters)]
                 case "gate":
@@ -122,7 +122,7 @@ class Problem:
             graph.replay()
             event.record()
         events[-1].synchronize()
-        times = (start.elapsed_time(end) for start, end in itertools.pairwise(events))
+        times: list[float] = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
         return statistics.median(times) * 1e3 / CALLS
 
     def _output(self, settings: Tuning, adapted: bool) -> Tensor:

@@ -6,7 +6,6 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layout import LoRA, Routes
-from . import gpu as gpus
 from . import tuning
 from .blocks import (
     OutputBlock,
@@ -19,6 +18,7 @@ from .blocks import (
     pick,
     zeros,
 )
+from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments
 from .shrink import shrink
 
@@ -36,7 +36,7 @@ def experts_kernel(
     outputs: tl.tensor,
     h: tl.tensor,
     b: tl.tensor,
-    tables: tl.tuple,
+    tile_tables: tl.tuple,
     spans: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
@@ -77,7 +77,7 @@ def experts_kernel(
     n = n0 + tl.arange(0, BLOCK_N)
     k = tl.arange(0, BLOCK_K)[None, :]
     if h is not None:
-        first, last = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
+        first_tile, end_tile = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
 
     first_w_row = (expert * SLICES + slice_id) * outputs
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + k
@@ -97,8 +97,9 @@ def experts_kernel(
     if h is not None:
         total = add_lora(
             total, h + (slice_id * pairs + m).to(tl.int64) * width,
-            OutputBlock(first, last, expert * outputs + n, n < outputs),
-            pick(slice_id, tables), TileStorage(b, b_stride, scales, num_tiles, table_stride),
+            OutputBlock(first_tile, end_tile, expert * outputs + n, n < outputs),
+            pick(slice_id, tile_tables),
+            TileStorage(b, b_stride, scales, num_tiles, table_stride),
             BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=True, DEPENDENT=DEPENDENT,
         )  # fmt: skip
     result = (total.T if TRANSPOSED else total).to(y.dtype.element_ty)
@@ -110,14 +111,14 @@ def expert_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, lora: LoRA | None
 ) -> Tensor:
     """The GPU path of `ops.experts.expert_linear`."""
-    gpu = gpus.describe(x.device)
+    gpu = Gpu.of(x.device)
     pairs = len(routes.order)
     experts, outputs, inputs = weight.shape
     rows = tuning.UNTUNED["experts"] if inputs % 8 else tuning.table(gpu, x.dtype, "experts")
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain
     y = x.new_empty(pairs, outputs)
-    slices = len(lora.tiles) if lora else 1
+    slices = len(lora.tile_tables) if lora else 1
     operands = LoRAOperands.of(lora, x.new_empty(slices, pairs, lora.width)) if lora else None
     if operands:
         shrink(gpu, settings.shrink, x, operands, routes)
@@ -125,7 +126,7 @@ def expert_linear(
     if config.descriptors:
         w = TensorDescriptor.from_tensor(weight.flatten(0, 1), [config.block_n, config.block_k])
     column_blocks = slices * triton.cdiv(outputs // slices, config.block_n)
-    gpus.launch(
+    launch(
         experts_kernel, (routes.most_blocks(config.block_m) * column_blocks,), gpu,
         y, x, w, bias, *routes, pairs, inputs, outputs // slices,
         **expand_arguments(operands), **config.constants,

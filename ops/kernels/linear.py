@@ -8,7 +8,6 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layout import MAX_SLICES
-from . import gpu as gpus
 from .blocks import (
     OutputBlock,
     TileStorage,
@@ -19,6 +18,7 @@ from .blocks import (
     pick,
     zeros,
 )
+from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments, pad_slices
 from .tuning import LinearConfig
 
@@ -50,7 +50,7 @@ def linear_kernel(
     inputs: tl.tensor,
     h: tl.tensor,
     b: tl.tensor,
-    tables: tl.tuple,
+    tile_tables: tl.tuple,
     spans: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
@@ -94,7 +94,7 @@ def linear_kernel(
         n0 = (column_block - tl.where(slice_id == 2, end1, slice_id * end0)) * BLOCK_N
         m, n = m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N)
         if h is not None:
-            first, last = load_spans(spans, m, m < tokens, num_tiles, width)
+            first_tile, end_tile = load_spans(spans, m, m < tokens, num_tiles, width)
         total = zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
 
         if DESCRIPTORS:
@@ -121,8 +121,9 @@ def linear_kernel(
         if h is not None:
             total = add_lora(
                 total, h + (slice_id * tokens + m).to(tl.int64) * width,
-                OutputBlock(first, last, n, n < outputs),
-                pick(slice_id, tables), TileStorage(b, b_stride, scales, num_tiles, table_stride),
+                OutputBlock(first_tile, end_tile, n, n < outputs),
+                pick(slice_id, tile_tables),
+                TileStorage(b, b_stride, scales, num_tiles, table_stride),
                 BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=False, DEPENDENT=DEPENDENT,
             )  # fmt: skip
         result = total.T if TRANSPOSED else total
@@ -134,7 +135,7 @@ def linear_kernel(
 
 
 def launch_linear(
-    gpu: gpus.Gpu,
+    gpu: Gpu,
     config: LinearConfig,
     ys: Sequence[Tensor],
     x: Tensor | None = None,
@@ -159,7 +160,7 @@ def launch_linear(
     column_blocks = sum(triton.cdiv(size, config.block_n) for size in sizes)
     blocks = triton.cdiv(tokens, config.block_m) * column_blocks
     sizes += [0] * (MAX_SLICES - len(sizes))
-    gpus.launch(
+    launch(
         linear_kernel, (min(blocks, gpu.processors) if config.persistent else blocks,), gpu,
         slices([] if x is None else [x], config.block_m, config.block_k)[0],
         *slices(weights, config.block_n, config.block_k),

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import Routes
-from . import gpu as gpus
 from .blocks import expert_rows, load_spans, pick, span_union
 from .columns import a_column
+from .gpu import Gpu, launch
 from .operands import LoRAOperands, pad_slices
 from .tuning import ShrinkConfig
 
@@ -20,7 +20,7 @@ def shrink_kernel(
     h: tl.tensor,
     x: tl.tensor,
     a: tl.tensor,
-    tables: tl.tuple,
+    tile_tables: tl.tuple,
     spans: tl.tensor,
     scales: tl.tensor,
     order: tl.tensor,
@@ -62,15 +62,15 @@ def shrink_kernel(
     else:
         m, m_mask, expert = expert_rows(block, order, offsets, EXPERTS, BLOCK_M)
         a += expert.to(tl.int64) * TILE_RANK * inputs
-    first, last = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
-    begin, end = span_union(first, last, num_tiles)
-    table = pick(slice_id, tables)
+    first_tile, end_tile = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
+    begin, end = span_union(first_tile, end_tile, num_tiles)
+    table = pick(slice_id, tile_tables)
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + x_k
     h_rows = h + (slice_id * rows + m[:, None]).to(tl.int64) * width + r[None, :]
 
     for tile in range(begin + lane, end, LANES):
         start = tl.multiple_of(tl.load(a_column(table + tile * table_stride)), 16)
-        uses = (first <= tile) & (tile < last)
+        uses = (first_tile <= tile) & (tile < end_tile)
         needed = start >= 0
         if order is not None:
             needed &= tl.max(uses.to(tl.int32)) > 0
@@ -87,23 +87,21 @@ def shrink_kernel(
             if SPLIT_K > 1:
                 total = tl.sum(total, 0)
             total *= tl.load(scales + tile)
-            columns = (tile - first)[:, None] * TILE_RANK
+            columns = (tile - first_tile)[:, None] * TILE_RANK
             tl.store(h_rows + columns, total.to(h.dtype.element_ty), uses[:, None])
 
 
 def shrink(
-    gpu: gpus.Gpu, config: ShrinkConfig, x: Tensor, lora: LoRAOperands, routes: Routes | None = None
+    gpu: Gpu, config: ShrinkConfig, x: Tensor, lora: LoRAOperands, routes: Routes | None = None
 ) -> None:
     """Fill the columns of `lora.h` that each row uses. With `routes`, rows are routed pairs."""
     slices, rows, width = lora.h.shape
     blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
-    # Few rows cannot be divided between warps, and one long chain of products would wait on
-    # tensor cores that the GEMM beside it keeps busy.
-    split_k = _WARPS if config.block_m == 16 else 1
+    split_k = _WARPS if config.splits_k else 1
     order, offsets = routes or (None, None)
-    gpus.launch(
+    launch(
         shrink_kernel, (blocks * config.lanes * slices,), gpu,
-        lora.h, x, lora.a, pad_slices(lora.tables), lora.spans, lora.scales, order, offsets,
+        lora.h, x, lora.a, pad_slices(lora.tile_tables), lora.spans, lora.scales, order, offsets,
         rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices,
         EXPERTS=routes.experts if routes else 0,
         ROWS_PER_X=rows // len(x) if routes else 1,

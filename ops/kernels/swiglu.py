@@ -8,9 +8,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import layout
-from . import gpu as gpus
 from .blocks import (
-    CHUNK,
+    LOOKUP_TILES,
     OutputBlock,
     TileStorage,
     accumulate,
@@ -22,6 +21,7 @@ from .blocks import (
     span_union,
     zeros,
 )
+from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments
 from .tuning import LinearConfig
 
@@ -40,7 +40,7 @@ def swiglu_kernel(
     outputs: tl.tensor,
     h: tl.tensor,
     b: tl.tensor,
-    tables: tl.tuple,
+    tile_tables: tl.tuple,
     spans: tl.tensor,
     scales: tl.tensor,
     width: tl.tensor,
@@ -73,7 +73,7 @@ def swiglu_kernel(
         m0, n0 = row_block * BLOCK_M, column_block * BLOCK_N
         m, n = m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N)
         if h is not None:
-            first, last = load_spans(spans, m, m < tokens, num_tiles, width)
+            first_tile, end_tile = load_spans(spans, m, m < tokens, num_tiles, width)
         gate, up = zeros(BLOCK_M, BLOCK_N, TRANSPOSED), zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
         for k0 in range(0, inputs, BLOCK_K):
             x_block = x.load([m0, k0])
@@ -85,38 +85,40 @@ def swiglu_kernel(
             gate = add_bias(gate, biases[0] + n, n < outputs, TRANSPOSED)
             up = add_bias(up, biases[1] + n, n < outputs, TRANSPOSED)
         if h is not None:
-            begin, end = span_union(first, last, num_tiles)
-            out = OutputBlock(first, last, n, n < outputs)
+            begin, end = span_union(first_tile, end_tile, num_tiles)
+            out = OutputBlock(first_tile, end_tile, n, n < outputs)
             storage = TileStorage(b, b_stride, scales, num_tiles, table_stride)
             h_gate = h + m.to(tl.int64) * width
             h_up = h + (tokens + m).to(tl.int64) * width
-            vector_starts = tl.full((CHUNK,), -1, tl.int64)
+            vector_starts = tl.full((LOOKUP_TILES,), -1, tl.int64)
             # As in `add_lora`, but one loop for both, so that their loads are waited for together.
-            for chunk in range(begin, end, CHUNK):
+            for lookup in range(begin, end, LOOKUP_TILES):
                 gate_starts, vector_starts = load_starts(
-                    vector_starts, tables[0], chunk, end, table_stride, VECTORS
+                    vector_starts, tile_tables[0], lookup, end, table_stride, VECTORS
                 )
                 up_starts, vector_starts = load_starts(
-                    vector_starts, tables[1], chunk, end, table_stride, VECTORS
+                    vector_starts, tile_tables[1], lookup, end, table_stride, VECTORS
                 )
                 if DEPENDENT:
                     tl.extra.cuda.gdc_wait()
-                stop = tl.minimum(end, chunk + CHUNK)
-                for step in tl.range(chunk, stop, BLOCK_TILES, num_stages=EXPAND_STAGES):
+                stop = tl.minimum(end, lookup + LOOKUP_TILES)
+                for step in tl.range(lookup, stop, BLOCK_TILES, num_stages=EXPAND_STAGES):
                     gate = expand_step(
-                        gate, gate_starts, chunk, step, h_gate, out, storage, BLOCK_R, TRANSPOSED
+                        gate, gate_starts, lookup, step, h_gate, out, storage, BLOCK_R, TRANSPOSED
                     )
                     up = expand_step(
-                        up, up_starts, chunk, step, h_up, out, storage, BLOCK_R, TRANSPOSED
+                        up, up_starts, lookup, step, h_up, out, storage, BLOCK_R, TRANSPOSED
                     )
             if DEPENDENT:
                 tl.extra.cuda.gdc_wait()
             if VECTORS:
                 has_vectors = tl.max(vector_starts) >= 0
                 gate = apply_vectors(
-                    gate, begin, end, has_vectors, tables[0], out, storage, TRANSPOSED
+                    gate, begin, end, has_vectors, tile_tables[0], out, storage, TRANSPOSED
                 )
-                up = apply_vectors(up, begin, end, has_vectors, tables[1], out, storage, TRANSPOSED)
+                up = apply_vectors(
+                    up, begin, end, has_vectors, tile_tables[1], out, storage, TRANSPOSED
+                )
         result = (gate * tl.sigmoid(gate) * up).to(y.dtype)
         y.store([m0, n0], result.T if TRANSPOSED else result)
 
@@ -137,7 +139,7 @@ def activation_kernel(
 
 
 def launch_swiglu(
-    gpu: gpus.Gpu,
+    gpu: Gpu,
     config: LinearConfig,
     y: Tensor,
     x: Tensor,
@@ -149,7 +151,7 @@ def launch_swiglu(
     descriptor = TensorDescriptor.from_tensor
     tokens, outputs = y.shape
     blocks = triton.cdiv(tokens, config.block_m) * triton.cdiv(outputs, config.block_n)
-    gpus.launch(
+    launch(
         swiglu_kernel, (min(blocks, gpu.processors) if config.persistent else blocks,), gpu,
         descriptor(x, [config.block_m, config.block_k]),
         *(descriptor(weight, [config.block_n, config.block_k]) for weight in weights),
@@ -159,9 +161,9 @@ def launch_swiglu(
     )  # fmt: skip
 
 
-def activate_in_place(gpu: gpus.Gpu, gate: Tensor, up: Tensor) -> Tensor:
+def activate_in_place(gpu: Gpu, gate: Tensor, up: Tensor) -> Tensor:
     """Overwrite `gate` with silu(gate) * up, and return it."""
     tokens, width = gate.shape
     grid = (tokens, triton.cdiv(width, _BLOCK))
-    gpus.launch(activation_kernel, grid, gpu, gate, up, width, BLOCK=_BLOCK, num_warps=8)
+    launch(activation_kernel, grid, gpu, gate, up, width, BLOCK=_BLOCK, num_warps=8)
     return gate

@@ -13,6 +13,8 @@ from compiled_lora.ops.layout import (
     SEGMENT_TOKENS,
     TILE_RANK,
     LoRA,
+    NormOverrides,
+    NormWeight,
     Routes,
     Segment,
     Softmax,
@@ -37,7 +39,7 @@ class LinearCase:
     x: torch.Tensor
     weights: list
     biases: list
-    tiles: list
+    tile_tables: list
     pool: torch.Tensor
     spans: torch.Tensor
     scales: torch.Tensor
@@ -45,12 +47,12 @@ class LinearCase:
 
     @property
     def arguments(self):
-        lora = (self.tiles, self.pool, self.pool, self.spans, self.scales)
+        lora = (self.tile_tables, self.pool, self.pool, self.spans, self.scales)
         return (self.x, self.weights, self.biases, *lora)
 
     @property
     def lora(self):
-        return LoRA(self.tiles, self.pool, self.pool, self.spans, self.scales)
+        return LoRA(self.tile_tables, self.pool, self.pool, self.spans, self.scales)
 
     @property
     def swiglu(self):
@@ -58,7 +60,7 @@ class LinearCase:
 
 
 MANY_TILES = (470, 70, 40)
-"""Ranks whose tiles the kernels read in two chunks. The second adapter straddles them."""
+"""Ranks whose tiles the kernels read in two lookups. The second adapter straddles them."""
 
 
 def linear_case(
@@ -130,8 +132,8 @@ class ExpertsCase:
     expected: torch.Tensor
 
     def for_kernels(self):
-        x, weight, bias, order, offsets, tiles, *shared = self.arguments
-        return x, weight, bias, Routes(order, offsets), LoRA.if_active(tiles, *shared)
+        x, weight, bias, order, offsets, tile_tables, *shared = self.arguments
+        return x, weight, bias, Routes(order, offsets), LoRA.if_active(tile_tables, *shared)
 
 
 def experts_case(
@@ -186,13 +188,13 @@ def experts_case(
 
 
 def norm_weight(tokens, width, **options):
-    """The op's argument, and each row's weight. Rows have no tile, a tile without one, or one."""
+    """A `NormWeight`, and each row's weight. Rows have no tile, a tile without one, or one."""
     weight, pool = torch.randn(width, **options), torch.randn(16 + width, 16, **options)
-    tiles = torch.full((2, 3, len(TileColumn)), -1, device=pool.device)[:, 1]
-    tiles[1, TileColumn.GAIN] = 32
+    tile_table = torch.full((2, 3, len(TileColumn)), -1, device=pool.device)[:, 1]
+    tile_table[1, TileColumn.GAIN] = 32
     norm_tiles = (torch.arange(tokens, device=pool.device).int() + 2) % 3
     rows = torch.where(norm_tiles[:, None] == 2, pool.flatten()[32 : 32 + width], weight)
-    return [weight, tiles, pool, norm_tiles], rows.double()
+    return NormWeight(weight, NormOverrides(tile_table, pool, norm_tiles)), rows.double()
 
 
 def norm_results(run, tokens, width, summed, **options):
@@ -215,7 +217,7 @@ def rotary_results(run, tokens, heads, kv_heads, dim, normed, **options):
         x = F.rms_norm(x, [dim], eps=0.1) * rows[:, None] if normed else x
         turned = torch.cat([-x[..., dim // 2 :], x[..., : dim // 2]], -1)
         expected.append(x * cos[0, :, None] + turned * sin[0, :, None])
-        weights.append(weight if normed else [])
+        weights.append(weight if normed else None)
     out = run(q, k, v, cos, sin, keys, values, slots, *weights, 0.1, 0.0)
     return [(out, expected[0]), (keys[slots], expected[1]), (values[slots], v[0].double())]
 

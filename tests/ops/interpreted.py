@@ -5,7 +5,7 @@ import torch
 from triton.runtime import interpreter
 
 from compiled_lora.ops.experts import expert_linear, expert_routes
-from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, routing, tuning
+from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
 from tests.ops.cases import (
     MANY_TILES,
@@ -22,7 +22,7 @@ DTYPES = [torch.float32, torch.float16]  # the interpreter's bf16 products are w
 
 @pytest.fixture(autouse=True)
 def pretend_gpu(monkeypatch):
-    monkeypatch.setattr(gpu, "describe", lambda _: gpu.Gpu(-1, "none", 8, 200_000, False))
+    monkeypatch.setattr(gpu.Gpu, "of", lambda _: gpu.Gpu(-1, "none", 8, 200_000, False))
     patch_tensor = interpreter._patch_lang_tensor  # noqa: SLF001 (no public hook)
 
     def patch_loop_bounds(tensor, scope):
@@ -68,15 +68,15 @@ def test_fused_linear(monkeypatch, config, tokens, dtype, ordered):
 def test_shrink_then_expand(dtype, tokens):
     case = linear_case(tokens, inputs=37, outputs=(19, 70), dtype=dtype)
     ys = lora.base_outputs(case.x, case.weights, case.biases)
-    for y, table, expected in zip(ys, case.tiles, case.expected, strict=True):
+    for y, table, expected in zip(ys, case.tile_tables, case.expected, strict=True):
         h = torch.full((tokens, 48), torch.nan, dtype=dtype)
-        one = case.lora._replace(tiles=[table])
+        one = case.lora._replace(tile_tables=[table])
         lora.shrink_into(h, case.x, one)
         lora.expand_into(y, h, one)
         assert_close(y, expected)
 
 
-def test_more_tiles_than_one_chunk(monkeypatch):
+def test_more_tiles_than_one_lookup(monkeypatch):
     row = Tuning(1, 1, FUSED[2], FUSED[2], ShrinkConfig(16, 64, lanes=2))
     monkeypatch.setattr(lora, "tuned_rows", lambda *_: [row])
     monkeypatch.setattr(tuning, "table", lambda *_: [row])
@@ -146,5 +146,5 @@ def test_gate(monkeypatch):
 @pytest.mark.parametrize("more", [False, True])
 def test_norm_and_rotary(more):
     results = norm_results(norm.add_rms_norm, 4, 72, more)
-    for actual, expected in results + rotary_results(norm.rotate_and_cache, 4, 18, 9, 24, more):
+    for actual, expected in results + rotary_results(rotary.rotate_and_cache, 4, 18, 9, 24, more):
         assert_close(actual, expected)

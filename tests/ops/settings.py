@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from compiled_lora.ops.kernels import attention, experts, lora, norm, routing, tuning
+from compiled_lora.ops.kernels import attention, experts, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.linear import launch_linear
 from compiled_lora.ops.kernels.operands import LoRAOperands
 from compiled_lora.ops.kernels.shrink import shrink
@@ -46,7 +46,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     ]
     for op, count in (("linear", 3), ("gate", 1), ("swiglu", 2)):
         arguments = (x, weights[:count], biases[:count])
-        own = case.lora._replace(tiles=case.tiles[:count])
+        own = case.lora._replace(tile_tables=case.tile_tables[:count])
         for row, adapted in ((r, a) for r in distinct(card, dtype, op) for a in variants):
             expected = (case.expected if adapted else plain)[:count]
             with mock.patch.object(lora, "choose_settings", return_value=row):
@@ -67,7 +67,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     fused = tuning.LinearConfig(fused=True)
     row = tuning.Tuning(0, 0, fused, fused, tuning.ShrinkConfig())
     with mock.patch.object(lora, "choose_settings", return_value=row):
-        own = bare.lora._replace(tiles=[bare.tiles[0][:, : TileColumn.GAIN]])
+        own = bare.lora._replace(tile_tables=[bare.tile_tables[0][:, : TileColumn.GAIN]])
         results += zip(lora.linear(*bare.arguments[:3], own), bare.expected, strict=True)
     lora.activate_in_place(card, plain[0].to(dtype), plain[1].to(dtype))
 
@@ -78,7 +78,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     routing.top_k(torch.randn(tokens, 11, **options), 3, softmax=True)
     for more in (False, True):
         results += norm_results(norm.add_rms_norm, tokens, 2880, more, **options)
-        results += rotary_results(norm.rotate_and_cache, tokens, 18, 9, 96, more, **options)
+        results += rotary_results(rotary.rotate_and_cache, tokens, 18, 9, 96, more, **options)
     routing.routes(torch.randint(11, (1500,), device=device), 11)
 
     for requests, features in (
