@@ -1,8 +1,8 @@
 """The errors that callers may catch.
 
 A `UserError` says that the caller can put things right, so the command line prints it without a
-traceback and the server answers it with a 400. An OSError or a `RankError` is the machine's. Any other
-exception is a fault of ours, and is shown or logged with its traceback.
+traceback and the server answers it with a 400. An OSError or a `RankError` is the machine's.
+Any other exception is a fault of ours, and is shown or logged with its traceback.
 """
 
 from collections.abc import Iterable

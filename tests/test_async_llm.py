@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from compiled_lora import (
 from compiled_lora.adapters.peft import files
 from compiled_lora.engine.request_state import RequestState
 from compiled_lora.runner.executor import Executor
+from compiled_lora.runner.model_runner import ModelRunner
 from tests.conftest import CPU
 from tests.devices import DEVICES
 from tests.models import VOCAB, random_prompt, scored
@@ -137,6 +139,43 @@ def test_a_request_that_is_given_up_frees_its_place(llama, run, monkeypatch, mom
     assert executed.call_count < 200
 
 
+def test_an_aborted_id_is_free_at_once(run):
+    async def scenario(engine):
+        first = engine.generate(PROMPT, LONG, "a")
+        await anext(first)
+        await engine.abort("a")
+        second = engine.generate(PROMPT, LONG, "a")
+        await anext(second)
+        assert (await last_answer(first)).finish_reason == "abort"
+        await engine.abort("a")
+        assert (await last_answer(second)).finish_reason == "abort"
+
+    run(scenario)
+
+
+def test_a_new_adapter_is_read_once_however_many_requests_come_for_it(llama, run, monkeypatch):
+    original = files.read_tensors
+    read = mock.Mock(side_effect=lambda path: time.sleep(0.3) or original(path))
+    monkeypatch.setattr(files, "read_tensors", read)
+
+    async def scenario(engine):
+        streams = (engine.generate(PROMPT, scored(2), str(i), llama.loras[0]) for i in range(8))
+        return await asyncio.gather(*map(collect, streams))
+
+    for outputs in run(scenario):
+        llama.oracle.assert_matches(outputs[-1])
+    assert read.call_count == 1
+
+
+def test_an_idle_engine_leaves_the_device_alone(run):
+    async def scenario(_):
+        with mock.patch.object(ModelRunner, "synchronize") as synchronize:
+            await asyncio.sleep(1.5)
+        synchronize.assert_not_called()
+
+    run(scenario)
+
+
 def test_adapters_are_added_pinned_and_removed(llama, run):
     async def scenario(engine):
         lora = llama.loras[0]
@@ -158,11 +197,12 @@ def test_a_failed_step_ends_its_requests_and_the_engine_goes_on(llama, run, capl
         with mock.patch.object(Executor, "execute", side_effect=ValueError("broken kernel")):
             for answer in await asyncio.gather(*map(last_answer, streams)):
                 assert answer.finish_reason == "error"
-                assert "broken kernel" in answer.stop_reason
+                assert answer.stop_reason == "the engine's step failed with ValueError"
         return await collect(engine.generate(PROMPT, scored(), "a", llama.loras[0]))
 
     llama.oracle.assert_matches(run(scenario)[-1])
     assert "Traceback" in caplog.text
+    assert "broken kernel" in caplog.text
 
 
 @pytest.mark.parametrize("error", [RuntimeError("device lost"), RankError("device lost")])
@@ -172,7 +212,7 @@ def test_a_lost_engine_ends_its_requests_and_refuses_more(run, error):
         await anext(stream)
         fail = mock.Mock(side_effect=error)
         with mock.patch.multiple(Executor, execute=fail, check_health=fail):
-            assert "device lost" in (await last_answer(stream)).stop_reason
+            assert type(error).__name__ in (await last_answer(stream)).stop_reason
             await asyncio.to_thread(stepping_threads()[0].join) if stepping_threads() else None
         with pytest.raises(type(error), match="device lost"):
             await collect(engine.generate(PROMPT, LONG, "b"))

@@ -21,7 +21,7 @@ class PackedTensor(NamedTuple):
     """If so it is int32, whatever the buffer's dtype."""
 
 
-class Layout(NamedTuple):
+class AdapterLayout(NamedTuple):
     """Where the parts of an adapter lie in its buffer, in elements."""
 
     tile_table: "NDArray[np.int64]"
@@ -39,7 +39,7 @@ class Adapter:
     """Elements that it takes in the device pool, on each rank."""
     num_tiles: int
     """Rank tiles of its highest-ranked linear."""
-    layout: Layout
+    layout: AdapterLayout
     vocab_size: int | None = None
     """Set if it changes the embedding, or has head rows or a vocabulary size of its own."""
     invocation_tokens: tuple[int, ...] = ()

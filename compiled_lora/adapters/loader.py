@@ -11,7 +11,7 @@ from torch import Tensor
 from ..api.lora_request import LoRARequest
 from ..errors import AdapterError
 from ..model.targets import AdapterTargets
-from .adapter import Adapter, Layout
+from .adapter import Adapter, AdapterLayout
 from .mixing import too_large
 from .peft.config import PeftConfig, SlowPatternError, parse_config
 from .peft.deltas import Deltas
@@ -81,7 +81,7 @@ class AdapterLoader:
             )
         return loaded.values
 
-    def _pack(self, request: LoRARequest, deltas: Deltas) -> tuple[Layout, Tensor]:
+    def _pack(self, request: LoRARequest, deltas: Deltas) -> tuple[AdapterLayout, Tensor]:
         targets = self._targets
         packers = [
             Packer(shard_deltas(deltas, targets.sites, rank), targets.rank_sites, targets.dtype)
@@ -99,7 +99,7 @@ class AdapterLoader:
         return first.layout, values
 
     def _describe(
-        self, config: PeftConfig, deltas: Deltas, layout: Layout, values: Tensor
+        self, config: PeftConfig, deltas: Deltas, layout: AdapterLayout, values: Tensor
     ) -> Adapter:
         traits = (deltas.vocab_size, config.invocation_tokens, config.exclusive_kind)
         digest = hashlib.sha256(repr((traits, sorted(deltas.replaced), layout.vocabulary)).encode())

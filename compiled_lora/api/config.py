@@ -63,7 +63,7 @@ class EngineConfig:
     debug_dump_dir: str | None = _setting(None, "Compile afresh and write every stage here.")
 
     max_model_len: int | None = _setting(None, "Most tokens in a prompt and its answer together.")
-    max_num_seqs: int = _setting(256, "Most requests in a step.")
+    max_num_seqs: int = _setting(256, "Most sequences in a step: one for each answer.")
     max_num_batched_tokens: int | None = _setting(
         None, "Most tokens in a step: by default 8192 on a GPU and 2048 on the CPU."
     )

@@ -22,7 +22,7 @@ from ..api.sampling_params import SamplingParams
 from ..engine.input_processor import InputProcessor
 from ..errors import AdapterError
 from ..llm import LLM
-from ..model.hf.config import load_reference_model
+from ..model.hf.build import load_reference_model
 from ..utils.imports import needing_extra
 
 TOLERANCE: Final = 2e-3

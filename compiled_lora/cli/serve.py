@@ -59,9 +59,22 @@ def run(options: argparse.Namespace) -> None:
         from ..server.cluster import serve_replicas
         from ..server.run import serve
     template = None if options.chat_template is None else _read_template(options.chat_template)
-    config = ServingConfig(options.model, settings, names, adapters, options.lora_root, template)
+    config = ServingConfig(
+        model=options.model,
+        engine_settings=settings,
+        model_names=names,
+        adapters=adapters,
+        lora_root=options.lora_root,
+        chat_template=template,
+    )
     updating = options.allow_runtime_lora_updating or allowed in ("1", "true")
-    http = HttpConfig(options.host, options.port, keys, updating, options.max_queued_requests)
+    http = HttpConfig(
+        host=options.host,
+        port=options.port,
+        api_keys=keys,
+        allow_lora_updating=updating,
+        max_sequences=options.max_queued_requests,
+    )
     if options.replicas is None:
         serve(config, http)
         return

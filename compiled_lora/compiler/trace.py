@@ -44,7 +44,9 @@ class _EntangledError(Exception):
 def example_token_count(weights: Iterable[Tensor]) -> int:
     """A number of rows for example inputs, which `trace` cannot take for any other size.
 
-    It is odd, where nearly every size in a model is even, and it is no size of any weight.
+    `model.inputs` says which of a step's inputs have a row for each token, but the model's own code
+    makes a layer's arguments, and their sizes can only be told by their values. So the number is
+    odd, where nearly every size in a model is even, and is no size of any weight.
     """
     taken = {size for weight in weights for size in weight.shape}
     return next(count for count in itertools.count(61, -2) if count not in taken)

@@ -32,7 +32,7 @@ class Work(Protocol):
     def wait(self) -> object: ...
 
 
-class Backend(Protocol):
+class ProcessGroup(Protocol):
     """What we use of `ProcessGroupGloo` and `ProcessGroupNCCL`."""
 
     def allreduce(self, tensors: list[Tensor], options: object, /) -> Work | None: ...
@@ -57,7 +57,7 @@ def create_gloo(
     timeout: timedelta,
     *,
     is_one_machine: bool,
-) -> Backend:
+) -> ProcessGroup:
     """A group for tensors in host memory. On one machine, it opens no port to the network."""
     options = timeout
     if is_one_machine:
@@ -65,17 +65,19 @@ def create_gloo(
         loopback._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         loopback._timeout = timeout
         options = loopback
-    backend: Backend = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, options)
+    backend: ProcessGroup = dist.ProcessGroupGloo(
+        dist.PrefixStore("gloo", store), rank, size, options
+    )
     return backend
 
 
-def create_nccl(store: Store, rank: int, size: int, timeout: timedelta) -> Backend:
+def create_nccl(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
     """A group for tensors on GPUs, whose watchdog does not end the caller's whole process."""
     # Only this variable may be touched, since the backend's new threads are reading others.
     is_ours = _ERROR_HANDLING not in os.environ
     os.environ.setdefault(_ERROR_HANDLING, "0")
     try:
-        backend: Backend = dist.ProcessGroupNCCL(
+        backend: ProcessGroup = dist.ProcessGroupNCCL(
             dist.PrefixStore("nccl", store), rank, size, timeout
         )
     finally:
@@ -84,16 +86,16 @@ def create_nccl(store: Store, rank: int, size: int, timeout: timedelta) -> Backe
     return backend
 
 
-def all_reduce(backend: Backend, tensor: Tensor) -> None:
+def all_reduce(backend: ProcessGroup, tensor: Tensor) -> None:
     _finish(backend.allreduce([tensor], _in_stream(dist.AllreduceOptions())))
 
 
-def all_gather(backend: Backend, shards: Tensor, own: Tensor) -> None:
+def all_gather(backend: ProcessGroup, shards: Tensor, own: Tensor) -> None:
     options = _in_stream(dist.distributed_c10d.AllgatherOptions())
     _finish(backend.allgather([list(shards)], [own], options))
 
 
-def broadcast(backend: Backend, tensor: Tensor, timeout: timedelta | None = None) -> None:
+def broadcast(backend: ProcessGroup, tensor: Tensor, timeout: timedelta | None = None) -> None:
     """Give every rank the values of rank 0, by default within the group's own timeout."""
     options = dist.BroadcastOptions()
     if timeout is not None:
@@ -101,7 +103,7 @@ def broadcast(backend: Backend, tensor: Tensor, timeout: timedelta | None = None
     _finish(backend.broadcast([tensor], _in_stream(options)))
 
 
-def scatter(backend: Backend, own: Tensor, shards: list[Tensor]) -> None:
+def scatter(backend: ProcessGroup, own: Tensor, shards: list[Tensor]) -> None:
     """Give each rank its one of rank 0's `shards`."""
     _finish(backend.scatter([own], [shards] if shards else [], dist.ScatterOptions()))
 

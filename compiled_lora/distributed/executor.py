@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,19 +18,15 @@ from ..runner.executor import Executor
 from ..runner.model_runner import ModelRunner
 from ..runner.startup import Started, start
 from ..scheduler.plan import (
-    Chunk,
     PendingResult,
-    PlacedAdapter,
-    PromptScore,
-    Sample,
     StepPlan,
     StepResult,
-    VocabularyEdit,
 )
 from ..speculation.draft_model import find_draft_model
 from ..utils.gc_control import gc_paused, gc_paused_for_startup
 from .group import Group
 from .launch import join_or_start
+from .messages import PlanMessage
 from .tp_plan import sharding_for
 
 _MAY_DIFFER = ("model", "tokenizer", "skip_tokenizer_init", "device", "cache_dir", "debug_dump_dir")
@@ -56,7 +52,7 @@ class ParallelExecutor(Executor):
 
     def execute(self, plan: StepPlan) -> PendingResult:
         with self.group.waiting():
-            self.group.send(_PlanMessage.from_plan(plan))
+            self.group.send(PlanMessage.from_plan(plan))
             uploads = []
             for placement, values in plan.uploads:
                 shards = values.chunk(self.group.size)
@@ -89,64 +85,6 @@ def run_worker(config: EngineConfig, group: Group) -> None:
         _stop_rank(runner, group)
 
 
-class _AdapterMessage(NamedTuple):
-    """A `PlacedAdapter`. An adapter is sent once, with its upload, and then known by its start."""
-
-    start: int
-    scale: float
-
-
-class _EditMessage(NamedTuple):
-    """A `VocabularyEdit`."""
-
-    adapters: Sequence[_AdapterMessage]
-    rows: slice
-    samples: slice
-
-
-class _PlanMessage(NamedTuple):
-    """What a worker needs of a plan. It runs the head for its logits, and is told the tokens."""
-
-    chunks: Sequence[Chunk]
-    sample_rows: Sequence[int]
-    prompt_scores: Sequence[PromptScore]
-    adapters: Sequence[_AdapterMessage]
-    edits: Sequence[_EditMessage]
-    uploads: Sequence[Placement]
-    """Their weights follow the message."""
-
-    @classmethod
-    def from_plan(cls, plan: StepPlan) -> "_PlanMessage":
-        def brief(adapters: Sequence[PlacedAdapter]) -> list[_AdapterMessage]:
-            return [_AdapterMessage(placement.start, scale) for placement, scale in adapters]
-
-        return cls(
-            chunks=plan.chunks,
-            sample_rows=[sample.row for sample in plan.samples],
-            prompt_scores=plan.prompt_scores,
-            adapters=brief(plan.adapters),
-            edits=[
-                _EditMessage(brief(e.adapters), e.rows, e.samples) for e in plan.vocabulary_edits
-            ],
-            uploads=[upload.placement for upload in plan.uploads],
-        )
-
-    def to_plan(self, resident: Mapping[int, Placement], uploads: Sequence[Upload]) -> StepPlan:
-        def placed(adapters: Sequence[_AdapterMessage]) -> list[PlacedAdapter]:
-            return [PlacedAdapter(resident[start], scale) for start, scale in adapters]
-
-        return StepPlan(
-            chunks=self.chunks,
-            samples=[Sample(row) for row in self.sample_rows],
-            prompt_scores=self.prompt_scores,
-            adapters=placed(self.adapters),
-            uploads=uploads,
-            vocabulary_edits=[
-                VocabularyEdit(placed(e.adapters), e.rows, e.samples) for e in self.edits
-            ],
-        )
-
-
 class _WatchedResult(NamedTuple):
     """A step's result, which the watchdog will not let be waited for without end."""
 
@@ -164,7 +102,7 @@ def _follow_plans(runner: ModelRunner, group: Group) -> None:
     while True:
         with gc_paused():
             message = group.receive()
-            if not isinstance(message, _PlanMessage):
+            if not isinstance(message, PlanMessage):
                 return
             uploads = []
             for new in message.uploads:

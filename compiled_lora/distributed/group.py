@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ..errors import RankError, UserError
 from . import backends
-from .backends import Backend, Store
+from .backends import ProcessGroup, Store
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.05
 _FOREVER = timedelta(days=3650)
 _FIRST_BYTES = 2**12
-"""Of a message. A longer one takes a second broadcast."""
+"""The size of a message's first broadcast. A longer message takes a second."""
 _LENGTH_BYTES = 8
 _FAILED_START = "failed start"
 
@@ -59,8 +59,8 @@ class Group:
         self.store = store
         self.timeout_seconds = timeout_seconds
         self.failure: str | None = None
-        self.host_backend: Backend | None = None
-        self.device_backend: Backend | None = None
+        self.host_backend: ProcessGroup | None = None
+        self.device_backend: ProcessGroup | None = None
         self._workers = workers
         self._num_exchanges = 0
         self._deadline: float | None = None
@@ -214,6 +214,6 @@ class Group:
         return f"{what} within distributed_timeout_seconds ({self.timeout_seconds:g})"
 
 
-def _connected(backend: Backend | None) -> Backend:
+def _connected(backend: ProcessGroup | None) -> ProcessGroup:
     assert backend is not None, "the group is not connected"
     return backend

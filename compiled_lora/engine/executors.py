@@ -1,4 +1,4 @@
-"""Chooses between one device and several: to start an engine, or to name its cache entries."""
+"""Turns settings into what runs them, on one device or on several."""
 
 from ..api.config import EngineConfig
 from ..api.stats import CompileStats

@@ -38,7 +38,7 @@ class KVCacheManager:
     """Fills and frees page tables. The scheduler asks it in tokens, and it answers in pages."""
 
     def __init__(self, num_pages: int, page_size: int, *, enable_prefix_caching: bool) -> None:
-        self._pool = PagePool(num_pages)
+        self._page_pool = PagePool(num_pages)
         self._page_size = page_size
         self._enable_prefix_caching = enable_prefix_caching
         self._claimed_for_draft: set[int] = set()
@@ -46,7 +46,7 @@ class KVCacheManager:
     @property
     def usage(self) -> float:
         """The fraction of the pages that sequences hold."""
-        return 1 - self._pool.num_available / self._pool.num_pages
+        return 1 - self._page_pool.num_available / self._page_pool.num_pages
 
     def admit(self, table: PageTable, num_tokens: int, max_cached_tokens: int) -> int | None:
         """Start an empty table from its cached prefix, and return that prefix's length.
@@ -55,16 +55,16 @@ class KVCacheManager:
         """
         prefix = self._find_prefix(table, max_cached_tokens)
         num_missing = -(-num_tokens // self._page_size) - len(prefix)
-        if num_missing > self._pool.num_available - self._pool.count_evictable(prefix):
+        if num_missing > self._page_pool.num_available - self._page_pool.count_evictable(prefix):
             return None
-        self._pool.acquire(prefix)
+        self._page_pool.acquire(prefix)
         table.pages.extend(prefix)
         table.num_published = len(prefix)
         return len(prefix) * self._page_size
 
     def max_tokens(self, table: PageTable) -> int:
         """The most tokens that this table could hold without taking another's pages."""
-        return (len(table.pages) + self._pool.num_available) * self._page_size
+        return (len(table.pages) + self._page_pool.num_available) * self._page_size
 
     def allocate_slots(self, table: PageTable, num_tokens: int) -> bool:
         """Make the table hold so many tokens. Returns False, and changes nothing, if it cannot."""
@@ -73,7 +73,7 @@ class KVCacheManager:
         if num_tokens > self.max_tokens(table):
             return False
         while len(table.pages) * self._page_size < num_tokens:
-            page = self._pool.allocate()
+            page = self._page_pool.allocate()
             self._claimed_for_draft.discard(page)
             table.pages.append(page)
         return True
@@ -85,11 +85,11 @@ class KVCacheManager:
         """
         while self._enable_prefix_caching and table.num_published < num_tokens // self._page_size:
             index = table.num_published
-            self._pool.publish(table.pages[index], table.page_hash(index, self._page_size))
+            self._page_pool.publish(table.pages[index], table.page_hash(index, self._page_size))
             table.num_published += 1
 
     def free(self, table: PageTable) -> None:
-        self._pool.release(table.pages)
+        self._page_pool.release(table.pages)
         del table.pages[:]
 
     def claim_for_draft(self, table: PageTable, start: int, end: int) -> int:
@@ -108,7 +108,7 @@ class KVCacheManager:
         prefix: list[int] = []
         if self._enable_prefix_caching:
             for index in range(max_tokens // self._page_size):
-                page = self._pool.find(table.page_hash(index, self._page_size))
+                page = self._page_pool.find(table.page_hash(index, self._page_size))
                 if page is None:
                     break
                 prefix.append(page)

@@ -1,6 +1,6 @@
-"""What each layer keeps for a request, as plain data. Layers with equal specs form a group.
+"""What each layer keeps for a token, as plain data. Layers with equal specs form a group.
 
-A new kind of state is a new subclass of `LayerSpec`: its tensors and its cost follow from it.
+A new kind of per-token state is a subclass of `LayerSpec`: its tensors and its cost follow from it.
 """
 
 import dataclasses

@@ -106,7 +106,7 @@ class ApplyLoRA(TorchFunctionMode):
         bias: Tensor | None = None,
         eps: float = 1e-5,
     ) -> Tensor:
-        """torch's own norms take no weight for each row, so it is applied after them."""
+        """A norm with each row's own weight, applied afterwards since torch's take only one."""
         if weight is None or not _is_replaceable(weight):
             return F.layer_norm(input, normalized_shape, weight, bias, eps)
         y = F.layer_norm(input.float(), normalized_shape, eps=eps) * self._per_row(weight)

@@ -1,8 +1,8 @@
 """Connects a model's parameters to their tile tables, and its layers to their KV cache.
 
-This is the only place that puts anything on transformers' objects, and it has to. Dynamo traces one
-layer for all that are alike only if each reaches its state by the same path from the layer. Looking
-state up in a table by identity is traced anew for each layer, or is not guarded at all.
+This is the only place that keeps our tensors on transformers' objects, and it has to. Dynamo traces
+one layer for all that are alike only if each reaches its state by the same path from the layer.
+Looking state up in a table by identity is traced anew for each layer, or is not guarded at all.
 
 Every parameter is bound, whether adapters may change it or not. So one that has lost its binding is
 an error, and never a silently dropped adapter.

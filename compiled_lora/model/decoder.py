@@ -36,7 +36,7 @@ class Decoder:
         self.dtype: torch.dtype = model.dtype
         self.lora_sites: Sequence[Site] = spec.sites if enable_lora else ()
         self.embedding_weight = model.get_parameter(spec.embedding.name)
-        self.kv_cache_groups = group_layers(self._kv_cache_specs())
+        self.kv_cache_groups = group_layers(self.kv_cache_specs())
         self.kv_cache: Mapping[str, LayerCache[LayerSpec]] = {}
         self.bindings: Mapping[str, Binding] = {}
         self._causal_lm = CausalLM(model, aux_layers)
@@ -59,7 +59,7 @@ class Decoder:
                 resolve_placeholders(inputs.token_ids, inputs.previous_token_ids),
                 inputs.positions,
                 PagedAttention(inputs.slot_mapping, inputs.pages, inputs.decodes, inputs.prefills),
-                **self._layer_arguments(inputs),
+                **self.layer_arguments(inputs),
             )
 
     def head(self, inputs: HeadInputs) -> Tensor:
@@ -86,10 +86,11 @@ class Decoder:
         """The tensors of `state` whose length follows the free memory, with a name for it."""
         return dict.fromkeys(self._kv_cache_tensors(), "slots") | {_POOL: _POOL}
 
-    def _kv_cache_specs(self) -> Mapping[str, LayerSpec]:
+    def kv_cache_specs(self) -> Mapping[str, LayerSpec]:
+        """What each layer keeps for a token. A subclass may add to the model's own."""
         return self.spec.kv_cache
 
-    def _layer_arguments(self, inputs: StepInputs) -> dict[str, Tensor]:
+    def layer_arguments(self, inputs: StepInputs) -> dict[str, Tensor]:
         """What the model is to hand down to its layers, besides attention."""
         return {}
 

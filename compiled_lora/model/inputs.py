@@ -83,7 +83,12 @@ def fields_of(inputs: type[StepInputs | HeadInputs]) -> dict[str, Field]:
 STEP_FIELDS: Final = fields_of(StepInputs)
 
 
+def sample_indices(token_ids: Tensor) -> Tensor:
+    """Undo `scheduler.plan.placeholder`: i for each id -1 - i, and 0 for a real token."""
+    return (-1 - token_ids).clamp(min=0)
+
+
 def resolve_placeholders(token_ids: Tensor, previous_token_ids: Tensor) -> Tensor:
-    """Replace each id -1 - i, which is `scheduler.plan.placeholder(i)`, with that sample."""
+    """Replace each placeholder with the sample that it stands for."""
     token_ids = token_ids.long()
-    return torch.where(token_ids < 0, previous_token_ids[(-1 - token_ids).clamp(min=0)], token_ids)
+    return torch.where(token_ids < 0, previous_token_ids[sample_indices(token_ids)], token_ids)

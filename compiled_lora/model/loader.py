@@ -17,9 +17,10 @@ from ..utils.host_memory import available_memory, gib
 from .device import seeded
 from .formats import DenseWeight, WeightFormat
 from .hf import internals
+from .hf.build import build_skeleton
 from .hf.causal_lm import PreTrainedModel
 from .hf.checkpoint import Checkpoint, open_checkpoint
-from .hf.config import PreTrainedConfig, build_skeleton, key_mapping, load_eos_token_ids, loading
+from .hf.config import PreTrainedConfig, key_mapping, load_eos_token_ids, loading
 from .shard import ShardRule
 
 logger = logging.getLogger(__name__)
@@ -169,7 +170,7 @@ class WeightLoader:
         return internals.dtype_override(self._model, name) or self._wanted[name].dtype
 
     def _check_room(self) -> None:
-        """On the CPU, memory that is not there is granted, and the process then killed."""
+        """Refuse weights that exceed free RAM, which the system would grant and then kill for."""
         firsts = (self._whole_first(names)[0] for names in self._tied_names.values())
         size = sum(self._own_part(name, DenseWeight(self._wanted[name])).nbytes for name in firsts)
         if size > (room := available_memory()):

@@ -34,7 +34,7 @@ class Site:
     """For the embedding, its tokens."""
     in_features: int = 0
     num_experts: int = 1
-    first_row: int = 0
+    first_output: int = 0
     """Where its outputs start among the parameter's."""
     bias_name: str | None = None
     is_transposed: bool = False
@@ -45,8 +45,8 @@ class Site:
     """How the ranks divide it, as [..., outputs, inputs]. Set only on a whole model's sites."""
 
     @property
-    def rows(self) -> slice:
-        return slice(self.first_row, self.first_row + self.out_features)
+    def outputs(self) -> slice:
+        return slice(self.first_output, self.first_output + self.out_features)
 
     @property
     def output_shape(self) -> tuple[int, ...]:

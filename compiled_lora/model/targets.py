@@ -45,13 +45,13 @@ class AdapterTargets:
     def weight(self, site: Site, expert: int | None = None) -> Tensor:
         """The values of a site, or of one of its experts, as [..., outputs, inputs]."""
         values = self.parameters[site.name].dequantize(expert)
-        return (values.mT if site.is_transposed else values)[..., site.rows, :]
+        return (values.mT if site.is_transposed else values)[..., site.outputs, :]
 
     def bias(self, site: Site) -> Tensor | None:
         """A site's bias, in float32 on the host."""
         if site.bias_name is None:
             return None
-        return self.parameters[site.bias_name].dequantize()[..., site.rows].float().cpu()
+        return self.parameters[site.bias_name].dequantize()[..., site.outputs].float().cpu()
 
 
 def _unsharded(site: Site, rule: ShardRule | None) -> Site:
@@ -64,6 +64,6 @@ def _unsharded(site: Site, rule: ShardRule | None) -> Site:
     return dataclasses.replace(
         site,
         out_features=site.out_features // shard.size * shard.length,
-        first_row=site.first_row // shard.size * shard.length,
+        first_output=site.first_output // shard.size * shard.length,
         shard=shard,
     )

@@ -83,7 +83,7 @@ SETTINGS_NOT_IN_KEY: Final = frozenset(
         "lora_disk_bytes",
     }
 )
-"""Every setting is in one of the two sets. A test holds each to its claim."""
+"""A test checks that every setting is in one of the two sets, and that these change no key."""
 
 # Fields of a model's config that fine-tuning changes, and that a forward pass does not read.
 _INCIDENTAL_FIELD = re.compile(

@@ -93,7 +93,7 @@ def _compile(config: EngineConfig, decoder: Decoder, limits: Limits, stats: Comp
         from ..compiler.dump import Dump
         from ..compiler.trace import example_token_count
 
-    num_tokens = example_token_count(decoder.model.parameters())
+    num_tokens = example_token_count([*decoder.model.parameters(), *decoder.model.buffers()])
     inputs = _example_inputs(decoder, limits, num_tokens)
     shape = (num_tokens, decoder.spec.hidden_size)
     hidden_states = torch.zeros(shape, dtype=decoder.dtype, device=decoder.device)

@@ -25,7 +25,7 @@ class Executor:
         return self.runner.execute(plan)
 
     def finish_uploads(self) -> None:
-        """Wait for the adapters that are on their way to the device, and let go of their sources."""
+        """Wait for the adapters that are on their way to the device."""
         self.runner.pool.finish_uploads()
 
     def check_ranks(self) -> None:

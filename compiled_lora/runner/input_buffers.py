@@ -32,7 +32,7 @@ class StepShape(NamedTuple):
         return cls(num_tokens, sum([each.placement.adapter.num_tiles for each in plan.adapters]))
 
 
-class _Layout(NamedTuple):
+class _BufferLayout(NamedTuple):
     """Where the inputs of one shape of step lie."""
 
     starts: dict[str, int]
@@ -60,7 +60,7 @@ class InputBuffers:
                 largest.num_tokens, embedding_weight.shape[1]
             ),
         }
-        self._layouts: dict[StepShape, _Layout] = {}
+        self._layouts: dict[StepShape, _BufferLayout] = {}
 
     def is_decode_only(self, plan: StepPlan) -> bool:
         return all(len(chunk.token_ids) <= self._max_decode_rows for chunk in plan.chunks)
@@ -112,8 +112,8 @@ class InputBuffers:
                 start += -(-size // _ALIGNMENT) * _ALIGNMENT
         return sections
 
-    def _add_layout(self, shape: StepShape) -> _Layout:
-        """Layouts are kept, since in a step that verifies drafts the device waits for this."""
+    def _add_layout(self, shape: StepShape) -> _BufferLayout:
+        """Lay a shape out, once: in a step that verifies drafts, the device waits for this."""
         max_rows = self._max_rows(shape)
         sections = self._sections(shape)
         views = {}
@@ -126,7 +126,7 @@ class InputBuffers:
         if len(self._layouts) == _MAX_LAYOUTS:
             self._layouts.clear()
         starts = {name: section.start for name, section in sections.items()}
-        self._layouts[shape] = _Layout(starts, StepInputs(**views))
+        self._layouts[shape] = _BufferLayout(starts, StepInputs(**views))
         return self._layouts[shape]
 
 

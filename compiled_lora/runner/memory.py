@@ -95,7 +95,7 @@ def _pool_size(config: EngineConfig, decoder: Decoder, budget: int) -> int:
 def _check_room(
     config: EngineConfig, device: torch.device, kv_bytes: int, pool_bytes: int, budget: int
 ) -> None:
-    """On the CPU, sizes that are asked for may go past the default fraction of the memory."""
+    """Refuse sizes that do not fit. On the CPU, they may go past the default fraction."""
     on_gpu = device.type == "cuda"
     room = budget if on_gpu else _ram_per_rank(config)
     if kv_bytes + pool_bytes > room:

@@ -122,16 +122,19 @@ class ModelRunner:
         inputs = self.prepare_inputs(plan, key.shape if key else shape)
         if complete_inputs:
             complete_inputs(inputs)
-        if key:
-            output, *logits = self.cuda_graphs[key].replay(inputs._asdict())
+        logits = None
+        if key is None:
+            output = self._body(inputs)
+        elif key.is_full:
+            output, logits = self.cuda_graphs[key].replay(inputs._asdict())
         else:
-            output, *logits = [self._body(inputs)]
+            (output,) = self.cuda_graphs[key].replay(inputs._asdict())
         hidden_size = self.decoder.spec.hidden_size
         if self.on_aux_hidden_states:
             rows = slice(shape.num_tokens)
             self.on_aux_hidden_states(inputs.slot_mapping[rows], output[rows, hidden_size:])
         hidden_states = output[:, :hidden_size]
-        return ForwardOutput(inputs, shape.num_tokens, hidden_states, logits[0] if logits else None)
+        return ForwardOutput(inputs, shape.num_tokens, hidden_states, logits)
 
     def prepare_inputs(self, plan: StepPlan, shape: StepShape) -> StepInputs:
         """Put a plan's adapters and inputs on the device, padded to this shape."""
@@ -223,9 +226,9 @@ class ModelRunner:
             self._communicator.broadcast(token_ids)
         self.buffers.previous_token_ids[: len(token_ids)] = token_ids
         wanted = [s.params.logprobs for s in plan.samples if s.params.logprobs is not None]
-        return to_host(token_ids), start_logprobs(
-            logits, token_ids, max(wanted)
-        ) if wanted else None
+        on_host = to_host(token_ids)
+        logprobs = start_logprobs(logits, token_ids, max(wanted)) if wanted else None
+        return on_host, logprobs
 
     def _score_prompt(
         self, plan: StepPlan, output: ForwardOutput, score: PromptScore

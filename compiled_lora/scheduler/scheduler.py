@@ -151,7 +151,7 @@ class Scheduler:
         return True
 
     def _num_tokens_to_run(self, sequence: Sequence, budget: int) -> int:
-        """All that is not computed, unless the end of a prompt would only cost a step its padding.
+        """How much of a sequence to run: all, unless a prompt's end would only cause padding.
 
         While a large batch is full and others wait, that end can share a step with their prompts.
         """

@@ -18,7 +18,7 @@ from .messages import ApiError, HttpConfig, Job, NamedAdapter, PromptInfo, Servi
 from .replica import AdapterVersion
 
 _BROADCAST_SECONDS = 5
-"""For every replica to answer."""
+"""How long every replica has to answer."""
 
 
 class Ingress:

@@ -166,7 +166,15 @@ class GenerationRequest(Body):
         adapters += (
             NamedAdapter(each.name, each.scale, "adapters") for each in self.adapters or ()
         )
-        return Job(prompts, params, model, adapters, self._schema(), bool(self.stream), echo)
+        return Job(
+            prompts,
+            params,
+            model,
+            adapters,
+            json_schema=self._schema(),
+            stream=bool(self.stream),
+            echo=echo,
+        )
 
     def _schema(self) -> JsonSchema | None:
         if (wanted := self.response_format) is None or wanted.type == "text":

@@ -15,7 +15,7 @@ from .engine_client import EngineClient
 from .messages import ApiError, Job, Progress, PromptInfo, ServingConfig
 
 MAX_ADAPTERS: Final = 1024
-"""On one replica. Beyond that, the least recently used is unloaded."""
+"""Most adapters on one replica. Beyond that, the least recently used is unloaded."""
 
 
 class AdapterVersion(NamedTuple):
@@ -32,7 +32,7 @@ class AdapterVersion(NamedTuple):
 
 
 class _Held:
-    """An adapter stays loaded for as long as Ray, or a request, refers to this."""
+    """Keeps an adapter loaded for as long as Ray, or a request, refers to it."""
 
 
 class Replica:

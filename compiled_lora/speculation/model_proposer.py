@@ -47,7 +47,9 @@ class ModelProposer:
         drafts: list[list[int]] = [[] for _ in requests]
         for owner, token_id in zip(owners, torch.cat(rounds).tolist(), strict=True):
             drafts[owner].append(token_id)
-        return [Draft(own, self._num_computed(r)) for own, r in zip(drafts, requests, strict=True)]
+        return [
+            Draft(own, self.num_reusable_tokens(r)) for own, r in zip(drafts, requests, strict=True)
+        ]
 
     def _missed(self, request: DraftRequest) -> Chunk:
         token_ids = request.token_ids[request.num_computed_tokens + self.token_shift :]
@@ -66,7 +68,7 @@ class ModelProposer:
                     starts.append(chunk._replace(token_ids=chunk.token_ids[:count]))
                     chunks[index] = _following(starts[-1], chunk.token_ids[count:])
                     room -= count
-            self.runner.forward(StepPlan(starts), functools.partial(self._complete_inputs, None))
+            self.runner.forward(StepPlan(starts), functools.partial(self.complete_inputs, None))
         return chunks
 
     def _next_tokens(
@@ -75,19 +77,23 @@ class ModelProposer:
         """The token after each chunk, and the hidden state that it came from."""
         ends = itertools.accumulate(len(chunk.token_ids) for chunk in chunks)
         plan = StepPlan(chunks, [Sample(end - 1) for end in ends])
-        output = self.runner.forward(plan, functools.partial(self._complete_inputs, previous))
+        output = self.runner.forward(plan, functools.partial(self.complete_inputs, previous))
         hidden_states, logits = self.runner.compute_logits(output, output.inputs.sample_rows)
-        token_ids = self._choose(logits)
+        token_ids = self.choose(logits)
         self.runner.buffers.previous_token_ids[: len(token_ids)] = token_ids
         return token_ids, hidden_states
 
-    def _complete_inputs(self, previous: Tensor | None, inputs: StepInputs) -> None:
+    # A subclass may override these.
+
+    def complete_inputs(self, previous: Tensor | None, inputs: StepInputs) -> None:
         """Add to a step's inputs. `previous` is the hidden states of the round before, if any."""
 
-    def _choose(self, logits: Tensor) -> Tensor:
+    def choose(self, logits: Tensor) -> Tensor:
+        """Each row's likeliest token, in the target's vocabulary."""
         return logits[:, : self._target_vocab_size].argmax(dim=-1)
 
-    def _num_computed(self, request: DraftRequest) -> int:
+    def num_reusable_tokens(self, request: DraftRequest) -> int:
+        """How many positions need not run again, if every draft is accepted."""
         return len(request.token_ids) + request.num_drafts - 1
 
 

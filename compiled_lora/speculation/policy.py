@@ -55,7 +55,7 @@ class _Option(NamedTuple):
     kind: Hashable
     length: int
     chance: float
-    """That it is accepted, for which all drafts before it must be."""
+    """The chance that it is accepted, for which all drafts before it must be."""
 
 
 class DraftPolicy:

@@ -6,7 +6,9 @@ import pytest
 
 from compiled_lora import RequestError, SamplingParams
 from compiled_lora.api.request import Request
+from compiled_lora.engine.loop import EngineLoop
 from compiled_lora.engine.request_state import RequestState
+from compiled_lora.scheduler.scheduler import Scheduler
 from tests.models import VOCAB, random_prompt, scored
 
 LONG = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
@@ -66,6 +68,7 @@ def test_after_a_failed_step_every_request_has_a_last_output(llama, eager, fault
         engine.add_request(name, random_prompt(70), LONG, lora_request=llama.loras[0])
     for _ in range(4):
         engine.step()
+    assert engine.core.stats().lora_loads_total == 2
     owner = engine.core.executor if fault == "execute" else RequestState
     with mock.patch.object(owner, fault, side_effect=error("the cause")), pytest.raises(error):
         engine.step()
@@ -73,13 +76,28 @@ def test_after_a_failed_step_every_request_has_a_last_output(llama, eager, fault
     assert [output.request_id for output in outputs] == ["running", "also running", "waiting"]
     for output in outputs:
         assert (output.finished, output.outputs[0].finish_reason) == (True, "error")
-        assert "the cause" in output.outputs[0].stop_reason
+        assert output.outputs[0].stop_reason.endswith(f"failed with {error.__name__}")
     assert not engine.has_unfinished_requests()
+    assert engine.core.stats().lora_loads_total == 3  # the pinned one is loaded anew
     assert engine.remove_lora(1)
     assert engine.core.adapters.pool.used == engine.core.adapters.find(2).size
     llama.oracle.assert_matches(
         *llm.generate(random_prompt(70), scored(), lora_request=llama.loras[1])
     )
+
+
+@pytest.mark.parametrize(("owner", "method"), [(EngineLoop, "submit"), (Scheduler, "add")])
+def test_an_interrupt_while_a_batch_is_queued_holds_nothing(llama, eager, owner, method):
+    llm = eager()
+    prompts, lora = [random_prompt(3)] * 4, llama.loras[0]
+    with (
+        mock.patch.object(owner, method, side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        llm.generate(prompts, LONG, lora_request=lora)
+    assert llm.llm_engine.remove_lora(1)
+    assert host_bytes(llm.llm_engine.core) == 0
+    llama.oracle.assert_matches(*llm.generate(prompts[0], scored(), lora_request=lora))
 
 
 def test_a_closed_engine_says_so_to_whoever_still_holds_it(eager):

@@ -11,7 +11,7 @@ from compiled_lora.api.config import EngineConfig
 from compiled_lora.model.hf.config import load_hf_config
 from compiled_lora.model.loader import load_model
 from tests.conftest import CPU
-from tests.models import Oracle, load_base, make_model, random_prompt, scored
+from tests.models import Oracle, load_base, make_model, make_multimodal, random_prompt, scored
 
 
 @pytest.mark.parametrize(
@@ -150,6 +150,12 @@ def test_stop_tokens_come_from_the_generation_config_or_else_the_models(tmp_path
     assert load(tmp_path).eos_token_ids == {5, 7}
     path.unlink()
     assert load(tmp_path).eos_token_ids == {2}
+
+
+def test_stop_tokens_are_found_in_a_multimodal_configs_text_model(tmp_path):
+    make_multimodal(tmp_path, "gemma3")
+    (tmp_path / "model" / "generation_config.json").unlink()
+    assert load(tmp_path / "model").eos_token_ids == {2}
 
 
 def test_dummy_weights_follow_the_seed_and_leave_the_programs_generator_alone(llama):

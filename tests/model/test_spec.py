@@ -26,7 +26,7 @@ def test_a_spec_says_what_each_weight_is(tiny):
     spec, prefix = spec_of(tiny("qwen3_moe").engine()), "model.layers.0."
     name = f"{prefix}mlp.experts.gate_up_proj"
     assert [site for site in spec.sites if site.name == name] == [
-        Site(name, SiteKind.EXPERTS, 24, 64, num_experts=7, first_row=row) for row in (0, 24)
+        Site(name, SiteKind.EXPERTS, 24, 64, num_experts=7, first_output=row) for row in (0, 24)
     ]
     norm = Site(
         f"{prefix}self_attn.q_norm.weight", SiteKind.NORM, 16, broadcast_shape=(1, -1, 1, 16)

@@ -47,11 +47,30 @@ def test_a_fine_tune_elsewhere_with_other_pools_has_the_same_key(llama, tmp_path
     [
         ({"dtype": "bfloat16"}, "dtype"),
         ({"enable_lora": False}, "enable_lora"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
         ({"disabled_passes": ["merge_linears"]}, "disabled_passes"),
     ],
 )
 def test_settings_that_reach_the_graph_change_it(llama, settings, name):
     assert name in changed(ingredients(llama.model), ingredients(llama.model, **settings))
+
+
+def test_a_draft_model_has_a_key_of_its_own_and_how_far_it_drafts_is_in_neither(llama, tmp_path):
+    def keys(**speculation):
+        config = EngineConfig.from_arguments(
+            llama.model, {"device": "cpu", "speculative_config": speculation}
+        )
+        return cache_ingredients(config)
+
+    draft = {
+        "method": "draft_model",
+        "model": edited_copy(llama.model, tmp_path / "d", rms_norm_eps=0.1),
+    }
+    target, own = keys(**draft, num_speculative_tokens=2)
+    assert target == ingredients(llama.model)
+    assert changed(target, own) == {"config.rms_norm_eps", "enable_lora"}
+    assert keys(**draft, num_speculative_tokens=5, adaptive=False) == [target, own]
+    assert keys(method="ngram", num_speculative_tokens=3, prompt_lookup_max=2) == [target]
 
 
 def test_the_models_config_changes_it(llama, tmp_path):
@@ -123,7 +142,7 @@ SOURCES_NOT_IN_KEY = """
     __init__.py __main__.py llm.py async_llm.py errors.py api cli engine sampling scheduler server
     utils adapters/{__init__,adapter,loader,manager,mixing,sources,tokenizers}.py adapters/peft
     adapters/store/{__init__,host_cache,pinned_memory,pool_allocator,sharding,spill_file}.py
-    distributed/{__init__,backends,executor,group,launch,worker}.py
+    distributed/{__init__,backends,executor,group,launch,messages,worker}.py
     kv_cache/{__init__,manager,page_pool}.py
     runner/{__init__,cuda_graphs,executor,memory,models,startup,startup_errors,vocabulary}.py
     speculation/{__init__,cost_model,draft_model,factory,model_proposer,ngram,policy}.py

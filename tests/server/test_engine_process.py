@@ -11,7 +11,7 @@ from compiled_lora import SamplingParams
 from compiled_lora.engine.input_processor import InputProcessor
 from compiled_lora.runner.executor import Executor
 from compiled_lora.server.engine_process import EngineProcess
-from compiled_lora.server.messages import Call, Job, Reply, ServingConfig
+from compiled_lora.server.messages import Job, Ready, RemoteCall, Reply, ServingConfig
 from tests.conftest import CPU
 from tests.models import VOCAB
 
@@ -23,7 +23,7 @@ def generate(llama):
     config = ServingConfig(str(llama.model), CPU | {"compile": False}, ["base"], {}, None, None)
     thread = threading.Thread(target=EngineProcess(config, theirs).run)
     thread.start()
-    assert ours.recv() == Reply(0, 512)
+    assert ours.recv() == Ready(512)
 
     def receive():
         assert ours.poll(60)
@@ -32,7 +32,7 @@ def generate(llama):
     def generate(token):
         params = SamplingParams(max_tokens=2, ignore_eos=True)
         job = Job([{"prompt_token_ids": [token]}], params, "base", [], None, False, False)
-        ours.send(Call(1, "generate", (1, job)))
+        ours.send(RemoteCall(1, "generate", (1, job)))
         first = receive()
         if isinstance(first, Reply) and isinstance(first.value, Exception):
             return first.value
@@ -60,5 +60,6 @@ def test_a_failed_step_is_its_requests_last_event_and_not_the_servers(generate):
     with mock.patch.object(Executor, "execute", side_effect=MemoryError("no room")):
         failed = generate(5)
     assert failed.finish_reason == "error"
-    assert "no room" in failed.stop_reason
+    assert failed.stop_reason.startswith("the engine's step failed with")
+    assert "no room" not in failed.stop_reason
     assert generate(5).finish_reason == "length"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _ELEMENTS_AT_ONCE = 2**23
-"""Of a weight, to work on. The KV cache leaves the device little room."""
+"""How much of a weight to work on. The KV cache leaves the device little room."""
 
 
 class LoRAPair(NamedTuple):
@@ -20,7 +20,7 @@ class LoRAPair(NamedTuple):
     """DoRA's."""
     bias: Tensor | None = None
 
-    def select_rows(self, index: slice | Tensor) -> "LoRAPair":
+    def select_outputs(self, index: slice | Tensor) -> "LoRAPair":
         """The part that makes these outputs."""
         return self._replace(
             b=self.b[..., index, :],
@@ -30,12 +30,12 @@ class LoRAPair(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """scale * b a, for some rows of a site. With a leading axis, a and b cover every expert."""
+    """scale * b a, for some outputs of a site. With a leading axis, a and b cover every expert."""
 
     a: Tensor
     b: Tensor
     scale: float
-    rows: slice = slice(None)
+    outputs: slice = slice(None)
     expert: int | None = None
 
     @property

@@ -11,7 +11,7 @@ from ...ops.layout import MAX_RANK
 from .config import PeftConfig
 from .deltas import Deltas, Factor, LoRAPair, differing_rows, dora_gain
 from .keys import MatchReport, SavedTensor, sort_tensors
-from .naming import SiteIndex, SiteRows
+from .naming import SiteIndex, SiteOutputs
 from .pairs import AdaptedModule, read_pair
 from .vocabulary import take_vocabulary
 
@@ -80,7 +80,7 @@ class _Matcher:
         is_by_parameter = covers_experts or self._config.targets_parameter(parameter)
         module = AdaptedModule(
             name=parameter if is_by_parameter else parameter.removesuffix(".weight"),
-            out_features=sum(part.num_rows for part in parts),
+            out_features=sum(part.num_outputs for part in parts),
             in_features=site.in_features,
             num_experts=site.num_experts if covers_experts else None,
         )
@@ -89,14 +89,14 @@ class _Matcher:
                 self._report.destinations[saved.key] = f"LoRA on {site.name}"
             self.add_pair(pair, parts)
 
-    def add_pair(self, whole: LoRAPair, parts: Sequence[SiteRows]) -> None:
+    def add_pair(self, whole: LoRAPair, parts: Sequence[SiteOutputs]) -> None:
         """A checked pair, whose outputs are these parts, end to end."""
-        first_row = 0
+        first_output = 0
         for part in parts:
-            pair = whole.select_rows(slice(first_row, first_row + part.num_rows))
-            first_row += part.num_rows
+            pair = whole.select_outputs(slice(first_output, first_output + part.num_outputs))
+            first_output += part.num_outputs
             self._deltas.adapted.add(self._targets.sites[part.site_index].name)
-            factor = Factor(pair.a, pair.b, pair.scale, part.rows, part.expert)
+            factor = Factor(pair.a, pair.b, pair.scale, part.outputs, part.expert)
             self._deltas.at_site(part.site_index).factors.append(factor)
             if pair.bias is not None:
                 self._bias(part.site_index)[_outputs(part)] += pair.bias.float() * pair.scale
@@ -122,12 +122,12 @@ class _Matcher:
             for index in self._sites_of_parameter[name]:
                 self._replace(index, name, saved)
 
-    def _add_dora(self, pair: LoRAPair, part: SiteRows) -> None:
+    def _add_dora(self, pair: LoRAPair, part: SiteOutputs) -> None:
         site = self._targets.sites[part.site_index]
         weight = self._replaced_weights.get(part.site_index)
         if weight is None:
             weight = self._targets.weight(site, part.expert)
-        gain = dora_gain(weight[part.rows], pair)
+        gain = dora_gain(weight[part.outputs], pair)
         delta = self._deltas.at_site(part.site_index)
         if delta.gain is None:
             delta.gain = torch.zeros(site.output_shape)
@@ -140,7 +140,7 @@ class _Matcher:
         if site.kind is SiteKind.NORM:
             self._deltas.at_site(index).gain = saved.tensor
         elif name == site.bias_name and (bias := self._targets.bias(site)) is not None:
-            self._bias(index).add_(saved.tensor[..., site.rows].float() - bias)
+            self._bias(index).add_(saved.tensor[..., site.outputs].float() - bias)
         elif site.kind is SiteKind.LINEAR and min(site.out_features, site.in_features) <= MAX_RANK:
             weight = saved.tensor.T if site.is_transposed else saved.tensor
             self._replaced_weights[index] = weight
@@ -158,9 +158,9 @@ class _Matcher:
         return delta.bias
 
 
-def _outputs(part: SiteRows) -> tuple[int | slice, ...]:
+def _outputs(part: SiteOutputs) -> tuple[int | slice, ...]:
     """The index of these rows in a tensor of their site's `output_shape`."""
-    return (part.rows,) if part.expert is None else (part.expert, part.rows)
+    return (part.outputs,) if part.expert is None else (part.expert, part.outputs)
 
 
 def _as_full_rank_factor(difference: Tensor) -> Factor:

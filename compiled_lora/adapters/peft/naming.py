@@ -1,4 +1,4 @@
-"""Finds the rows of the model's sites that a module's name in an adapter stands for."""
+"""Finds the outputs of the model's sites that a module's name in an adapter stands for."""
 
 import itertools
 import re
@@ -20,16 +20,16 @@ _EXPERT_LINEARS = {
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
-class SiteRows(NamedTuple):
-    """Rows of a site. The outputs of an adapter's module are one or more of these, end to end."""
+class SiteOutputs(NamedTuple):
+    """Some outputs of a site. Those of an adapter's module are one or more of these, end to end."""
 
     site_index: int
-    rows: slice
+    outputs: slice
     expert: int | None = None
 
     @property
-    def num_rows(self) -> int:
-        return int(self.rows.stop - self.rows.start)
+    def num_outputs(self) -> int:
+        return int(self.outputs.stop - self.outputs.start)
 
 
 class SiteIndex:
@@ -37,11 +37,11 @@ class SiteIndex:
 
     def __init__(self, targets: AdapterTargets) -> None:
         self._targets = targets
-        self._by_parameter: dict[str, list[SiteRows]] = {}
+        self._by_parameter: dict[str, list[SiteOutputs]] = {}
         for index, site in enumerate(targets.sites):
             if site.kind is not SiteKind.NORM:
-                rows = SiteRows(index, slice(0, site.out_features))
-                self._by_parameter.setdefault(site.name, []).append(rows)
+                outputs = SiteOutputs(index, slice(0, site.out_features))
+                self._by_parameter.setdefault(site.name, []).append(outputs)
 
     def parameter_of(self, layer: LoRALayer, max_nesting: int, config: PeftConfig) -> str | None:
         """The parameter that a wrapper adapts, or None if the config does not explain it.
@@ -55,12 +55,12 @@ class SiteIndex:
         targeted = [name for name in own if config.targets_parameter(name)] or candidates
         return targeted[max_nesting - layer.nesting] if len(targeted) == max_nesting + 1 else None
 
-    def find(self, parameter: str) -> Sequence[SiteRows]:
-        """The rows that a parameter's name stands for; none if the model has nothing like it."""
+    def find(self, parameter: str) -> Sequence[SiteOutputs]:
+        """The outputs that a parameter's name stands for; none if the model has nothing like it."""
         name = parameter if parameter in self._by_parameter else self._targets.rename(parameter)
         return self._by_parameter.get(name) or self._one_expert(name) or self._fused_otherwise(name)
 
-    def _one_expert(self, name: str) -> Sequence[SiteRows]:
+    def _one_expert(self, name: str) -> Sequence[SiteOutputs]:
         """The adapter has a linear for each expert, where the model stacks them."""
         match = _EXPERT.fullmatch(name)
         if not match or match["linear"] not in _EXPERT_LINEARS:
@@ -73,20 +73,20 @@ class SiteIndex:
         site = self._targets.sites[halves[half].site_index]
         return [halves[half]._replace(expert=expert)] if expert < site.num_experts else ()
 
-    def _fused_otherwise(self, name: str) -> Sequence[SiteRows]:
+    def _fused_otherwise(self, name: str) -> Sequence[SiteOutputs]:
         """The adapter has one linear where the model has several, or the reverse."""
         parent, _, linear = name.removesuffix(".weight").rpartition(".")
         if linear in _FUSED:
             found = [self._by_parameter.get(f"{parent}.{own}.weight") for own in _FUSED[linear]]
-            return [rows[0] for rows in found if rows] if all(found) else ()
+            return [outputs[0] for outputs in found if outputs] if all(found) else ()
         for fused, members in _FUSED.items():
             if linear in members and (
                 found_fused := self._by_parameter.get(f"{parent}.{fused}.weight")
             ):
                 (whole,) = found_fused
                 is_qkv = fused == "qkv_proj"
-                widths = self._targets.qkv_widths if is_qkv else [whole.num_rows // 2] * 2
+                widths = self._targets.qkv_widths if is_qkv else [whole.num_outputs // 2] * 2
                 starts = [0, *itertools.accumulate(widths)]
                 member = members.index(linear)
-                return [whole._replace(rows=slice(starts[member], starts[member + 1]))]
+                return [whole._replace(outputs=slice(starts[member], starts[member + 1]))]
         return ()

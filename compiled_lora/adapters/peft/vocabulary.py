@@ -88,7 +88,7 @@ class _VocabularyMatcher:
             deltas.vocabulary.head_rows, deltas.vocabulary.head_bias = _merged(table, bias, pair)
         # A token that the adapter lacks is masked later, so any row serves for it.
         rows = torch.arange(site.out_features).clamp(max=table.size - 1)
-        return pair.select_rows(rows) if pair else None
+        return pair.select_outputs(rows) if pair else None
 
     def _tables(self) -> tuple[_Table, _Table]:
         """The adapter's embedding and head, which must have one size."""
@@ -223,7 +223,7 @@ def _merged(
     bias = None if all_bias is None else all_bias[head.ids]
     if pair is None:
         return head.rows, bias
-    pair = pair.select_rows(head.ids)
+    pair = pair.select_outputs(head.ids)
     rows = torch.addmm(head.rows.float(), pair.b.float(), pair.a.float(), alpha=pair.scale)
     if pair.magnitude is not None:
         rows *= 1 + dora_gain(head.rows, pair)[:, None]

@@ -18,7 +18,7 @@ from . import pinned_memory
 from .spill_file import SpillFile
 
 _DEFAULT_FRACTION = 0.25
-"""Of the free memory, and of the free disk."""
+"""The share of the free memory, and of the free disk, that adapters may take."""
 
 
 class HostBudget(NamedTuple):
@@ -57,7 +57,7 @@ class HostCache:
         self._in_memory: OrderedDict[Adapter, Tensor] = OrderedDict()
         """Least recently used first."""
         self._reloaders: dict[Adapter, Callable[[], Tensor]] = {}
-        self._readers = ThreadPoolExecutor(2, "compiled_lora-fetch")
+        self._fetchers = ThreadPoolExecutor(2, "compiled_lora-fetch")
 
     @property
     def memory_bytes(self) -> int:
@@ -77,7 +77,7 @@ class HostCache:
         """Start to get an adapter's weights. The future is done already if they are in memory."""
         with self._lock:
             if not self.is_in_memory(adapter):
-                return self._readers.submit(self._read, adapter, self._reloaders[adapter])
+                return self._fetchers.submit(self._read, adapter, self._reloaders[adapter])
             self._in_memory.move_to_end(adapter)
             future: Future[Tensor] = Future()
             future.set_result(self._in_memory[adapter])
@@ -87,10 +87,10 @@ class HostCache:
         with self._lock:
             self._reloaders.pop(adapter, None)
             self._in_memory.pop(adapter, None)
-        self._readers.submit(self._drop_from_disk, adapter)
+        self._fetchers.submit(self._drop_from_disk, adapter)
 
     def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
+        self._fetchers.shutdown(cancel_futures=True)
         self._reloaders.clear()
         self._in_memory.clear()
         self.disk.close()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...model.spec import Site, SiteKind
 from ...ops.layout import TILE_RANK, TileColumn, tile_count
-from ..adapter import Adapter, Layout, PackedTensor, Placement, Upload
+from ..adapter import Adapter, AdapterLayout, PackedTensor, Placement, Upload
 from ..peft.deltas import Deltas, Factor, SiteDelta
 
 
@@ -36,7 +36,9 @@ def blank_adapter(sites: Sequence[Site], dtype: torch.dtype) -> Upload:
     widest = max(site.num_experts * max(site.in_features, site.out_features) for site in sites)
     tile_table = np.full((1, len(sites), len(TileColumn)), -1)
     tile_table[..., [TileColumn.A, TileColumn.B]] = 0
-    adapter = Adapter(b"", size=TILE_RANK * widest, num_tiles=1, layout=Layout(tile_table, {}))
+    adapter = Adapter(
+        b"", size=TILE_RANK * widest, num_tiles=1, layout=AdapterLayout(tile_table, {})
+    )
     return Upload(Placement(adapter, 0), torch.zeros(adapter.size, dtype=dtype))
 
 
@@ -76,7 +78,7 @@ class Packer:
         # Token ids go last, since their bits may look like NaN.
         tensors = deltas.vocabulary.tensors()
         names = sorted(tensors, key=lambda name: not tensors[name].is_floating_point())
-        self.layout = Layout(tile_table, {n: self._plan_copy(n, tensors[n]) for n in names})
+        self.layout = AdapterLayout(tile_table, {n: self._plan_copy(n, tensors[n]) for n in names})
         self.size = max(self.size, TILE_RANK)
 
     def fill(self, values: Tensor) -> None:
@@ -159,7 +161,7 @@ def _fill_tiles(factor: Factor, first_tile: int, a_tiles: Tensor | None, b_tiles
         if a_tiles is not None:
             a_tiles[tile, experts, :width] = factor.a.narrow(-2, first_rank, width)
         source = factor.b.narrow(-1, first_rank, width)
-        target = b_tiles[tile, experts, factor.rows, :width]
+        target = b_tiles[tile, experts, factor.outputs, :width]
         if source.dtype != target.dtype:
             source = source.float()  # in the narrower type, the product would be rounded twice
         torch.mul(source, factor.scale, out=target)

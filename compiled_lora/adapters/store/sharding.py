@@ -30,24 +30,24 @@ def _shard_site(delta: SiteDelta, site: Site, rank: int) -> SiteDelta:
         )
     of_vector = shard._replace(dim=-1)
     return SiteDelta(
-        factors=[own for each in delta.factors for own in _shard_rows(each, site, shard, rank)],
+        factors=[own for each in delta.factors for own in _shard_outputs(each, site, shard, rank)],
         gain=None if delta.gain is None else of_vector.cut(delta.gain, rank),
         bias=None if delta.bias is None else of_vector.cut(delta.bias, rank),
     )
 
 
-def _shard_rows(factor: Factor, site: Site, shard: Shard, rank: int) -> list[Factor]:
-    """One factor for each part of a packed linear, even where the rank has none of its rows."""
-    rows = range(site.out_features)[factor.rows]
+def _shard_outputs(factor: Factor, site: Site, shard: Shard, rank: int) -> list[Factor]:
+    """One factor for each part of a packed linear, even where the rank has none of its outputs."""
+    outputs = range(site.out_features)[factor.outputs]
     own = shard.entries(rank)
     factors = []
     for part, origin in enumerate(range(0, site.out_features, shard.length)):
         start = origin + own.start
         stop = origin + own.stop
-        first = min(max(rows.start, start), stop)
-        count = max(min(rows.stop, stop) - first, 0)
-        in_factor = max(first - rows.start, 0)
+        first = min(max(outputs.start, start), stop)
+        count = max(min(outputs.stop, stop) - first, 0)
+        in_factor = max(first - outputs.start, 0)
         in_shard = part * shard.size + first - start
         b = factor.b[..., in_factor : in_factor + count, :]
-        factors.append(factor._replace(b=b, rows=slice(in_shard, in_shard + count)))
+        factors.append(factor._replace(b=b, outputs=slice(in_shard, in_shard + count)))
     return factors

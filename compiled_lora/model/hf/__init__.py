@@ -1,1 +1,1 @@
-"""Everything that touches transformers: its files, its interfaces and its private names."""
+"""What serving a model needs of transformers: its files, its interfaces and its private names."""

@@ -1,14 +1,12 @@
-"""Reads a model's config, and builds the model that it describes."""
+"""Reads a model's config."""
 
 import contextlib
-import copy
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
 
-import torch
 import transformers
 from transformers import PreTrainedConfig as PreTrainedConfig
 from transformers import PreTrainedModel
@@ -16,8 +14,6 @@ from transformers import PreTrainedModel
 from ...api.config import EngineConfig
 from ...errors import ConfigError, UnsupportedModelError
 from . import internals
-from .attention import IMPLEMENTATION
-from .experts import is_experts
 from .support import unsupported_features
 
 logger = logging.getLogger(__name__)
@@ -81,31 +77,6 @@ def key_mapping(hf_config: PreTrainedConfig) -> dict[str, str] | None:
     return None if hf_config is hf_config.get_text_config() else _TEXT_MODEL_KEYS
 
 
-def build_skeleton(
-    config: EngineConfig, hf_config: PreTrainedConfig, dtype: torch.dtype
-) -> PreTrainedModel:
-    """The text model with shapes and no values, its attention and experts routed to our ops."""
-    options: dict[str, object] = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
-    text_config = _text_config(hf_config)
-    if config.trust_remote_code and "AutoModelForCausalLM" in getattr(text_config, "auto_map", ()):
-        options["code_revision"] = config.revision
-    try:
-        with torch.device("meta"):
-            model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
-                text_config, trust_remote_code=config.trust_remote_code, **options
-            )
-    except KeyError as error:
-        if error.args != (IMPLEMENTATION,):
-            raise
-        reason = "it does not use transformers' attention interface"
-        raise UnsupportedModelError(f"{config.model!r} cannot be served: {reason}") from None
-    except (OSError, ValueError) as error:
-        raise UnsupportedModelError(f"cannot load the model {config.model!r}: {error}") from error
-    if any(map(is_experts, model.modules())):
-        internals.set_experts_implementation(model.config, IMPLEMENTATION)
-    return model
-
-
 def load_eos_token_ids(
     config: EngineConfig, model: PreTrainedModel, *, from_files: bool
 ) -> frozenset[int]:
@@ -116,34 +87,6 @@ def load_eos_token_ids(
             generation_config = internals.load_generation_config(config.model, config.revision)
     value = getattr(generation_config, "eos_token_id", None)
     return frozenset([value] if isinstance(value, int) else value or ())
-
-
-def load_reference_model(
-    config: EngineConfig, device: torch.device, dtype: torch.dtype
-) -> PreTrainedModel:
-    """The text model as transformers itself loads and runs it, to check ours against."""
-    hf_config = load_hf_config(config)
-    with loading(f"the model {config.model!r}"):
-        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_pretrained(
-            config.model,
-            config=_text_config(hf_config),
-            key_mapping=key_mapping(hf_config),
-            dtype=dtype,
-            attn_implementation="eager",  # the only one that has every feature
-            **hub_options(config),
-        )
-    torch.nn.Module.to(model, device)
-    return model.requires_grad_(False)
-
-
-def _text_config(hf_config: PreTrainedConfig) -> PreTrainedConfig:
-    text_config = copy.deepcopy(hf_config.get_text_config())
-    if hasattr(hf_config, "tie_word_embeddings"):
-        text_config.tie_word_embeddings = hf_config.tie_word_embeddings
-    # A setting for training, which would make the model return and score its routers' logits.
-    if getattr(text_config, "output_router_logits", False):
-        text_config.output_router_logits = False
-    return text_config
 
 
 def _why_no_config(name: str, error: Exception) -> str:

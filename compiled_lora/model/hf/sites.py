@@ -64,14 +64,14 @@ def _expert_sites(name: str, experts: Experts) -> Iterator[Site]:
         out_features, in_features = _features(weight, experts.is_transposed)
         # Adapters from before transformers 5 have a tensor for each half.
         num_halves = 2 if own == "gate_up_proj" and experts.is_concatenated else 1
-        for first_row in range(0, out_features, out_features // num_halves):
+        for first_output in range(0, out_features, out_features // num_halves):
             yield Site(
                 name=f"{name}.{own}",
                 kind=SiteKind.EXPERTS,
                 out_features=out_features // num_halves,
                 in_features=in_features,
                 num_experts=len(weight),
-                first_row=first_row,
+                first_output=first_output,
                 bias_name=f"{name}.{own}_bias" if experts.has_bias else None,
                 is_transposed=experts.is_transposed,
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...kv_cache.spec import HiddenStateSpec, LayerSpec
 from ...model.decoder import Decoder
-from ...model.inputs import StepInputs
+from ...model.inputs import StepInputs, sample_indices
 from ...runner.model_runner import ModelRunner
 from ..model_proposer import ModelProposer
 from ..proposer import DraftRequest
@@ -20,10 +20,10 @@ _FEATURES = "fc"
 class Eagle3Decoder(Decoder):
     """A head's decoder. It caches features too, so that it need not run until drafts are wanted."""
 
-    def _kv_cache_specs(self) -> Mapping[str, LayerSpec]:
+    def kv_cache_specs(self) -> Mapping[str, LayerSpec]:
         return {**self.spec.kv_cache, _FEATURES: HiddenStateSpec(self.spec.hidden_size)}
 
-    def _layer_arguments(self, inputs: StepInputs) -> dict[str, Tensor]:
+    def layer_arguments(self, inputs: StepInputs) -> dict[str, Tensor]:
         return {"features": inputs.inputs_embeds[None]}
 
 
@@ -49,18 +49,18 @@ class Eagle3Proposer(ModelProposer):
             (slot_mapping,), F.linear(aux_hidden_states, self._feature_weight)
         )
 
-    def _complete_inputs(self, previous: Tensor | None, inputs: StepInputs) -> None:
+    def complete_inputs(self, previous: Tensor | None, inputs: StepInputs) -> None:
         if previous is None:
             torch.index_select(self._features, 0, inputs.slot_mapping, out=inputs.inputs_embeds)
         else:
             # Past the target's features, the head's own hidden states stand in for them.
-            samples = (-1 - inputs.token_ids).clamp_(min=0)
+            samples = sample_indices(inputs.token_ids)
             torch.index_select(previous, 0, samples, out=inputs.inputs_embeds)
 
-    def _choose(self, logits: Tensor) -> Tensor:
+    def choose(self, logits: Tensor) -> Tensor:
         token_ids = logits.argmax(dim=-1)
         return token_ids + self._draft_to_target[token_ids]
 
-    def _num_computed(self, request: DraftRequest) -> int:
-        """Rows that had a stand-in are run again, even if their drafts were right."""
+    def num_reusable_tokens(self, request: DraftRequest) -> int:
+        # Rows that had a stand-in are run again, even if their drafts were right.
         return len(request.token_ids) - 1
