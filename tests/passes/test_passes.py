@@ -13,22 +13,23 @@ from compiled_lora.passes import Pipeline
 from tests.ops.cases import linear_case
 
 
-def rewrite(function, disabled=()):
-    """Run the passes on an ATen graph. Returns the counts and the ops left; numbers must hold."""
-    case = linear_case(9, 48, (48, 48, 48, 48))
+def run_passes(passes, function, dtype=torch.float32, **tolerances):
+    """The function's ATen graph after these passes, which must not have changed its numbers."""
+    case = linear_case(9, 48, (48, 48, 48, 48), dtype=dtype)
     case.pool.nan_to_num_()
-    inputs = (
-        case.x,
-        case.weights,
-        case.biases,
-        case.tile_tables,
-        (case.pool, case.spans, case.scales),
-    )
+    shared = (case.pool, case.spans, case.scales)
+    inputs = (case.x, case.weights, case.biases, case.tile_tables, shared)
     module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*inputs)
-    passes = Pipeline(disabled)
     passes(module.graph)
     module.recompile()
-    torch.testing.assert_close(module(*inputs), function(*inputs))
+    torch.testing.assert_close(module(*inputs), function(*inputs), **tolerances)
+    return module
+
+
+def rewrite(function, disabled=()):
+    """Run the passes on an ATen graph. Returns the counts and the ops left; numbers must hold."""
+    passes = Pipeline(disabled)
+    module = run_passes(passes, function)
     names = [getattr(node.target, "__name__", "").split(".")[0] for node in module.graph.nodes]
     ops = [name for name in names if "mm" in name or "lora" in name or "linear" in name]
     return (passes.rewrites["fuse_expand"], passes.rewrites["merge_linears"]), ops
@@ -133,20 +134,8 @@ def test_a_missing_source_folder_does_not_hash_as_empty(monkeypatch, tmp_path):
 
 def count(name, function, dtype=torch.float32):
     """How often one pass rewrote the graph, and the graph's source; numbers must hold."""
-    case = linear_case(9, 48, (48, 48, 48, 48), dtype=dtype)
-    case.pool.nan_to_num_()
-    inputs = (
-        case.x,
-        case.weights,
-        case.biases,
-        case.tile_tables,
-        (case.pool, case.spans, case.scales),
-    )
-    module = make_fx(function, select_decomp_table(), "fake")(*inputs)
     passes = Pipeline()
-    passes(module.graph)
-    module.recompile()
-    torch.testing.assert_close(module(*inputs), function(*inputs), atol=1e-2, rtol=1e-2)
+    module = run_passes(passes, function, dtype, atol=1e-2, rtol=1e-2)
     return passes.rewrites[name], module.code
 
 
