@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 
+from ..model.hf.tokenizer import TOKENIZER_FILES
 from .peft import files
 from .peft.files import UnreadableError
 
@@ -45,7 +46,7 @@ class HubSource(FolderSource):
     """A snapshot of a repository on the Hub, which later commits there do not change."""
 
     def __init__(self, repo_id: str) -> None:
-        wanted = [files.CONFIG, *files.WEIGHTS, *files.TOKENIZER_FILES]
+        wanted = [files.CONFIG, *files.WEIGHTS, *TOKENIZER_FILES]
         super().__init__(Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=wanted)))
 
 

@@ -6,8 +6,8 @@ import threading
 import weakref
 from pathlib import Path
 
-from ..model.hf.tokenizer import Tokenizer, load_adapter_tokenizer
-from .peft.files import TOKENIZER_FILES, UnreadableError, read_limited
+from ..model.hf.tokenizer import TOKENIZER_FILES, Tokenizer, load_adapter_tokenizer
+from .peft.files import UnreadableError, read_limited
 from .sources import AdapterSource
 
 logger = logging.getLogger(__name__)

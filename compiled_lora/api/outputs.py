@@ -70,6 +70,8 @@ class CompletionDelta(NamedTuple):
     logprobs: list[PositionLogprobs]
     finish_reason: FinishReason | None
     stop_reason: int | str | None
+    is_user_error: bool
+    """Whether it has ended with an error that lies in what the request asked for."""
     prompt_logprobs: list[ScoredToken]
     """Only in an answer's first delta, and only if they were asked for."""
     num_cached_tokens: int

@@ -143,15 +143,15 @@ class RequestState:
     def _completion(self, index: int, sequence: Sequence) -> CompletionOutput:
         answer = self._answers[sequence]
         has_logprobs = self._params.logprobs is not None
-        finish_reason, stop_reason = sequence.finish or (None, None)
+        finish = sequence.finish
         return CompletionOutput(
             index=index,
             text=answer.text,
             token_ids=_output_token_ids(sequence),
             cumulative_logprob=answer.cumulative_logprob if has_logprobs else None,
             logprobs=list(answer.logprobs) if has_logprobs else None,
-            finish_reason=finish_reason,
-            stop_reason=stop_reason,
+            finish_reason=finish.reason if finish else None,
+            stop_reason=finish.stop_reason if finish else None,
         )
 
     def _take_delta(self, index: int, sequence: Sequence) -> CompletionDelta | None:
@@ -159,20 +159,21 @@ class RequestState:
         token_ids = _output_token_ids(sequence, start=answer.num_sent_tokens)
         if answer.has_sent_last or not (token_ids or sequence.finish):
             return None
-        finish_reason, stop_reason = sequence.finish or (None, None)
+        finish = sequence.finish
         delta = CompletionDelta(
             answer_index=index,
             text=answer.text[answer.num_sent_characters :],
             token_ids=token_ids,
             logprobs=answer.logprobs[answer.num_sent_tokens :],
-            finish_reason=finish_reason,
-            stop_reason=stop_reason,
+            finish_reason=finish.reason if finish else None,
+            stop_reason=finish.stop_reason if finish else None,
+            is_user_error=finish.is_user_error if finish else False,
             prompt_logprobs=[] if answer.num_sent_tokens else self._scored_prompt_tokens(),
             num_cached_tokens=self.num_cached_tokens,
         )
         answer.num_sent_tokens += len(token_ids)
         answer.num_sent_characters += len(delta.text)
-        answer.has_sent_last = finish_reason is not None
+        answer.has_sent_last = finish is not None
         return delta
 
     def _scored_prompt(self) -> list[PositionLogprobs | None] | None:

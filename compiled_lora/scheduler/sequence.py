@@ -36,6 +36,8 @@ class Finish(NamedTuple):
 
     reason: FinishReason
     stop_reason: int | str | None = None
+    is_user_error: bool = False
+    """Whether the error lies in what the request asked for, such as its schema or its adapter."""
 
 
 ABORTED = Finish("abort")

@@ -26,7 +26,7 @@ class JobStream:
                 raise event
             for delta in event.deltas:
                 if delta.finish_reason == "error":
-                    raise ApiError(500, str(delta.stop_reason))
+                    raise ApiError(400 if delta.is_user_error else 500, str(delta.stop_reason))
                 self.num_unfinished -= delta.finish_reason is not None
             yield event
 

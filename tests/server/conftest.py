@@ -8,32 +8,20 @@ import httpx
 import openai
 import psutil
 import pytest
-import tokenizers
-import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import LLM
-from tests.models import VOCAB
 from tests.processes import spawn
+from tests.tiny_tokenizers import byte_level
 
 KEY = "test-key"
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
 
 
 @pytest.fixture(scope="session")
 def text_model(tiny, tmp_path_factory):
     """The tiny Llama with a tokenizer of single bytes, so that characters span tokens."""
     folder = shutil.copytree(tiny().model, tmp_path_factory.mktemp("served") / "model")
-    names = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    names += [f"w{index}" for index in range(VOCAB - len(names))]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(folder)
+    byte_level().save_pretrained(folder)
     return folder
 
 

@@ -13,13 +13,6 @@ from ...utils.host_memory import available_memory
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
 MAX_CONFIG_BYTES: Final = 2**24
 MAX_TENSORS: Final = 500_000
 

@@ -15,6 +15,15 @@ from .config import hub_options, loading
 Tokenizer: TypeAlias = transformers.TokenizersBackend
 """A tokenizer that the `tokenizers` library backs, as streaming and grammars need."""
 
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+"""Glob patterns for all that a folder may say about its tokenizer."""
+
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer:
     """The model's tokenizer, or the one that the `tokenizer` setting names."""

@@ -1,0 +1,36 @@
+"""Small tokenizers of the kinds that models have, each with the tiny models' vocabulary size."""
+
+import tokenizers
+import transformers
+
+from tests.models import VOCAB
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
+
+
+def byte_level():
+    """GPT-2's kind, with single bytes only, so that characters span tokens."""
+    names = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    names += [f"w{index}" for index in range(VOCAB - len(names))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+def pieces():
+    """SentencePiece's kind with byte fallback, as Llama 2, Mistral, Phi-3 and Gemma have it."""
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    names += ["▁", *letters, *(f"▁{letter}" for letter in letters), *".,:<>é語"]
+    merges = [("▁", letter) for letter in letters]
+    vocab = {name: index for index, name in enumerate(names)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.chat_template = TEMPLATE
+    assert len(tokenizer) == VOCAB
+    return tokenizer
