@@ -5,8 +5,12 @@ traceback and the server answers it with a 400. An OSError or a `RankError` is t
 Any other exception is a fault of ours, and is shown or logged with its traceback.
 """
 
+import reprlib
 from collections.abc import Iterable
 from typing import Self
+
+_MAX_QUOTED = 80
+_MAX_CAUSE = 400
 
 
 class UserError(ValueError):
@@ -40,3 +44,25 @@ class AdapterError(UserError):
 
 class RankError(RuntimeError):
     """A rank of tensor parallelism has died or hung. The engine takes no more work."""
+
+
+class _BriefRepr(reprlib.Repr):
+    """A repr of bounded length, which has something to say of any integer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = _MAX_QUOTED
+        self.maxlevel = 2
+
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if x.bit_length() <= 128 else f"an integer of {x.bit_length():,} bits"
+
+
+def quote(value: object) -> str:
+    """A user's value as a message shows it: briefly, and with control characters escaped."""
+    return shorten(_BriefRepr().repr(value))
+
+
+def shorten(cause: str) -> str:
+    """Another's message, cut short, since it may hold all of a user's input."""
+    return cause if len(cause) <= _MAX_CAUSE else f"{cause[:_MAX_CAUSE]}..."

@@ -17,7 +17,7 @@ from .api.sampling_params import SamplingParams
 from .api.stats import Acceptance, CompileStats
 from .engine.llm_engine import LLMEngine
 from .engine.loop import start_core
-from .errors import RequestError
+from .errors import RequestError, quote
 
 if TYPE_CHECKING:
     from .model.hf.tokenizer import Tokenizer
@@ -70,13 +70,13 @@ class LLM:
         *,
         lora_request: LoRAChoice | Sequence[LoRAChoice] = None,
         use_tqdm: bool = True,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the chat template."""
         template_kwargs = chat_template_kwargs or {}
         if not isinstance(template_kwargs, Mapping):
-            message = f"chat_template_kwargs must be a dict, not {template_kwargs!r}"
+            message = f"chat_template_kwargs must be a dict, not {quote(template_kwargs)}"
             raise RequestError(message, "chat_template_kwargs")
         chats = [Chat(each, chat_template, template_kwargs) for each in _conversations(messages)]
         return self._answer(chats, sampling_params, lora_request, use_tqdm)

@@ -1,5 +1,9 @@
 """Small tokenizers of the kinds that models have, each with the tiny models' vocabulary size."""
 
+import json
+import random
+
+import sentencepiece
 import tokenizers
 import transformers
 
@@ -34,3 +38,22 @@ def pieces():
     tokenizer.chat_template = TEMPLATE
     assert len(tokenizer) == VOCAB
     return tokenizer
+
+
+def save_slow_pieces(folder):
+    """Only what a slow tokenizer saves: SentencePiece's own file, and its settings."""
+    words = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog", "stir", "steps"]
+    lines = [" ".join(random.Random(seed).choices(words, k=9)) for seed in range(50)]
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=VOCAB,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

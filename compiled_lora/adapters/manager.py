@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRAChoice, LoRARequest, ScaledLoRA, parts_of
 from ..errors import AdapterError, RequestError
-from ..model.hf.tokenizer import Tokenizer
+from ..model.hf.tokenizer import Tokenizer, TokenizerLoader
 from ..model.targets import AdapterTargets
 from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
 from .loader import AdapterLoader, refusal
@@ -53,13 +53,13 @@ class AdapterManager:
         config: EngineConfig,
         targets: AdapterTargets,
         limits: PoolLimits,
-        tokenizer: Tokenizer | None,
+        tokenizers: TokenizerLoader | None,
     ) -> None:
         self._is_enabled = config.enable_lora
         self._limits = limits
         self._vocab_size = targets.vocab_size
         self._loader = AdapterLoader(targets, limits.size)
-        self._tokenizers = AdapterTokenizers(tokenizer)
+        self._tokenizers = AdapterTokenizers(tokenizers)
 
         self._lock = threading.Condition(threading.Lock())
         self._ids_being_read: set[int] = set()

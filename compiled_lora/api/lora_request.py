@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, TypeAlias, cast
 
-from ..errors import RequestError
+from ..errors import RequestError, quote
 from ..utils.checks import Checker
 
 _check = Checker(RequestError)
@@ -22,11 +22,15 @@ class LoRARequest:
     lora_int_id: int
     lora_path: str | os.PathLike[str]
     load_inplace: bool = False
+    _: KW_ONLY
+    base_model_name: str | None = None
+    """A label, as in vLLM. The adapter's tensors decide whether it fits the model."""
 
     def __post_init__(self) -> None:
         _check.integer("lora_int_id", self.lora_int_id, 1)
+        _check.flag("load_inplace (base_model_name goes by keyword)", self.load_inplace)
         if not isinstance(self.lora_path, str | os.PathLike) or not os.fspath(self.lora_path):
-            message = f"lora_path must be a folder or a Hub id, not {self.lora_path!r}"
+            message = f"lora_path must be a folder or a Hub id, not {quote(self.lora_path)}"
             raise RequestError(message, "lora_path")
 
 
@@ -44,7 +48,8 @@ class LoRAMix:
     adapters: tuple[ScaledLoRA, ...]
 
     def __init__(self, adapters: Iterable[tuple[LoRARequest, float]]) -> None:
-        parts = tuple(map(_checked_part, adapters))
+        pairs = _check.items("adapters", adapters, "a list of (LoRARequest, scale) pairs")
+        parts = tuple(map(_checked_part, pairs))
         if not parts:
             raise RequestError("a LoRAMix needs at least one adapter", "adapters")
         object.__setattr__(self, "adapters", parts)
@@ -63,7 +68,7 @@ def parts_of(choice: LoRAChoice) -> tuple[ScaledLoRA, ...]:
             return (ScaledLoRA(choice, 1.0),)
         case LoRAMix():
             return choice.adapters
-    message = f"lora_request must be a LoRARequest, a LoRAMix or None, not {choice!r}"
+    message = f"lora_request must be a LoRARequest, a LoRAMix or None, not {quote(choice)}"
     raise RequestError(message, "lora_request")
 
 
@@ -72,4 +77,5 @@ def _checked_part(part: object) -> ScaledLoRA:
         case [LoRARequest() as lora, scale]:
             _check.number(f"scale of {lora.lora_name!r}", scale)
             return ScaledLoRA(lora, float(cast(float, scale)))
-    raise RequestError(f"a LoRAMix takes (LoRARequest, scale) pairs, not {part!r}", "adapters")
+    message = f"a LoRAMix takes (LoRARequest, scale) pairs, not {quote(part)}"
+    raise RequestError(message, "adapters")

@@ -59,6 +59,8 @@ class ScoredToken(NamedTuple):
 
     own: Logprob
     position: PositionLogprobs
+    text_offset: int
+    """Where its first character starts, in the text of its prompt or of its answer."""
 
 
 class CompletionDelta(NamedTuple):
@@ -67,7 +69,8 @@ class CompletionDelta(NamedTuple):
     answer_index: int
     text: str
     token_ids: list[int]
-    logprobs: list[PositionLogprobs]
+    logprobs: list[ScoredToken]
+    """For each of `token_ids`, if they were asked for."""
     finish_reason: FinishReason | None
     stop_reason: int | str | None
     is_user_error: bool

@@ -1,5 +1,6 @@
 """A request as every client hands it to the engine, before it is checked or tokenised."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -19,8 +20,13 @@ class Chat(NamedTuple):
     """A prompt that is still a conversation, since its adapter may bring a template of its own."""
 
     messages: Conversation
-    template: str | None
+    template: str | os.PathLike[str] | None
+    """Jinja, its file, or the name of one of the tokenizer's templates."""
     template_kwargs: Mapping[str, object]
+
+    @property
+    def continues_final_message(self) -> bool:
+        return bool(self.template_kwargs.get("continue_final_message"))
 
 
 class Request(NamedTuple):

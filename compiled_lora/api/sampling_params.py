@@ -1,14 +1,35 @@
 """How a request's tokens are drawn, and when its answer ends."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import TypeVar, cast
 
-from ..errors import RequestError
+from ..errors import RequestError, quote
 from ..utils.checks import Checker
 
 _check = Checker(RequestError)
+_T = TypeVar("_T")
 
 
+def _refusing_unknown_fields(cls: type[_T]) -> type[_T]:
+    """Make a dataclass name an unknown field in a RequestError, and keep its signature."""
+    initialize = cls.__init__
+    known = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+
+    @functools.wraps(initialize)
+    def checked(self: _T, *arguments: object, **fields: object) -> None:
+        if unknown := sorted(fields.keys() - known):
+            message = f"sampling fields that are not supported: {', '.join(unknown)}"
+            raise RequestError(message, unknown[0])
+        initialize(self, *arguments, **fields)
+
+    cls.__init__ = checked  # type: ignore[assignment]
+    return cls
+
+
+@_refusing_unknown_fields
 @dataclass
 class SamplingParams:
     """How to generate. Names, defaults and meanings are vLLM's; docs/api.md lists them."""
@@ -35,9 +56,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
-        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
-        self.stop_token_ids = list(self.stop_token_ids or ())
-        self.logit_bias = dict(self.logit_bias) if self.logit_bias else None
+        self._copy_collections()
         self._check_distribution()
         self._check_stopping()
         for name in ("logprobs", "prompt_logprobs"):
@@ -54,6 +73,18 @@ class SamplingParams:
     def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
+    def _copy_collections(self) -> None:
+        """Make them plain lists and dicts. Their items are checked after this."""
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        self.stop = cast(list[str], _check.items("stop", stop, "text, or a list of texts"))
+        token_ids = _check.items("stop_token_ids", self.stop_token_ids, "a list of token ids")
+        self.stop_token_ids = cast(list[int], token_ids)
+        try:
+            self.logit_bias = None if self.logit_bias is None else dict(self.logit_bias) or None
+        except (TypeError, ValueError):
+            message = f"logit_bias must map token ids to biases, not {quote(self.logit_bias)}"
+            raise RequestError(message, "logit_bias") from None
+
     def _check_distribution(self) -> None:
         _check.integer("n", self.n, 1)
         _check.number("temperature", self.temperature, 0)
@@ -68,6 +99,8 @@ class SamplingParams:
                 raise RequestError(f"{name} must be greater than 0", name)
         if self.seed is not None:
             _check.integer("seed", self.seed)
+        if self.seed == -1:  # as vLLM's and llama.cpp's clients say "none"
+            self.seed = None
         if self.n > 1 and self.is_greedy:
             raise RequestError(f"n must be 1 when temperature is 0, not {self.n}", "n")
         for token, bias in (self.logit_bias or {}).items():
@@ -82,7 +115,7 @@ class SamplingParams:
                 message = f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
                 raise RequestError(message, "min_tokens")
         if not all(isinstance(text, str) and text for text in self.stop or ()):
-            message = f"stop must hold strings that are not empty, not {self.stop!r}"
+            message = f"stop must hold strings that are not empty, not {quote(self.stop)}"
             raise RequestError(message, "stop")
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")

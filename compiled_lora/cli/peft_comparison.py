@@ -132,7 +132,7 @@ def _prompt(processor: InputProcessor, loaded: LoadedAdapter, text: str | None) 
     if vocabulary.tokenizer is None and text is None:
         token_ids = [(7 + 37 * i) % vocabulary.size for i in range(24)]
     else:
-        token_ids = processor.tokenize(text or _TEXT, vocabulary).token_ids
+        token_ids = processor.prompts.tokenize(text or _TEXT, vocabulary).token_ids
     first, *rest = (min(each, (adapter.vocab_size or vocabulary.size) - 1) for each in token_ids)
     packed_ids = adapter.layout.vocabulary.get("embedding_ids")
     own = [] if packed_ids is None else unpack(packed_ids, loaded.values)[-4:].tolist()

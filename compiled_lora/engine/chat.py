@@ -1,41 +1,97 @@
-"""Turns a conversation into a prompt's text, through its tokenizer's chat template."""
+"""Turns a conversation into a prompt's text, the same way for Python and for HTTP."""
 
-import inspect
-from typing import Any
+import os
+from collections.abc import Mapping
+from typing import Final
 
-from jinja2 import TemplateError
-
+from ..api.chat_template import read_chat_template
 from ..api.request import Chat
-from ..errors import RequestError
+from ..errors import RequestError, quote, shorten
+from ..model.hf import chat_template
+from ..model.hf.chat_template import TemplateCall, TextParts
 from ..model.hf.tokenizer import Tokenizer
+from ..utils.sandbox import Sandbox, SandboxError
 
-_FOR_THE_TEMPLATE = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
-"""`apply_chat_template` keeps its other arguments to itself."""
+MAX_TEMPLATE_CHARACTERS: Final = 2**20
 
 
-def render_chat(chat: Chat, tokenizer: Tokenizer) -> str:
-    """The text of a conversation, with its special tokens written out."""
-    if not (chat.template or tokenizer.chat_template):
-        message = "the model has no chat template: pass chat_template (--chat-template)"
-        raise RequestError(message, "chat_template")
-    reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
-    if unusable := chat.template_kwargs.keys() & (reserved - _FOR_THE_TEMPLATE):
+class ChatRenderer:
+    """Checks conversations, and runs their templates in a sandbox. Safe on any thread."""
+
+    def __init__(self) -> None:
+        self.sandbox = Sandbox(chat_template.render)
+
+    def render(self, chat: Chat, tokenizer: Tokenizer) -> str:
+        """The text of a conversation, with its special tokens written out."""
+        variables = tokenizer.special_tokens_map | _variables(chat)
+        template = _choose_template(chat, tokenizer)
+        if len(template) > MAX_TEMPLATE_CHARACTERS:
+            message = f"a chat template may have {MAX_TEMPLATE_CHARACTERS:,} characters"
+            raise RequestError(f"{message}, not {len(template):,}", "chat_template")
+        # OpenAI's newer name for the system role.
+        aliases = {} if "developer" in template else {"developer": "system"}
+        messages = [_normalized(message, aliases) for message in chat.messages]
+        try:
+            return self.sandbox.call(TemplateCall(template, messages, variables), program=template)
+        except SandboxError as error:
+            raise RequestError(
+                f"the chat template refused the messages: {error}", "messages"
+            ) from error
+
+
+def _variables(chat: Chat) -> dict[str, object]:
+    if unusable := chat.template_kwargs.keys() & chat_template.RESERVED_VARIABLES:
         message = f"chat_template_kwargs may not set {', '.join(sorted(unusable))}"
         raise RequestError(message, "chat_template_kwargs")
-    options: dict[str, Any] = dict(chat.template_kwargs)
-    options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-    try:
-        template = tokenizer.get_chat_template(chat.template, options.get("tools"))
-        messages: list[Any] = list(chat.messages)
-        if "developer" not in template:  # OpenAI's newer name for the system role
-            messages = [
-                {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
-            ]
-        text = tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, **options
-        )
-    except (TemplateError, TypeError, ValueError) as error:
-        raise RequestError(
-            f"the chat template refused the messages: {error}", "messages"
-        ) from error
-    return str(text)
+    variables = dict(chat.template_kwargs)
+    variables.setdefault("add_generation_prompt", not chat.continues_final_message)
+    if isinstance(tools := variables.get("tools"), list | tuple):
+        try:
+            variables["tools"] = list(map(chat_template.describe_tool, tools))
+        except Exception as error:  # transformers' errors here have no narrower base
+            message = f"a tool cannot be described: {shorten(str(error))}"
+            raise RequestError(message, "chat_template_kwargs") from error
+    return variables
+
+
+def _choose_template(chat: Chat, tokenizer: Tokenizer) -> str:
+    """The request's own template, or else the one of the tokenizer's that it names or implies."""
+    own = tokenizer.chat_template
+    named: Mapping[str, str] = own if isinstance(own, dict) else {"default": own} if own else {}
+    if not isinstance(chat.template, str | os.PathLike | None):
+        message = f"chat_template must be Jinja, a file or a name, not {quote(chat.template)}"
+        raise RequestError(message, "chat_template")
+    if chat.template:
+        return named.get(str(chat.template)) or read_chat_template(chat.template, RequestError)
+    if chat.template_kwargs.get("tools") is not None and "tool_use" in named:
+        return named["tool_use"]
+    if "default" not in named:
+        found = f"no default among {quote(sorted(named))}" if named else "no chat template"
+        message = f"the model has {found}: pass chat_template (--chat-template)"
+        raise RequestError(message, "chat_template")
+    return named["default"]
+
+
+def _normalized(message: Mapping[str, object], aliases: Mapping[str, str]) -> dict[str, object]:
+    if not isinstance(role := message["role"], str):
+        raise RequestError(f"a message's role must be text, not {quote(role)}", "messages")
+    normalized = {**message, "role": aliases.get(role, role)}
+    if isinstance(content := message.get("content"), list | tuple):
+        has_parts = any(isinstance(item, Mapping) and "type" in item for item in content)
+        if has_parts or role not in ("tool", "ipython"):  # a tool's result may be any list
+            normalized["content"] = TextParts(map(_text_of, content))
+    return normalized
+
+
+def _text_of(part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text), **others}:
+            if unknown := [name for name, value in others.items() if value is not None]:
+                problem = f"a text part's field {quote(unknown[0])} is not supported"
+                raise RequestError(problem, "messages")
+            return text
+        case {"type": str(kind)} if kind != "text":
+            problem = f"content of type {quote(kind)} is not supported: only text is"
+            raise RequestError(problem, "messages")
+    expected = "{'type': 'text', 'text': TEXT}"
+    raise RequestError(f"a content part must be {expected}, not {quote(part)}", "messages")

@@ -13,14 +13,15 @@ from ..api.request import Request
 from ..api.stats import Acceptance, CompileStats, EngineStats
 from ..kv_cache.manager import KVCacheManager
 from ..model.hf.config import load_hf_config
-from ..model.hf.tokenizer import Tokenizer, load_tokenizer
+from ..model.hf.tokenizer import Tokenizer, TokenizerLoader
 from ..scheduler.plan import PendingResult
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import ABORTED, Finish, Sequence
 from ..speculation.factory import create_speculator
 from ..utils.gc_control import gc_paused, gc_paused_for_startup
 from .executors import create_executor
-from .input_processor import InputProcessor, Vocabulary
+from .input_processor import InputProcessor
+from .prompts import Vocabulary
 from .request_state import RequestState
 
 logger = logging.getLogger(__name__)
@@ -41,13 +42,15 @@ class EngineCore:
         with gc_paused_for_startup():
             with compile_stats.phase("load config and tokenizer"):
                 hf_config = load_hf_config(config)
-                tokenizer = None if config.skip_tokenizer_init else load_tokenizer(config)
+                tokenizers = (
+                    None if config.skip_tokenizer_init else TokenizerLoader(config, hf_config)
+                )
             self.executor = create_executor(config, hf_config, compile_stats)
         runner = self.executor.runner
         self.limits = runner.limits
-        self.adapters = AdapterManager(config, self.executor.targets, self.limits.pool, tokenizer)
+        self.adapters = AdapterManager(config, self.executor.targets, self.limits.pool, tokenizers)
         self.input_processor = InputProcessor(
-            Vocabulary(runner.decoder.spec.vocab_size, tokenizer),
+            Vocabulary(runner.decoder.spec.vocab_size, tokenizers.base if tokenizers else None),
             self.limits.max_model_len,
             self.executor.eos_token_ids,
             config.seed,
@@ -161,6 +164,7 @@ class EngineCore:
         try:
             self.executor.close()
         finally:
+            self.input_processor.close()
             self.adapters.close()
             del self.executor, self.adapters, self.scheduler, self.speculator, self._in_flight
             gc.collect()

@@ -1,75 +1,188 @@
-"""Turns an answer's tokens into text as they arrive, and watches for stop strings."""
+"""Turns an answer's tokens into text as they arrive, at a constant cost for each.
 
-import re
+The text is what the tokenizer gives for all the tokens at once, whatever they are. Bytes that are
+no character become U+FFFD. With byte fallback, so does every other byte of their run.
+"""
+
+import bisect
+import codecs
+import io
 from collections.abc import Sequence
 
-from tokenizers.decoders import DecodeStream
+from .stop_strings import StopMatch, StopStrings
+from .token_text import TokenText, TokenTexts
 
-from ..api.sampling_params import SamplingParams
-from ..model.hf.tokenizer import Tokenizer
-
-_CONTEXT = 8
-"""Prompt tokens that decide how the first new one is spaced."""
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)
-}
-"""The alphabet of byte-level vocabularies."""
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
-    """What a token adds in the middle of a text. At the start, some decoders drop its space."""
-    backend = tokenizer.backend_tokenizer
-    once, twice = (backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
-    if "\ufffd" in once:
-        name = backend.id_to_token(token) or ""
-        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
-            return bytes.fromhex(fallback[1])
-        if {*name} <= _BYTES.keys():
-            return bytes(map(_BYTES.__getitem__, name))
-    return str(twice[len(once) :]).encode()
+def last_shown_token(
+    texts: TokenTexts, token_ids: Sequence[int], *, skip_special: bool
+) -> int | None:
+    """The last of these tokens that is in their text. It decides how the next one is spaced."""
+    shown = (t for t in reversed(token_ids) if _is_shown(texts[t], skip_special=skip_special))
+    return next(shown, None)
+
+
+def _is_shown(token: TokenText | None, *, skip_special: bool) -> bool:
+    return token is not None and not (skip_special and token.is_special)
+
+
+class _ByteRun:
+    """Consecutive byte-fallback tokens, whose text is not certain until the last has come."""
+
+    def __init__(self, start: int) -> None:
+        self.start = start
+        self.is_byte: list[bool] = []
+        """For each token since the run began. A token that is left out does not end it."""
+        self.is_valid = True
+        self.decoder = _Utf8Decoder("strict")
 
 
 class Detokenizer:
-    """Builds one answer's text, a token at a time."""
+    """Builds one answer's text. What a later token could still change or cut is held back."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
-        self._tokenizer = tokenizer.backend_tokenizer
-        self._skip_special = params.skip_special_tokens
-        self._stops = list(params.stop or ())
-        context = list(prompt[-_CONTEXT:])
-        # The stream would repeat a context that ends inside a character.
-        if self._tokenizer.decode(context, self._skip_special).endswith("\ufffd"):
-            context = []
-        self._stream = DecodeStream(context, self._skip_special)
-        self._text = ""
-        self._undecoded: list[int] = []
-        self._finished = False
+    def __init__(
+        self,
+        texts: TokenTexts,
+        *,
+        skip_special: bool,
+        stops: Sequence[str] = (),
+        previous_token_id: int | None = None,
+    ) -> None:
+        """The text continues that of `previous_token_id`, if there is one."""
+        self.offsets: list[int] = []
+        """For each token, where the character starts that its first byte belongs to."""
+        self._texts = texts
+        self._skip_special = skip_special
+        self._stops = StopStrings(stops) if stops else None
+        self._previous_token_id = previous_token_id
+        self._buffer = io.StringIO()  # appending to a string would copy it
+        self._length = 0
+        self._decoder = _Utf8Decoder("replace")
+        self._run: _ByteRun | None = None
+        self._match: StopMatch | None = None
+        self._is_finished = False
 
     @property
-    def text(self) -> str:
-        """The text so far, which only grows: what may be a stop string's start is held back."""
-        held = 0 if self._finished else max(map(len, self._stops), default=1) - 1
-        return self._text[: max(len(self._text) - held, 0)]
+    def num_final_characters(self) -> int:
+        """The length of the text that no later token can change. It only grows."""
+        length = self._run.start if self._run and self._run.is_valid else self._length
+        if self._stops and not self._is_finished and self._stops.held_from is not None:
+            return min(length, self._stops.held_from)
+        return length
 
-    def add(self, token: int, *, may_stop: bool) -> str | None:
-        """Take a token in. Returns the stop string that it completes, having cut the text there."""
-        piece = self._stream.step(self._tokenizer, token)
-        if piece is None:
-            self._undecoded.append(token)
-            return None
-        self._undecoded.clear()
-        old = len(self._text)
-        self._text += piece
-        if not may_stop or not self._stops:
-            return None
-        found = [(self._text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops]
-        start, stop = min(((at, stop) for at, stop in found if at >= 0), default=(None, None))
-        self._text = self._text[:start]
-        return stop
+    @property
+    def num_final_offsets(self) -> int:
+        """How many of `offsets` no later token can change."""
+        if self._is_finished:
+            return len(self.offsets)
+        count = bisect.bisect_right(self.offsets, self.num_final_characters)
+        if self._run and self._run.is_valid:
+            return min(count, len(self.offsets) - len(self._run.is_byte))
+        return count
+
+    def text(self, start: int = 0) -> str:
+        """The final characters, from this one on."""
+        self._buffer.seek(start)
+        return self._buffer.read(self.num_final_characters - start)
+
+    def add(self, token_id: int, *, may_stop: bool = True) -> str | None:
+        """Take a token in. If it completes a stop string, the text ends before that: returns it."""
+        self._match = None
+        token = self._texts[token_id]
+        if token is None or not _is_shown(token, skip_special=self._skip_special):
+            self._add_left_out(token)
+        else:
+            self._add_shown(token_id, token)
+            self._previous_token_id = token_id
+        return self._cut() if may_stop else None
+
+    def skip(self) -> None:
+        """Take in a token that is no part of the text."""
+        self._add_left_out(None)
 
     def finish(self) -> None:
         """Release what was held back, the start of a character included."""
-        self._text += self._tokenizer.decode(self._undecoded, self._skip_special)
-        self._undecoded.clear()
-        self._finished = True
+        if not self._is_finished:
+            self._end_characters()
+            self._is_finished = True
+
+    def _add_shown(self, token_id: int, token: TokenText) -> None:
+        if token.is_fallback:
+            self._add_fallback_byte(token)
+        elif token.is_partial:
+            if token.data[0] >> 6 != 0b10:  # it continues no character
+                self._end_characters()
+            self.offsets.append(self._length)
+            self._write(self._decoder.decode(token.data))
+        else:
+            self._end_characters()
+            self.offsets.append(self._length)
+            self._write(self._text_after_previous(token_id, token))
+
+    def _text_after_previous(self, token_id: int, token: TokenText) -> str:
+        previous_id = self._previous_token_id
+        if previous_id is None or (previous := self._texts[previous_id]) is None:
+            return token.alone
+        return self._texts.decode(previous_id, token_id)[len(previous.alone) :]
+
+    def _add_fallback_byte(self, token: TokenText) -> None:
+        run = self._run = self._run or _ByteRun(self._length)
+        run.is_byte.append(True)
+        self.offsets.append(self._length)
+        if not run.is_valid:
+            self._write("\ufffd")
+        elif self._previous_token_id is None and not token.is_partial:
+            self._write(token.alone)
+        else:
+            try:
+                self._write(run.decoder.decode(token.data))
+            except UnicodeDecodeError:
+                self._invalidate(run)
+
+    def _add_left_out(self, token: TokenText | None) -> None:
+        # Only a stop string that has all of a special token sees it, or "<" would match every one.
+        if token and self._stops and self._stops.mentions(token.alone):
+            self._end_characters()
+            self._watch(token.alone, [self._length] * len(token.alone))
+        self.offsets.append(self._length)
+        if self._run:
+            self._run.is_byte.append(False)
+
+    def _end_characters(self) -> None:
+        """No further byte belongs with those so far."""
+        if self._run:
+            if self._run.is_valid and self._run.decoder.buffer:
+                self._invalidate(self._run)
+            self._run = None
+        if self._decoder.buffer:
+            self._write(self._decoder.decode(b"", final=True))
+
+    def _invalidate(self, run: _ByteRun) -> None:
+        """Write a run again, with U+FFFD for each byte."""
+        run.is_valid = False
+        self._length = run.start
+        if self._stops:
+            self._stops.rewind(run.start)
+        for index, is_byte in enumerate(run.is_byte, len(self.offsets) - len(run.is_byte)):
+            self.offsets[index] = self._length
+            self._write("\ufffd" * is_byte)
+
+    def _write(self, text: str) -> None:
+        start = self._buffer.seek(self._length)
+        self._length += self._buffer.write(text)
+        self._watch(text, range(start, self._length))
+
+    def _watch(self, text: str, offsets: Sequence[int]) -> None:
+        if self._stops:
+            match = self._stops.feed(text, offsets)
+            self._match = self._match or match
+
+    def _cut(self) -> str | None:
+        if self._match is None:
+            return None
+        self._length, stop = self._match
+        self.offsets = [min(offset, self._length) for offset in self.offsets]
+        self._run = None
+        self._is_finished = True
+        return stop

@@ -1,7 +1,8 @@
 """One request on its way through the engine, and the outputs that are made from it."""
 
+import functools
+import itertools
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ..adapters.manager import Lease
 from ..api.lora_request import parts_of
@@ -17,20 +18,16 @@ from ..api.request import Request
 from ..model.hf.tokenizer import Tokenizer
 from ..scheduler.plan import TokenLogprobs
 from ..scheduler.sequence import Finish, Sequence
-from .detokenizer import Detokenizer, token_bytes
-
-
-class TokenizedPrompt(NamedTuple):
-    """A prompt that has been checked."""
-
-    text: str | None
-    token_ids: list[int]
+from .detokenizer import Detokenizer, last_shown_token
+from .prompts import TokenizedPrompt
+from .token_text import token_texts
 
 
 @dataclass
 class _Answer:
     """What has been made of one sequence's tokens, and how much of it deltas have carried."""
 
+    index: int
     detokenizer: Detokenizer | None
     logprobs: list[PositionLogprobs] = field(default_factory=list)
     cumulative_logprob: float = 0.0
@@ -38,9 +35,15 @@ class _Answer:
     num_sent_characters: int = 0
     has_sent_last: bool = False
 
-    @property
-    def text(self) -> str:
-        return self.detokenizer.text if self.detokenizer else ""
+    def text(self, start: int = 0) -> str:
+        return self.detokenizer.text(start) if self.detokenizer else ""
+
+    def score_next(self, token_ids: list[int]) -> list[ScoredToken]:
+        """The log-probabilities of the first tokens that no delta has carried, if there are any."""
+        unsent = slice(self.num_sent_tokens, None)
+        offsets = self.detokenizer.offsets[unsent] if self.detokenizer else itertools.repeat(0)
+        scored = zip(token_ids, self.logprobs[unsent], offsets, strict=False)
+        return [ScoredToken(position[own], position, offset) for own, position, offset in scored]
 
 
 class RequestState:
@@ -68,7 +71,13 @@ class RequestState:
         """Over all of its answers."""
         self._params = sequences[0].params
         self._tokenizer = tokenizer if self._params.detokenize else None
-        self._answers = {sequence: _Answer(self._new_detokenizer()) for sequence in sequences}
+        self._texts = None if self._tokenizer is None else token_texts(self._tokenizer)
+        self._answers = {
+            sequence: _Answer(index, self._new_detokenizer())
+            for index, sequence in enumerate(sequences)
+        }
+        self._with_news: dict[Sequence, None] = {}
+        """Those that have gained a token since the last deltas."""
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
 
     @property
@@ -81,15 +90,16 @@ class RequestState:
 
     def prompt_text(self) -> str:
         """The prompt as it was given, or else as its tokens spell it."""
-        if self.prompt.text or self._tokenizer is None:
+        if self._tokenizer is None:
             return self.prompt.text or ""
-        return str(self._tokenizer.decode(self.prompt.token_ids))
+        return self.prompt.echo(self._tokenizer)
 
     def read_token(self, sequence: Sequence) -> str | None:
         """Take in a sequence's newest token. Returns the stop string that it completes, if any."""
         answer = self._answers[sequence]
         token_id = sequence.token_ids[sequence.num_known_tokens - 1]
         self.num_output_tokens += 1
+        self._with_news[sequence] = None
         if self._params.logprobs is not None:
             answer.cumulative_logprob += sequence.logprobs[-1].logprob
             answer.logprobs.append(
@@ -98,11 +108,12 @@ class RequestState:
         if answer.detokenizer is None:
             return None
         stop = None
-        # A stop token is in the ids but not in the text.
-        if sequence.finish is None or sequence.finish.reason != "stop":
+        if sequence.finish and sequence.finish.reason == "stop":
+            answer.detokenizer.skip()  # a stop token is in the ids but not in the text
+        else:
             length = sequence.num_known_tokens - sequence.num_prompt_tokens
             stop = answer.detokenizer.add(token_id, may_stop=length > self._params.min_tokens)
-        if stop or sequence.finish:
+        if sequence.finish:
             answer.detokenizer.finish()
         return stop
 
@@ -121,7 +132,7 @@ class RequestState:
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.token_ids,
             prompt_logprobs=self._scored_prompt(),
-            outputs=[self._completion(index, s) for index, s in enumerate(self.sequences)],
+            outputs=list(map(self._completion, self.sequences)),
             finished=self.finished,
             lora_request=self.lora_request,
             num_cached_tokens=self.num_cached_tokens,
@@ -132,21 +143,29 @@ class RequestState:
         awaits_scores = self._params.prompt_logprobs is not None and self._scored_prompt() is None
         if awaits_scores and not self.finished:
             return []  # since each answer's first delta has them
-        deltas = (self._take_delta(index, s) for index, s in enumerate(self.sequences))
+        deltas = list(map(self._take_delta, self.sequences if self.finished else self._with_news))
+        self._with_news.clear()
         return [delta for delta in deltas if delta]
 
     def _new_detokenizer(self) -> Detokenizer | None:
-        if self._tokenizer is None:
+        if self._texts is None:
             return None
-        return Detokenizer(self._tokenizer, self.prompt.token_ids, self._params)
+        skip_special = self._params.skip_special_tokens
+        context = self.prompt.token_ids if self.prompt.is_continued else ()
+        return Detokenizer(
+            self._texts,
+            skip_special=skip_special,
+            stops=self._params.stop or (),
+            previous_token_id=last_shown_token(self._texts, context, skip_special=skip_special),
+        )
 
-    def _completion(self, index: int, sequence: Sequence) -> CompletionOutput:
+    def _completion(self, sequence: Sequence) -> CompletionOutput:
         answer = self._answers[sequence]
         has_logprobs = self._params.logprobs is not None
         finish = sequence.finish
         return CompletionOutput(
-            index=index,
-            text=answer.text,
+            index=answer.index,
+            text=answer.text(),
             token_ids=_output_token_ids(sequence),
             cumulative_logprob=answer.cumulative_logprob if has_logprobs else None,
             logprobs=list(answer.logprobs) if has_logprobs else None,
@@ -154,21 +173,24 @@ class RequestState:
             stop_reason=finish.stop_reason if finish else None,
         )
 
-    def _take_delta(self, index: int, sequence: Sequence) -> CompletionDelta | None:
+    def _take_delta(self, sequence: Sequence) -> CompletionDelta | None:
         answer = self._answers[sequence]
         token_ids = _output_token_ids(sequence, start=answer.num_sent_tokens)
+        if self._params.logprobs is not None and answer.detokenizer and not sequence.finish:
+            # Those whose place in the text is not certain wait, as their text does.
+            del token_ids[answer.detokenizer.num_final_offsets - answer.num_sent_tokens :]
         if answer.has_sent_last or not (token_ids or sequence.finish):
             return None
         finish = sequence.finish
         delta = CompletionDelta(
-            answer_index=index,
-            text=answer.text[answer.num_sent_characters :],
+            answer_index=answer.index,
+            text=answer.text(answer.num_sent_characters),
             token_ids=token_ids,
-            logprobs=answer.logprobs[answer.num_sent_tokens :],
+            logprobs=answer.score_next(token_ids),
             finish_reason=finish.reason if finish else None,
             stop_reason=finish.stop_reason if finish else None,
             is_user_error=finish.is_user_error if finish else False,
-            prompt_logprobs=[] if answer.num_sent_tokens else self._scored_prompt_tokens(),
+            prompt_logprobs=[] if answer.num_sent_tokens else self._scored_prompt_tokens,
             num_cached_tokens=self.num_cached_tokens,
         )
         answer.num_sent_tokens += len(token_ids)
@@ -189,13 +211,16 @@ class RequestState:
             ]
         return self._prompt_logprobs
 
+    @functools.cached_property
     def _scored_prompt_tokens(self) -> list[ScoredToken]:
-        positions = zip(self.prompt.token_ids, self._scored_prompt() or (), strict=False)
+        if (positions := self._scored_prompt()) is None:
+            return []
+        tokenizer = self._tokenizer
+        offsets = itertools.repeat(0) if tokenizer is None else self.prompt.text_offsets(tokenizer)
+        scored = zip(self.prompt.token_ids, positions, offsets, strict=False)
         return [
-            ScoredToken(
-                position[token_id] if position else self._logprob(token_id, 0, 0), position or {}
-            )
-            for token_id, position in positions
+            ScoredToken(position[own] if position else self._logprob(own, 0, 0), position or {}, at)
+            for own, position, at in scored
         ]
 
     def _position(self, token_id: int, found: TokenLogprobs, num_top: int) -> PositionLogprobs:
@@ -206,9 +231,10 @@ class RequestState:
         return entries
 
     def _logprob(self, token_id: int, logprob: float, rank: int) -> Logprob:
-        if self._tokenizer is None:
+        if self._texts is None:
             return Logprob(logprob, rank, None)
-        data = token_bytes(self._tokenizer, token_id)
+        token = self._texts[token_id]
+        data = token.data if token else b""
         return Logprob(logprob, rank, data.decode(errors="replace"), data)
 
 

@@ -51,8 +51,7 @@ class ResponseWriter:
             "created": int(time.time()),
             "model": stream.job.model,
         }
-        self._text_offsets: dict[int, int] = {}
-        """For each choice that has begun, the characters of its tokens so far."""
+        self._begun_choices: set[int] = set()
         self._num_generated = 0
         self._num_cached = [0] * len(stream.prompts)
 
@@ -95,8 +94,8 @@ class ResponseWriter:
 
     def _choice(self, prompt_index: int, delta: CompletionDelta) -> _Choice:
         index = prompt_index * self._job.params.n + delta.answer_index
-        is_first = index not in self._text_offsets
-        self._text_offsets.setdefault(index, 0)
+        is_first = index not in self._begun_choices
+        self._begun_choices.add(index)
         if self._job.echo and self._request.max_tokens == 0:
             delta = delta._replace(text="", token_ids=[], logprobs=[], finish_reason="length")
         self._num_generated += len(delta.token_ids)
@@ -104,10 +103,10 @@ class ResponseWriter:
         if self._request.is_chat:
             content = self._chat_content(delta, is_first)
         else:
-            echo = self._stream.prompts[prompt_index].echo if is_first else ""
+            echo = self._stream.prompts[prompt_index].echo
             content = {
-                "text": echo + delta.text,
-                "logprobs": self._completion_logprobs(index, delta),
+                "text": echo + delta.text if is_first else delta.text,
+                "logprobs": self._completion_logprobs(delta, answer_offset=len(echo)),
             }
         ending = {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
         return _Choice(index, {"index": index, **content, **ending})
@@ -120,38 +119,47 @@ class ResponseWriter:
         if self._job.params.logprobs is not None:
             entries = [
                 _chat_logprob(own) | {"top_logprobs": list(map(_chat_logprob, self._top(position)))}
-                for own, position in _scored_tokens(delta)
+                for own, position, _ in delta.logprobs
             ]
             logprobs = {"content": entries, "refusal": None}
         return {"delta" if self._job.stream else "message": message, "logprobs": logprobs}
 
-    def _completion_logprobs(self, index: int, delta: CompletionDelta) -> Json | None:
+    def _completion_logprobs(self, delta: CompletionDelta, answer_offset: int) -> Json | None:
         if self._job.params.logprobs is None:
             return None
-        scored = [*delta.prompt_logprobs, *_scored_tokens(delta)]
-        tokens = [own.decoded_token or "" for own, _ in scored]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._text_offsets[index])
-            self._text_offsets[index] += len(token)
+        scored = [*delta.prompt_logprobs, *delta.logprobs]
         return {
-            "tokens": tokens,
+            "tokens": [_token_name(token.own) for token in scored],
             # A prompt's first token has no position to be scored at.
-            "token_logprobs": [_finite(own) if position else None for own, position in scored],
-            "top_logprobs": [
-                {entry.decoded_token or "": _finite(entry) for entry in position.values()} or None
-                for _, position in scored
+            "token_logprobs": [_finite(token.own) if token.position else None for token in scored],
+            "top_logprobs": [_logprobs_by_name(token) or None for token in scored],
+            "text_offset": [
+                *(token.text_offset for token in delta.prompt_logprobs),
+                *(answer_offset + token.text_offset for token in delta.logprobs),
             ],
-            "text_offset": offsets,
         }
 
     def _top(self, position: PositionLogprobs) -> Sequence[Logprob]:
         return sorted(position.values(), key=lambda entry: entry.rank)[: self._job.params.logprobs]
 
 
-def _scored_tokens(delta: CompletionDelta) -> list[ScoredToken]:
-    positions = zip(delta.token_ids, delta.logprobs, strict=True)
-    return [ScoredToken(position[token_id], position) for token_id, position in positions]
+def _token_name(entry: Logprob) -> str:
+    """A token's text or, as OpenAI writes a part of a character, its bytes."""
+    text = entry.decoded_token or ""
+    return text if text.encode() == (entry.token_bytes or b"") else _spelt_in_bytes(entry)
+
+
+def _spelt_in_bytes(entry: Logprob) -> str:
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token_bytes or b"")
+
+
+def _logprobs_by_name(token: ScoredToken) -> dict[str, float]:
+    """A position's entries, its own token's first. Of two with one text, the second is in bytes."""
+    by_name: dict[str, float] = {}
+    for entry in token.position.values():
+        name = _token_name(entry)
+        by_name.setdefault(_spelt_in_bytes(entry) if name in by_name else name, _finite(entry))
+    return by_name
 
 
 def _chat_logprob(entry: Logprob) -> Json:

@@ -9,7 +9,7 @@ import torch
 from ..api.config import LORA_SIZES, EngineConfig
 from ..errors import ConfigError
 from ..model.hf.config import PreTrainedConfig, load_hf_config
-from ..model.hf.tokenizer import load_tokenizer
+from ..model.hf.tokenizer import TokenizerLoader
 from ..model.loader import LoadedModel, load_model
 from ..runner.models import DraftModel, ServedModel
 
@@ -34,7 +34,7 @@ def find_draft_model(config: EngineConfig, hf_config: PreTrainedConfig) -> Draft
         from .eagle3.checkpoint import Eagle3Head
 
         return Eagle3Head(own, hf_config.get_text_config())
-    return SmallerModel(own, config, hf_config.get_text_config().vocab_size)
+    return SmallerModel(own, config, hf_config)
 
 
 class SmallerModel:
@@ -42,10 +42,12 @@ class SmallerModel:
 
     aux_layers = ()
 
-    def __init__(self, config: EngineConfig, target: EngineConfig, target_vocab_size: int) -> None:
+    def __init__(
+        self, config: EngineConfig, target: EngineConfig, target_hf_config: PreTrainedConfig
+    ) -> None:
         self._config = config
         self._hf_config = load_hf_config(config)
-        if reason := self._vocabulary_mismatch(target, target_vocab_size):
+        if reason := self._vocabulary_mismatch(target, target_hf_config):
             message = f"the draft {config.model!r} does not fit the target: {reason}"
             raise ConfigError(message, "speculative_config")
 
@@ -53,17 +55,16 @@ class SmallerModel:
         loaded = load_model(self._config, self._hf_config, target.model.device, dtype)
         return ServedModel(self._config, loaded)
 
-    def _vocabulary_mismatch(self, target: EngineConfig, target_vocab_size: int) -> str | None:
+    def _vocabulary_mismatch(
+        self, target: EngineConfig, target_hf_config: PreTrainedConfig
+    ) -> str | None:
         """Compare tokenizers if both have one: models pad a vocabulary to different sizes."""
+        both = [(self._config, self._hf_config), (target, target_hf_config)]
         try:
-            vocabularies = [load_tokenizer(config).get_vocab() for config in (self._config, target)]
+            vocabularies = [TokenizerLoader(*configs).base.get_vocab() for configs in both]
         except ConfigError:
-            size = self._hf_config.get_text_config().vocab_size
-            return (
-                None
-                if size == target_vocab_size
-                else f"it has {size} tokens, and not {target_vocab_size}"
-            )
+            own, wanted = (hf_config.get_text_config().vocab_size for _, hf_config in both)
+            return None if own == wanted else f"it has {own} tokens, and not {wanted}"
         fewer, more = sorted(vocabularies, key=len)
         if different := [token for token, index in fewer.items() if more.get(token) != index]:
             return f"their tokenizers differ in {len(different)} tokens, such as {min(different)!r}"

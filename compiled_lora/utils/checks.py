@@ -2,11 +2,12 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import cast
 
-from ..errors import UserError
+from ..errors import UserError, quote
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,16 @@ class Checker:
         if not isinstance(value, str) or not value:
             raise self._refusal(name, "text that is not empty", value)
 
+    def items(self, name: str, value: object, expected: str) -> list[object]:
+        """The items of a list, an array or the like. None has none."""
+        if value is None:
+            return []
+        # An array's own items are not Python's numbers, and it has no truth value.
+        plain = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(plain, str | bytes) or not isinstance(plain, Iterable):
+            raise self._refusal(name, expected, value)
+        return list(plain)
+
     def _refusal(self, name: str, expected: str, value: object) -> UserError:
         field = name.split()[0].partition("[")[0]
-        return self.error(f"{name} must be {expected}, not {value!r}", param=field)
+        return self.error(f"{name} must be {expected}, not {quote(value)}", param=field)

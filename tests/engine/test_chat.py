@@ -1,0 +1,134 @@
+"""Conversations through templates of every kind, and templates that must be stopped."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from compiled_lora import RequestError
+from compiled_lora.api.request import Chat
+from compiled_lora.engine.chat import ChatRenderer
+from compiled_lora.utils import sandbox
+from tests.tiny_tokenizers import pieces
+
+PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+LOOP = "{% for p in m.content %}{% if p.type == 'text' %}[{{ p.text }}]{% endif %}{% endfor %}"
+ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def render():
+    renderer, usual = ChatRenderer(), pieces()
+
+    def render(template, content="hi", role="user", tokenizer=usual, before=(), **variables):
+        messages = [*before, {"role": role, "content": content}]
+        return renderer.render(Chat(messages, template, variables), tokenizer)
+
+    yield render
+    renderer.sandbox.close()
+
+
+def for_each(body):
+    return f"{{% for m in messages %}}{body}{{% endfor %}}"
+
+
+@pytest.mark.parametrize(
+    ("body", "of_text", "of_parts"),
+    [
+        ("{{ m.content }}", "hi", "one\ntwo"),
+        ("{{ bos_token + m.content | trim }}", "<s>hi", "<s>one\ntwo"),
+        ("{{ m.content if m.content is string }}", "hi", "one\ntwo"),
+        ("{{ m.content | tojson }}", '"hi"', '"one\\ntwo"'),
+        (LOOP, "[hi]", "[one][two]"),
+        ("{{ m.content | selectattr('type') | join(attribute='text') }}", "hi", "onetwo"),
+        ("{{ m.content[0].text }}", "hi", "one\ntwo"),
+        (f"{{{{ m.content if m.content is string }}}}{LOOP}", "hi", "[one][two]"),
+    ],
+)
+def test_content_takes_the_shape_that_the_template_shows(render, body, of_text, of_parts):
+    assert render(for_each(body)) == of_text
+    assert render(for_each(body), PARTS) == of_parts
+
+
+def test_each_role_has_its_own_shape_and_a_strict_order_is_kept(render):
+    strict = "{{ raise_exception('order') if messages[0].role == 'assistant' }}"
+    body = f"{{% if m.role == 'system' %}}{{{{ m.content + '.' }}}}{{% else %}}{LOOP}{{% endif %}}"
+    before = [{"role": "developer", "content": PARTS}, {"role": "user", "content": "q"}]
+    assert render(strict + for_each(body), "a", "assistant", before=before) == "one\ntwo.[q][a]"
+
+
+def test_tools_and_their_results_reach_the_template(render):
+    def add(a: int):
+        """Adds.
+
+        Args:
+            a: A number.
+        """
+
+    template = "{{ tools[0].function.name }} {{ messages[0].content | tojson }}"
+    assert render(template, [{"sum": 3}], "tool", tools=[add]) == 'add [{"sum": 3}]'
+
+
+def test_a_template_by_its_file_or_its_name(render, tmp_path):
+    path = tmp_path / "own.jinja"
+    path.write_text("{{ messages[0].content }}!", encoding="utf-8-sig")
+    assert render(path) == render(str(path)) == render(path.read_text("utf-8")) == "hi!"
+    tokenizer = pieces()
+    tokenizer.chat_template = {"default": "{{ 1 }}", "rag": "{{ 2 }}", "tool_use": "{{ 3 }}"}
+    assert [render(name, tokenizer=tokenizer) for name in (None, "rag")] == ["1", "2"]
+    assert render(None, tokenizer=tokenizer, tools=[]) == "3"
+    del tokenizer.chat_template["default"]
+    with pytest.raises(RequestError, match=r"no default among \['rag', 'tool_use'\]"):
+        render(None, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"template": "/no/such.jinja"}, "neither Jinja nor a readable file"),
+        ({"template": 5}, "must be Jinja, a file or a name"),
+        ({"template": "{{ 1 }}" + " " * 2**20}, "may have 1,048,576 characters"),
+        ({"template": "{{ 1 // 0 }}"}, "division"),
+        ({"template": "{{ raise_exception('x' * 9999) }}"}, r"messages: x{400}\.\.\.$"),
+        ({"template": "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"}, "recursion"),
+        ({"template": "{{ " + "(" * 9999}, "recursion"),
+        ({"template": "{{ messages[0].content * 10**10 }}"}, "512 MiB"),
+        ({"template": "{{ 'xx' * (2**24 + add_generation_prompt) }}"}, "33,554,432 characters"),
+        ({"content": [{"type": "image_url", "image_url": {}}]}, "type 'image_url' is not"),
+        ({"content": [{"type": "text"}]}, "a content part must be"),
+        ({"content": [PARTS[0] | {"cache": 1}]}, "field 'cache' is not"),
+        ({"role": ["user"]}, "role must be text"),
+        ({"opening": lambda: 0}, "not plain data"),
+        ({"tools": [lambda: 0]}, "a tool cannot be described"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_names_its_cause(render, arguments, cause):
+    with pytest.raises(RequestError, match=cause):
+        render(**{"template": None} | arguments)
+    assert render(None) == "<user>hi<assistant>"
+
+
+def test_an_endless_template_is_stopped_and_holds_up_no_other(render):
+    render(None)
+    with ThreadPoolExecutor(4) as threads:
+        start = time.monotonic()
+        endless = [threads.submit(render, ENDLESS) for _ in range(4)]
+        time.sleep(0.5)
+        assert render(None) == "<user>hi<assistant>"
+        assert not any(each.done() for each in endless)
+    assert time.monotonic() - start < 2 * sandbox.MAX_SECONDS
+    assert all("time limit of 5 s" in str(each.exception()) for each in endless)
+
+
+def test_a_fork_takes_none_of_its_parents_replies(render):
+    render(None)
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(any(render(None, "child") != "<user>child<assistant>" for _ in range(200)))
+        finally:
+            os._exit(2)
+    while (ended := os.waitpid(child, os.WNOHANG))[0] == 0:
+        assert render(None) == "<user>hi<assistant>"
+    assert ended[1] == 0
