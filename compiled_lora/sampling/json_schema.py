@@ -20,6 +20,7 @@ from ..utils.sandbox import Sandbox, SandboxError
 
 MAX_SCHEMA_CHARACTERS: Final = 2**20
 MAX_REFERENCE_DEPTH: Final = 256
+MAX_TRIAL_SECONDS: Final = 5
 
 _T = TypeVar("_T")
 _TRIAL_STACK_BYTES = 2**23
@@ -95,7 +96,7 @@ def try_schema(text: str) -> str:
 
 def _check(sandbox: Sandbox[str, str], text: str) -> str:
     try:
-        return sandbox.call(text, program=text)
+        return sandbox.call(text, program=text, max_seconds=MAX_TRIAL_SECONDS)
     except SandboxError as error:
         raise RequestError(explain(str(error)), "response_format") from error
 

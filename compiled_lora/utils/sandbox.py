@@ -22,9 +22,8 @@ import psutil
 
 from ..errors import shorten
 
-MAX_SECONDS: Final = 5
 MAX_BYTES: Final = 2**29
-_MAX_WORKERS = 16
+_MAX_WORKERS = 32
 _MAX_WORKERS_FOR_A_PROGRAM = 4
 """So that a program which never ends leaves workers for the others."""
 _OUT_OF_MEMORY = f"needs more than its limit of {MAX_BYTES // 2**20} MiB of memory"
@@ -65,7 +64,7 @@ class Sandbox(Generic[_Argument, _Result]):
                 self._server = _ForkServer(self._function.__module__, self._function.__name__)
             return self._server
 
-    def call(self, argument: _Argument, *, program: Hashable) -> _Result:
+    def call(self, argument: _Argument, *, program: Hashable, max_seconds: int) -> _Result:
         """The function's result. `program` identifies the user's code that the call runs."""
         try:
             message = pickle.dumps(argument)
@@ -76,7 +75,7 @@ class Sandbox(Generic[_Argument, _Result]):
                 program, threading.Semaphore(_MAX_WORKERS_FOR_A_PROGRAM)
             )
         with own_places, self._places:
-            reply = self.start().call(message)
+            reply = self.start().call(message, max_seconds)
         if reply.error is not None:
             raise SandboxError(reply.error)
         return cast(_Result, reply.value)
@@ -110,15 +109,15 @@ class _ForkServer:
         """Whether it runs, and for us: a fork of this process must not take our replies."""
         return self._owner == os.getpid() and self._process.poll() is None
 
-    def call(self, message: bytes) -> _Reply:
+    def call(self, message: bytes, max_seconds: int) -> _Reply:
         worker = self._take_idle_worker() or self._fork_worker()
         start = time.monotonic()
         try:
-            worker.send_bytes(message)
+            worker.send((message, max_seconds))
             reply: _Reply = worker.recv()
         except (EOFError, OSError):
-            if time.monotonic() - start >= MAX_SECONDS:
-                return _Reply(error=f"it ran past its time limit of {MAX_SECONDS} s")
+            if time.monotonic() - start >= max_seconds:
+                return _Reply(error=f"it ran past its time limit of {max_seconds} s")
             return _Reply(error=f"it is too deep, or {_OUT_OF_MEMORY}")
         self._idle.append(worker)
         return reply
@@ -167,8 +166,8 @@ def _run_worker(function: Callable[[object], object], connection: Connection) ->
         _limit_resources()
         connection.send(None)
         while True:
-            message = connection.recv_bytes()
-            signal.alarm(MAX_SECONDS)
+            message, max_seconds = connection.recv()
+            signal.alarm(max_seconds)
             reply = _call(function, message)
             signal.alarm(0)
             connection.send(reply)

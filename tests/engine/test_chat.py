@@ -8,8 +8,8 @@ import pytest
 
 from compiled_lora import RequestError
 from compiled_lora.api.request import Chat
+from compiled_lora.engine import chat
 from compiled_lora.engine.chat import ChatRenderer
-from compiled_lora.utils import sandbox
 from tests.tiny_tokenizers import pieces
 
 PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
@@ -118,8 +118,14 @@ def test_an_endless_template_is_stopped_and_holds_up_no_other(render):
         time.sleep(0.5)
         assert render(None) == "<user>hi<assistant>"
         assert not any(each.done() for each in endless)
-    assert time.monotonic() - start < 2 * sandbox.MAX_SECONDS
+    assert time.monotonic() - start < 2 * chat.MAX_SECONDS
     assert all("time limit of 5 s" in str(each.exception()) for each in endless)
+
+
+def test_a_long_conversation_has_a_limit_of_its_own(render, monkeypatch):
+    monkeypatch.setattr(chat, "MAX_SECONDS_IF_LONG", 1)
+    with pytest.raises(RequestError, match="time limit of 1 s"):
+        render(ENDLESS, before=[{"role": "user", "content": "q"}] * 256)
 
 
 def test_a_fork_takes_none_of_its_parents_replies(render):

@@ -15,16 +15,16 @@ def own_pid_or_die_of(signal_number):
 
 def test_it_outlives_its_processes_and_they_do_not_outlive_it():
     sandbox = Sandbox(own_pid_or_die_of)
-    first = sandbox.call(0, program=0)
-    assert sandbox.call(0, program=0) == first != os.getpid()
+    first = sandbox.call(0, program=0, max_seconds=60)
+    assert sandbox.call(0, program=0, max_seconds=60) == first != os.getpid()
     with pytest.raises(SandboxError, match="too deep"):
-        sandbox.call(signal.SIGSEGV, program=0)
-    worker = psutil.Process(sandbox.call(0, program=0))
+        sandbox.call(signal.SIGSEGV, program=0, max_seconds=60)
+    worker = psutil.Process(sandbox.call(0, program=0, max_seconds=60))
     server = worker.parent()
     for process in (worker, server):
         process.kill()
         process.wait(10)
-        worker = psutil.Process(sandbox.call(0, program=0))
+        worker = psutil.Process(sandbox.call(0, program=0, max_seconds=60))
     last_server = worker.parent()
     assert last_server != server
     sandbox.close()
