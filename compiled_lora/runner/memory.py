@@ -85,7 +85,7 @@ def _pool_size(config: EngineConfig, decoder: Decoder, budget: int) -> int:
     """In elements: what the settings ask for, or else a part of the budget."""
     if not config.enable_lora:
         return 0
-    one_adapter = packed_size(decoder.lora_sites, config.max_lora_rank or 1)
+    one_adapter = packed_size(decoder.lora_sites, decoder.spec.embedding, config.max_lora_rank or 1)
     if config.max_loras and config.max_lora_rank:
         return config.max_loras * one_adapter
     num_bytes = min(int(budget * _POOL_FRACTION), budget - (config.kv_cache_memory_bytes or 0))

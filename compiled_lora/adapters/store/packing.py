@@ -24,11 +24,12 @@ def unpack(packed: PackedTensor, values: Tensor) -> Tensor:
     return rest[: math.prod(packed.shape)].view(packed.shape)
 
 
-def packed_size(sites: Sequence[Site], rank: int) -> int:
-    """Elements that a plain adapter of this rank on all of these sites takes."""
-    gemms = [site for site in sites if site.kind is not SiteKind.NORM]
+def packed_size(sites: Sequence[Site], embedding: Site, rank: int) -> int:
+    """Elements that an adapter of this rank takes on all of these, with DoRA's gains and biases."""
+    gemms = [site for site in (*sites, embedding) if site.kind is not SiteKind.NORM]
     per_rank = sum(site.num_experts * (site.in_features + site.out_features) for site in gemms)
-    return tile_count(rank) * TILE_RANK * per_rank
+    vectors = [math.prod(site.output_shape) for site in sites] * 2 + [embedding.in_features]
+    return (tile_count(rank) * per_rank + sum(map(tile_count, vectors))) * TILE_RANK
 
 
 def blank_adapter(sites: Sequence[Site], dtype: torch.dtype) -> Upload:
