@@ -123,7 +123,7 @@ def resize(base, vocab_size):
 
 def make_adapter(model, folder, seed=0, strength=0.05, device="cpu", vocab=None, **settings):
     torch.manual_seed(seed)
-    config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **copy.deepcopy(settings))  # it edits lists
     adapted = peft.get_peft_model(resize(load_base(model, device=device), vocab), config)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
@@ -139,15 +139,27 @@ def make_requests(model, folder, adapters=ADAPTERS, **options):
     ]
 
 
+def make_whole_model(folder, kind, **overrides):
+    """A model with a tower, which is also saved in `folder`."""
+    torch.manual_seed(0)
+    family = MULTIMODAL.get(kind, "qwen2")
+    text = {"model_type": family, **TINY, **FAMILIES[family], **overrides}
+    if kind == "qwen2_audio":
+        audio = {"d_model": 16, "encoder_ffn_dim": 16, "encoder_layers": 1}
+        tower = {"audio_config": audio | {"encoder_attention_heads": 2}}
+    else:
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+        tower = {"vision_config": vision}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, **tower)
+    whole = transformers.AutoModelForMultimodalLM.from_config(config).eval()
+    whole.save_pretrained(folder)
+    return whole
+
+
 def make_multimodal(folder, kind):
     """The whole model, which is also saved in `folder / "model"`, and an adapter for its text."""
-    torch.manual_seed(0)
-    text = {"model_type": MULTIMODAL[kind], **TINY, **FAMILIES[MULTIMODAL[kind]]}
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
-    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    whole.save_pretrained(folder / "model")
+    whole = make_whole_model(folder / "model", kind)
     modules = r".*language_model.*\.(q|down)_proj"
     return whole, LoRARequest("a", 1, make_adapter(whole, folder / "a", target_modules=modules))
 
@@ -160,6 +172,24 @@ def edit_config(folder, **changes):
 def edit_tensors(folder, change):
     tensors = {key: tensor.clone() for key, tensor in load_file(folder / WEIGHTS).items()}
     save_file({k: v.contiguous() for k, v in change(tensors).items()}, folder / WEIGHTS)
+
+
+def rename_keys(folder, old, new):
+    edit_tensors(folder, lambda tensors: {k.replace(old, new): t for k, t in tensors.items()})
+
+
+def save_in_shards(folder, suffix="safetensors", count=3):
+    """Replace an adapter's weights with shards, and return their index's path."""
+    tensors, shard_of = load_file(folder / WEIGHTS), {}
+    for index in range(count):
+        name = f"adapter_model-{index + 1:05}-of-{count:05}.{suffix}"
+        own = {key: tensors[key].clone() for key in sorted(tensors)[index::count]}
+        (save_file if suffix == "safetensors" else torch.save)(own, folder / name)
+        shard_of |= dict.fromkeys(own, name)
+    (folder / WEIGHTS).unlink()
+    path = folder / f"adapter_model.{suffix}.index.json"
+    path.write_text(json.dumps({"metadata": {}, "weight_map": shard_of}, indent=1))
+    return path
 
 
 def saved_vocab_size(folder):

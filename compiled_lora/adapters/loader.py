@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,15 +14,18 @@ from ..errors import AdapterError
 from ..model.targets import AdapterTargets
 from .adapter import Adapter, AdapterLayout
 from .mixing import too_large
-from .peft.config import PeftConfig, SlowPatternError, parse_config
+from .peft.config import PeftConfig, parse_config
 from .peft.deltas import Deltas
 from .peft.files import UnreadableError
-from .peft.keys import MatchReport
+from .peft.keys import OUTSIDE_TEXT_MODEL, MatchReport
 from .peft.matching import match_tensors
+from .peft.patterns import SlowPatternError
 from .sources import AdapterSource, open_source
 from .store import pinned_memory
 from .store.packing import Packer
 from .store.sharding import shard_deltas
+
+logger = logging.getLogger(__name__)
 
 
 class LoadedAdapter(NamedTuple):
@@ -33,10 +37,27 @@ class LoadedAdapter(NamedTuple):
     source: AdapterSource
     destinations: dict[str, str]
     """Where each of the source's tensors went."""
+    warnings: list[str]
+    """Why it may do less than its owner thinks."""
 
 
 def refusal(request: LoRARequest, *reasons: str) -> AdapterError:
     return AdapterError.refusing(f"{request.lora_name!r} ({request.lora_path})", reasons)
+
+
+@contextlib.contextmanager
+def refusing_failures(request: LoRARequest) -> Iterator[None]:
+    """Make whatever fails in the block this adapter's error, so that it ends only its requests."""
+    try:
+        yield
+    except AdapterError:
+        raise
+    except UnreadableError as error:
+        raise refusal(request, str(error)) from error
+    except Exception as error:
+        if not isinstance(error, MemoryError | OSError):
+            logger.exception("reading the adapter %r failed", request.lora_name)
+        raise refusal(request, f"reading it failed with {error!r:.300}") from error
 
 
 class AdapterLoader:
@@ -45,30 +66,16 @@ class AdapterLoader:
     def __init__(self, targets: AdapterTargets, pool_size: int) -> None:
         self._targets = targets
         self._pool_size = pool_size
+        self._stream = torch.cuda.Stream(targets.device) if targets.device.type == "cuda" else None
+        """Keeps work on the model's weights, such as DoRA's norms, out of the steps' stream.
 
-    @torch.no_grad()
+        All reads share it, since cuBLAS keeps a workspace for every stream that it has met.
+        """
+
     def load(self, request: LoRARequest, source: AdapterSource | None = None) -> LoadedAdapter:
-        """Read an adapter, by default from where the request says."""
-        report = MatchReport()
-        reasons: list[str] = []
-        try:
-            source = source or open_source(request.lora_path)
-            config = parse_config(source.read_config(), reasons)
-            if config is None:
-                raise refusal(request, *reasons)
-            with _side_stream(self._targets.device):
-                tensors = source.read_tensors()
-                deltas = match_tensors(tensors, config, self._targets, report)
-        except (UnreadableError, SlowPatternError) as error:
-            raise refusal(request, *reasons, str(error)) from error
-        reasons += report.reasons() + _activation_faults(config, deltas)
-        if not tensors:
-            reasons.append("it holds no tensors")
-        if reasons:
-            raise refusal(request, *reasons)
-        layout, values = self._pack(request, deltas)
-        adapter = self._describe(config, deltas, layout, values)
-        return LoadedAdapter(adapter, values, source, report.destinations)
+        """Read an adapter, by default from where the request says. Raises only AdapterError."""
+        with refusing_failures(request), torch.no_grad():
+            return self._load(request, source or open_source(request.lora_path))
 
     def reload(self, request: LoRARequest, source: AdapterSource, adapter: Adapter) -> Tensor:
         """The packed weights of an adapter that has left every tier."""
@@ -80,6 +87,29 @@ class AdapterLoader:
                 "reload it with load_inplace, or raise lora_disk_bytes",
             )
         return loaded.values
+
+    def _load(self, request: LoRARequest, source: AdapterSource) -> LoadedAdapter:
+        report = MatchReport()
+        reasons: list[str] = []
+        try:
+            with source.unchanged():
+                config = parse_config(source.read_config(), reasons)
+                if config is None:
+                    raise refusal(request, *reasons)
+                tensors = source.read_tensors()
+            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+                deltas = match_tensors(tensors, config, self._targets, report)
+        except (UnreadableError, SlowPatternError) as error:
+            raise refusal(request, *reasons, str(error)) from error
+        reasons += report.reasons() + _activation_faults(config, deltas)
+        if not tensors:
+            reasons.append("it holds no tensors")
+        if reasons:
+            raise refusal(request, *reasons)
+        layout, values = self._pack(request, deltas)
+        adapter = self._describe(config, deltas, layout, values)
+        warnings = _warnings(config, report)
+        return LoadedAdapter(adapter, values, source, report.destinations, warnings)
 
     def _pack(self, request: LoRARequest, deltas: Deltas) -> tuple[AdapterLayout, Tensor]:
         targets = self._targets
@@ -131,9 +161,15 @@ def _activation_faults(config: PeftConfig, deltas: Deltas) -> list[str]:
     return reasons
 
 
-@contextlib.contextmanager
-def _side_stream(device: torch.device) -> Iterator[None]:
-    """Keep work on the model's weights, such as DoRA's norms, out of the steps' stream."""
-    on_gpu = device.type == "cuda"
-    with torch.cuda.stream(torch.cuda.Stream(device)) if on_gpu else contextlib.nullcontext():
-        yield
+def _warnings(config: PeftConfig, report: MatchReport) -> list[str]:
+    warnings = []
+    if config.alpha == 0:
+        warnings.append("lora_alpha is 0, so its LoRA adds nothing but where alpha_pattern says")
+    if outside := [
+        key for key, place in report.destinations.items() if place == OUTSIDE_TEXT_MODEL
+    ]:
+        warnings.append(
+            f"{len(outside)} of its {len(report.destinations)} tensors, such as {outside[0]}, "
+            "are for parts of the model that text does not pass through"
+        )
+    return warnings

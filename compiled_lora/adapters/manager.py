@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import logging
+import os
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +18,14 @@ from ..errors import AdapterError, RequestError
 from ..model.hf.tokenizer import Tokenizer
 from ..model.targets import AdapterTargets
 from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
-from .loader import AdapterLoader, refusal
+from .loader import AdapterLoader, refusing_failures
 from .mixing import check_fits, make_mix
-from .peft.files import UnreadableError
+from .pins import Pins
 from .store.host_cache import HostBudget, HostCache
 from .store.pool_allocator import PoolAllocator
 from .tokenizers import AdapterTokenizers
+
+logger = logging.getLogger(__name__)
 
 _NUM_READERS = 4
 
@@ -39,6 +44,8 @@ class Registration(NamedTuple):
 
     adapter: Adapter
     tokenizer: Tokenizer | None
+    path: str
+    """Where it was read from."""
 
 
 class AdapterManager:
@@ -65,15 +72,17 @@ class AdapterManager:
         self._ids_being_read: set[int] = set()
         self._by_id: dict[int, Registration] = {}
         self._by_hash: dict[bytes, Adapter] = {}
-        self._pinned_ids: set[int] = set()
+        self._pins = Pins()
+        self._ids_warned_of: set[int] = set()
         self._leases: set[Lease] = set()
         self._references: Counter[Adapter] = Counter()
         self._unreferenced: list[Adapter] = []
 
         self._never_evict: set[Adapter] = set()
-        """What `_pinned_ids` named at the last `sync`. Both tiers look into this one set."""
+        """What `_pins` named at the last `sync`. Both tiers look into this one set."""
         self.host_cache = HostCache(HostBudget.from_config(config), targets, self._never_evict)
         self.reset_pool()
+        _managers.add(self)
 
     def acquire(self, choices: Sequence[LoRAChoice]) -> list[Lease]:
         """A lease for each choice, or none at all. New ids are read first, in parallel."""
@@ -106,7 +115,8 @@ class AdapterManager:
     def remove(self, lora_id: int) -> bool:
         """Forget an id and its pin. Returns whether it was known."""
         with self._lock:
-            self._pinned_ids.discard(lora_id)
+            self._pins.discard(lora_id)
+            self._ids_warned_of.discard(lora_id)
             registration = self._by_id.pop(lora_id, None)
             if registration:
                 self._dereference([registration.adapter])
@@ -118,12 +128,15 @@ class AdapterManager:
             if (adapter := self.find(lora_id)) is None:
                 message = f"no adapter has the id {lora_id!r}: call add_lora first"
                 raise RequestError(message, "lora_id")
-            pinned = self._pinned()
-            check_fits([adapter], f"{lora_id} pinned", self._limits, pinned)
+            pinned_size = self._pins.size_beside([adapter])
+            check_fits([adapter], f"{lora_id} pinned", self._limits, pinned_size)
             for mix in {lease.mix for lease in self._leases}:
+                pinned_size = self._pins.size_beside([adapter, *mix.adapters])
+                if adapter not in mix.adapters:
+                    pinned_size += adapter.size
                 name = f"in use, if {lora_id} is pinned"
-                check_fits(mix.adapters, name, self._limits, pinned | {adapter})
-            self._pinned_ids.add(lora_id)
+                check_fits(mix.adapters, name, self._limits, pinned_size)
+            self._pins.add(lora_id, adapter)
 
     def ids(self) -> set[int]:
         with self._lock:
@@ -138,11 +151,12 @@ class AdapterManager:
         with self._lock:
             unreferenced = self._unreferenced
             self._unreferenced = []
-            pinned = self._pinned()
+            pinned = self._pins.take_adapters() if self._pins.has_changed else None
+        self.host_cache.resume_fetches()
         for adapter in unreferenced:
             self.pool.drop(adapter)
             self.host_cache.drop(adapter)
-        if pinned != self._never_evict:
+        if pinned is not None:
             self._never_evict &= pinned
             self._never_evict |= pinned
             self.pool.place_pinned()
@@ -154,6 +168,12 @@ class AdapterManager:
 
     def close(self) -> None:
         self.host_cache.close()
+
+    def after_fork(self) -> None:
+        """In a forked child, let go of what the parent's other threads held: they are not here."""
+        self._lock = threading.Condition(threading.Lock())
+        self._ids_being_read.clear()
+        self.host_cache.after_fork()
 
     @contextlib.contextmanager
     def _registering(self, requests: Iterable[LoRARequest]) -> Iterator[dict[int, Registration]]:
@@ -171,6 +191,8 @@ class AdapterManager:
             held = [registration.adapter for registration in by_id.values()]
             self._references.update(held)
         try:
+            for lora_id, registration in by_id.items():
+                self._warn_of_another_path(wanted[lora_id], registration)
             unread = [r for r in wanted.values() if r.load_inplace or r.lora_int_id not in by_id]
             with ThreadPoolExecutor(_NUM_READERS, "compiled_lora-read") as readers:
                 fresh = list(readers.map(functools.partial(self._read, held=held), unread))
@@ -190,17 +212,32 @@ class AdapterManager:
     def _read(self, request: LoRARequest, held: list[Adapter]) -> Registration:
         """Load an adapter into host memory, with a reference that is noted in `held`."""
         loaded = self._loader.load(request)
-        try:
+        with refusing_failures(request):
             adds_tokens = (loaded.adapter.vocab_size or 0) > self._vocab_size
             tokenizer = self._tokenizers.find(loaded.source, is_required=adds_tokens)
-        except UnreadableError as error:
-            raise refusal(request, str(error)) from error
-        with self._lock:
-            adapter = self._by_hash.setdefault(loaded.adapter.content_hash, loaded.adapter)
-            self._hold(adapter, held)
-        reload = functools.partial(self._loader.reload, request, loaded.source, adapter)
-        self.host_cache.add(adapter, loaded.values, reload)
-        return Registration(adapter, tokenizer)
+            with self._lock:
+                adapter = self._by_hash.setdefault(loaded.adapter.content_hash, loaded.adapter)
+                self._hold(adapter, held)
+            reload = functools.partial(self._loader.reload, request, loaded.source, adapter)
+            self.host_cache.add(adapter, loaded.values, reload)
+        if adapter is loaded.adapter:  # and not one that was loaded before
+            for warning in loaded.warnings:
+                logger.warning("the adapter %r: %s", request.lora_name, warning)
+        return Registration(adapter, tokenizer, os.fspath(request.lora_path))
+
+    def _warn_of_another_path(self, request: LoRARequest, known: Registration) -> None:
+        """Say once that a request does not get the adapter that its path names."""
+        lora_id = request.lora_int_id
+        path = os.fspath(request.lora_path)
+        if request.load_inplace or path == known.path or lora_id in self._ids_warned_of:
+            return
+        if os.path.normpath(path) != os.path.normpath(known.path):
+            self._ids_warned_of.add(lora_id)
+            logger.warning(
+                "lora_int_id %d stays the adapter from %r, and %r is not read: "
+                "give that another id, or set load_inplace",
+                *(lora_id, known.path, path),
+            )
 
     # The lock is held for each of these.
 
@@ -209,8 +246,9 @@ class AdapterManager:
 
     def _check_new(self, request: LoRARequest, adapter: Adapter) -> None:
         name = repr(request.lora_name)
-        check_fits([adapter], name, self._limits, self._pinned(without=request.lora_int_id))
-        is_pinned = request.lora_int_id in self._pinned_ids
+        pinned_size = self._pins.size_beside([adapter], without_id=request.lora_int_id)
+        check_fits([adapter], name, self._limits, pinned_size)
+        is_pinned = request.lora_int_id in self._pins
         if is_pinned and adapter.size > self._by_id[request.lora_int_id].adapter.size:
             reason = "it is larger than the pinned adapter that it replaces: remove that one first"
             raise AdapterError.refusing(name, [reason])
@@ -221,6 +259,8 @@ class AdapterManager:
             return previous  # another thread has reloaded the id meanwhile
         self._by_id[request.lora_int_id] = registration
         self._references[registration.adapter] += 1
+        if request.lora_int_id in self._pins:
+            self._pins.add(request.lora_int_id, registration.adapter)
         if previous:
             self._dereference([previous.adapter])
         return registration
@@ -232,12 +272,11 @@ class AdapterManager:
         names = [repr(part.lora.lora_name) for part in parts]
         scaled = [ScaledAdapter(r.adapter, p.scale) for r, p in zip(found, parts, strict=True)]
         mix = make_mix(scaled, names)
-        check_fits(mix.adapters, " + ".join(names), self._limits, self._pinned())
+        check_fits(
+            mix.adapters, " + ".join(names), self._limits, self._pins.size_beside(mix.adapters)
+        )
         found.sort(key=lambda registration: not registration.adapter.replaced)
         return mix, next((r.tokenizer for r in found if r.tokenizer is not None), None)
-
-    def _pinned(self, without: int | None = None) -> set[Adapter]:
-        return {self._by_id[lora_id].adapter for lora_id in self._pinned_ids if lora_id != without}
 
     def _hold(self, adapter: Adapter, held: list[Adapter]) -> None:
         self._references[adapter] += 1
@@ -250,6 +289,17 @@ class AdapterManager:
                 del self._references[adapter]
                 del self._by_hash[adapter.content_hash]
                 self._unreferenced.append(adapter)
+
+
+_managers: "weakref.WeakSet[AdapterManager]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for manager in _managers:
+        manager.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _one_for_each_id(requests: Iterable[LoRARequest]) -> dict[int, LoRARequest]:

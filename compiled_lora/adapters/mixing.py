@@ -1,6 +1,6 @@
 """Which adapters may run on one request: by their kinds, and by the room that they need."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from ..errors import AdapterError
 from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
@@ -29,16 +29,20 @@ def make_mix(parts: Sequence[ScaledAdapter], names: Sequence[str]) -> Mix:
 
 
 def check_fits(
-    adapters: Sequence[Adapter], name: str, limits: PoolLimits, pinned: Collection[Adapter]
+    adapters: Sequence[Adapter], name: str, limits: PoolLimits, pinned_size: int
 ) -> None:
-    """Refuse a request's adapters if they would not fit the pool even with nothing else running."""
+    """Refuse a request's adapters if they would not fit the pool even with nothing else running.
+
+    `pinned_size` is the room that other adapters have for good.
+    """
     distinct = set(adapters)
     size = sum(adapter.size for adapter in distinct)
-    room = limits.size - sum(adapter.size for adapter in pinned if adapter not in distinct)
+    room = limits.size - pinned_size
     num_tiles = sum(adapter.num_tiles for adapter in adapters)
     reasons = []
     if size > room:
-        reasons.append(too_large(size, room) + (", or remove a pinned adapter" if pinned else ""))
+        advice = ", or remove a pinned adapter" if pinned_size else ""
+        reasons.append(too_large(size, room) + advice)
     if limits.max_loras is not None and len(distinct) > limits.max_loras:
         reasons.append(f"it mixes {len(distinct)} adapters: raise max_loras")
     if num_tiles > limits.max_request_tiles:

@@ -1,15 +1,16 @@
 """Where an adapter's config and tensors come from. Nothing after this knows which it was."""
 
+import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 
-import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 
-from ..model.hf.tokenizer import TOKENIZER_FILES
+from ..model.hf.hub import hub_failure
+from . import hub
 from .peft import files
 from .peft.files import UnreadableError
 
@@ -28,6 +29,10 @@ class AdapterSource(ABC):
     def read_tensors(self) -> Mapping[str, Tensor]:
         """PEFT's state dict. Raises UnreadableError."""
 
+    def unchanged(self) -> contextlib.AbstractContextManager[None]:
+        """A block that raises UnreadableError unless all that it reads is of one version."""
+        return contextlib.nullcontext()
+
 
 class FolderSource(AdapterSource):
     """An adapter's files on this machine."""
@@ -41,13 +46,8 @@ class FolderSource(AdapterSource):
     def read_tensors(self) -> Mapping[str, Tensor]:
         return files.read_tensors(self._folder)
 
-
-class HubSource(FolderSource):
-    """A snapshot of a repository on the Hub, which later commits there do not change."""
-
-    def __init__(self, repo_id: str) -> None:
-        wanted = [files.CONFIG, *files.WEIGHTS, *TOKENIZER_FILES]
-        super().__init__(Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=wanted)))
+    def unchanged(self) -> contextlib.AbstractContextManager[None]:
+        return files.unchanged([self._folder / name for name in (files.CONFIG, *files.WEIGHTS)])
 
 
 def open_source(location: str | os.PathLike[str]) -> AdapterSource:
@@ -61,12 +61,20 @@ def open_source(location: str | os.PathLike[str]) -> AdapterSource:
             expected = f"an adapter's folder, {files.CONFIG} or {files.WEIGHTS[0]}"
             raise UnreadableError(f"{path} is not {expected}")
         return FolderSource(path.parent)
+    on_hub = hub.HubLocation.parse(os.fspath(location))
+    if on_hub is None:
+        raise UnreadableError(f"there is no folder {path}")
     try:
-        return HubSource(str(location))
+        return FolderSource(hub.download(on_hub))
+    except UnreadableError:
+        raise
     except HFValidationError:
         raise UnreadableError(f"there is no folder {path}") from None
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
+        if cause := hub_failure(error):
+            raise UnreadableError(f"{path} cannot be downloaded: {cause}") from error
         cause = str(error).strip().partition("\n")[0]
         raise UnreadableError(
-            f"there is no folder {path}, and the Hub gave no adapter of that name: {cause}"
+            f"there is no folder {path}, and the Hub gave no adapter of that name: check the name, "
+            f"and set HF_TOKEN if it is private ({cause})"
         ) from error

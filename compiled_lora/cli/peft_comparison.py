@@ -1,7 +1,6 @@
 """Answers "is my adapter really applied?", by setting our numbers against PEFT's."""
 
 import json
-import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +12,6 @@ from torch import Tensor, nn
 
 from ..adapters.loader import AdapterLoader, LoadedAdapter
 from ..adapters.peft import files
-from ..adapters.peft.keys import plain_key
-from ..adapters.sources import AdapterSource
 from ..adapters.store.packing import unpack
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRARequest
@@ -23,7 +20,9 @@ from ..engine.input_processor import InputProcessor
 from ..errors import AdapterError
 from ..llm import LLM
 from ..model.hf.build import load_reference_model
+from ..model.names import ModuleNames
 from ..utils.imports import needing_extra
+from .peft_spelling import respell
 
 TOLERANCE: Final = 2e-3
 """The most that a log-probability may differ from PEFT's in float32."""
@@ -69,6 +68,7 @@ def verify(
         core = llm.llm_engine.core
         device = core.executor.targets.device
         dtype = core.executor.targets.dtype
+        names = core.executor.targets.names
         loaded = AdapterLoader(core.executor.targets, core.limits.pool.size).load(lora)
         prompt = _prompt(core.input_processor, loaded, text)
         ours = _score(llm, prompt, lora)
@@ -80,7 +80,7 @@ def verify(
         plain = _logprobs(base, [min(token_id, size - 1) for token_id in prompt], device)
         if loaded.adapter.vocab_size not in (None, size):
             base.resize_token_embeddings(loaded.adapter.vocab_size, mean_resizing=False)
-        adapted = _logprobs(_with_peft(base, loaded.source), prompt, device)
+        adapted = _logprobs(_with_peft(base, loaded, names), prompt, device)
         return (
             plain[ours.positions, ours.token_ids.clamp(max=size - 1)],
             adapted[ours.positions, ours.token_ids],
@@ -100,23 +100,16 @@ def verify(
     )
 
 
-def _with_peft(base: nn.Module, source: AdapterSource) -> nn.Module:
-    """Apply an adapter with PEFT, in its own spelling of keys, since it passes over any other."""
+def _with_peft(base: nn.Module, loaded: LoadedAdapter, names: ModuleNames) -> nn.Module:
+    """The text model with an adapter that PEFT has applied."""
     import peft
 
-    tensors = source.read_tensors()
-    given = {name: value for name, value in source.read_config().items() if value is not None}
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", **given}
-    modules = config.get("target_modules")
-    if isinstance(modules, str | None) or any("." in module for module in modules):
-        matches = (re.fullmatch(r"(.+)\.lora_(embedding_)?A.*", plain_key(key)) for key in tensors)
-        adapted = [match[1] for match in matches if match]
-        if not config.get("target_parameters") and not any("experts." in name for name in adapted):
-            config["target_modules"] = adapted
-    respelt = {f"base_model.model.{plain_key(key)}": t.clone() for key, t in tensors.items()}
+    config, tensors = respell(loaded, names, base)
+    if not tensors:
+        return base
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, files.CONFIG).write_text(json.dumps(config))
-        safetensors.torch.save_file(respelt, Path(folder, files.WEIGHTS[0]))
+        safetensors.torch.save_file(tensors, Path(folder, files.WEIGHTS[0]))
         try:
             return peft.PeftModel.from_pretrained(base, folder)
         except (ValueError, RuntimeError, KeyError, TypeError) as error:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .formats import DenseWeight, WeightFormat
 from .hf.internals import key_renamer
 from .loader import LoadedModel
+from .names import ModuleNames
 from .shard import Shard, ShardRule
 from .spec import ModelSpec, Site
 
@@ -30,6 +31,7 @@ class AdapterTargets:
         self.embedding = spec.embedding
         self.head = self.sites[-1]
         self.vocab_size = self.head.out_features
+        self.names = ModuleNames(model, head=self.head.name.removesuffix(".weight"))
 
         own = {n: DenseWeight(p) for n, p in model.named_parameters(remove_duplicate=False)}
         self.parameters: Mapping[str, WeightFormat] = {**own, **loaded.unsharded}

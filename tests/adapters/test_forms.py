@@ -1,16 +1,16 @@
 """The forms that adapters have on disk: each loads as PEFT's own does, or is refused by name."""
 
+import dataclasses
 import json
 import shutil
 import zipfile
 
-import huggingface_hub
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from compiled_lora import AdapterError, LoRARequest
-from compiled_lora.adapters.loader import AdapterLoader
 from compiled_lora.adapters.peft import files
 from tests.models import (
     WEIGHTS,
@@ -20,18 +20,12 @@ from tests.models import (
     make_adapter,
     make_model,
     ours,
+    rename_keys,
+    save_in_shards,
 )
 
 CONFIG = "adapter_config.json"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-@pytest.fixture
-def read(llama):
-    targets = llama.engine().llm_engine.core.executor.targets
-    return lambda path, room=10**8: (
-        AdapterLoader(targets, room).load(LoRARequest("test", 1, path)).adapter
-    )
 
 
 def test_an_adapter_pays_only_for_its_own_tiles(llama, read):
@@ -39,7 +33,7 @@ def test_an_adapter_pays_only_for_its_own_tiles(llama, read):
 
 
 def renamed(old, new):
-    return lambda folder: edit_tensors(folder, lambda t: {k.replace(old, new): t[k] for k in t})
+    return lambda folder: rename_keys(folder, old, new)
 
 
 def configured(**changes):
@@ -72,6 +66,12 @@ def with_bom_and_crlf(folder):
 
 SAME_ADAPTER = {
     "bin": as_bin,
+    "shards": save_in_shards,
+    "bin shards": lambda folder: save_in_shards(folder, "bin"),
+    "trainers' fields": configured(
+        unsloth_training_method="lora", lorap_lr_ratio=16.0, astra_config={"verbose": False}
+    ),
+    "checkpointing": renamed(".self_attn", "._checkpoint_wrapped_module.self_attn"),
     "trainer": as_trainers_folder,
     "bom": with_bom_and_crlf,
     "nulls": configured(
@@ -100,12 +100,9 @@ def test_forms_of_one_adapter_have_one_identity(read, adapter_copy, form):
 def test_ways_to_name_it(read, adapter_copy, monkeypatch):
     folder = adapter_copy.rename(adapter_copy.with_name("mon adapté"))
     monkeypatch.setenv("HOME", str(folder.parent))
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda name, **_: {"o/a": folder}[name]
-    )
-    paths = [folder, f"{folder}/", "~/mon adapté", folder / WEIGHTS, "o/a"]
+    paths = [folder, f"{folder}/", "~/mon adapté", folder / WEIGHTS]
     assert len({read(path).content_hash for path in paths}) == 1
-    for path in ("o/missing", "/no/such/folder", "~nobody-here/x", "x" * 5000):
+    for path in ("./o/missing", "a\0b", "/no/such/folder", "~nobody-here/x", "x" * 5000):
         with pytest.raises(AdapterError, match="there is no folder"):
             read(path)
 
@@ -177,6 +174,11 @@ REFUSED = {
     "between 1 and 2048": configured(r=10**9),
     "invalid pattern": configured(rank_pattern={"(": 2}),
     "takes too long": configured(rank_pattern={r"(?<x>.*.*.*)*(?<y>.|..)*\g<x>\g<y>[!?]": 2}),
+    "repeats written out": configured(alpha_pattern={"((a{2000}){2000}){2000}": 2}),
+    "the limit is 20,000": configured(modules_to_save=["norm"] * 20_001),
+    "over 512 characters": renamed("q_proj", "q_proj" + ".base_layer" * 50),
+    r"not printable.*q\\n": with_tensors(lambda t: t | {"q\n": torch.ones(1)}),
+    "match nothing .*vision_tower": renamed("layers.0", "vision_tower.layers.0"),
     "modules_to_save must be a list": configured(modules_to_save=7),
     "exceed the vocabulary": configured(alora_invocation_tokens=[9999]),
     "cannot be read as JSON": written(CONFIG, b'{"r": 8,'),
@@ -193,7 +195,7 @@ REFUSED = {
     **{name: configured(**{name: {"top_k": 3}}) for name in ("arrow_config", "kasa_config")},
     **{
         f"{start}.*path_initial_model": configured(init_lora_weights=start)
-        for start in ("pissa", "pissa_niter_4", "olora", "corda", "loftq")
+        for start in ("pissa", "pissa_niter_4", "olora", "corda", "loftq", "astra", "lora_ga")
     },
 }
 
@@ -202,6 +204,60 @@ REFUSED = {
 def test_refused_by_name(read, adapter_copy, message):
     REFUSED[message](adapter_copy)
     with pytest.raises(AdapterError, match=message):
+        read(adapter_copy)
+
+
+def test_every_field_of_pefts_config_is_classed(read, adapter_copy):
+    refused = set()
+    saved = (adapter_copy / CONFIG).read_bytes()
+    for field in dataclasses.fields(peft.LoraConfig):
+        (adapter_copy / CONFIG).write_bytes(saved)
+        edit_config(adapter_copy, **{field.name: "on"})
+        try:
+            read(adapter_copy)
+        except AdapterError as error:
+            if f"{field.name}='on' is not supported" in str(error):
+                refused.add(field.name)
+    assert refused == {
+        "layer_replication",
+        "use_qalora",
+        "use_bdlora",
+        "arrow_config",
+        "kasa_config",
+    }
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "mica", "target_modules": ["q_proj", "embed_tokens"]},
+        {"init_lora_weights": "Gaussian"},
+        {"init_lora_weights": "orthogonal"},
+        {"velora_config": {"num_groups": 4}},
+        {"monteclora_config": {"num_samples": 2, "buffer_size": 1}},
+    ],
+    ids=str,
+)
+def test_what_acts_only_in_training_changes_nothing(llama, eager, tmp_path, settings):
+    folder = make_adapter(llama.model, tmp_path, **{"target_modules": ["q_proj"]} | settings)
+    llama.oracle.assert_matches(*generate(eager(), [LoRARequest("a", 1, folder)], [30]))
+
+
+@pytest.mark.parametrize("name", ["model.unembed_tokens", "model.lm_head"])
+def test_other_names_of_the_head(llama, read, tmp_path, name):
+    settings = {"target_modules": ["lm_head"], "alpha_pattern": {"lm_head": 3}}
+    folder = make_adapter(llama.model, tmp_path, **settings)
+    original = read(folder)
+    rename_keys(folder, "lm_head", name)
+    edit_config(folder, alpha_pattern={name: 3})
+    assert read(folder).content_hash == original.content_hash
+
+
+def test_patterns_have_a_time_limit_in_all(read, adapter_copy, monkeypatch):
+    monkeypatch.setattr("compiled_lora.adapters.peft.patterns.MAX_TOTAL_SECONDS", 0.001)
+    edit_config(adapter_copy, alpha_pattern={f"other{i}": 1 for i in range(300)})
+    with pytest.raises(AdapterError, match="alpha_pattern takes too long"):
         read(adapter_copy)
 
 

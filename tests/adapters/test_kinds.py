@@ -13,6 +13,7 @@ from tests.models import (
     VOCAB,
     Oracle,
     generate,
+    make_adapter,
     make_model,
     make_requests,
     ours,
@@ -41,6 +42,10 @@ KINDS = {
     "trainable tokens": Q | {"trainable_token_indices": list(range(200, 100, -1))},
     "trainable by layer": Q | {"trainable_token_indices": {name: [5, 3] for name in TABLES}},
     "added, saved": Q | {"vocab": VOCAB + 7, "modules_to_save": TABLES},
+    "added, saved and kept tied": Q
+    | {"vocab": VOCAB + 4, "modules_to_save": TABLES, "ensure_weight_tying": True},
+    "added, trainable by layer": Q
+    | {"vocab": VOCAB + 3, "trainable_token_indices": {"embed_tokens": [VOCAB + 1, 4]}},
     "added, trainable": Q | {"vocab": VOCAB + 3, "trainable_token_indices": [VOCAB + 1, 4]},
     "added, lora": {"vocab": VOCAB + 5, "target_modules": TABLES, "use_dora": True},
     "fewer tokens": {"vocab": VOCAB - 11, "target_modules": ["q_proj", "lm_head"]},
@@ -113,6 +118,15 @@ def test_a_saved_table_is_charged_only_for_the_rows_that_differ(untied, llm):
 
     assert size("added, trainable") < VOCAB * 64 < size("saved head") < 2 * VOCAB * 64
     assert size("embedding") < VOCAB * 64
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"lora_bias": True}], ids=str)
+def test_a_pool_for_one_adapter_holds_its_rank_on_everything(untied, tmp_path, settings):
+    linears = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    modules = linears + TABLES[1 if "lora_bias" in settings else 0 :]
+    folder = make_adapter(untied.model, tmp_path, r=16, target_modules=modules, **settings)
+    llm = LLM(untied.model, compile=False, max_loras=1, max_lora_rank=16, **CPU)
+    untied.oracle.assert_matches(*generate(llm, [LoRARequest("a", 1, folder)], [20]))
 
 
 def test_tokens_before_an_invocation_share_the_base_models_cache(untied, llm):

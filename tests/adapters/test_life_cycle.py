@@ -1,13 +1,18 @@
 """Loading, reloading, pinning and removing adapters, and the tiers that hold them."""
 
+import errno
+import os
 import shutil
+import signal
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from compiled_lora import AdapterError, LoRARequest, RequestError, SamplingParams
 from compiled_lora.adapters.peft import files
+from tests.adapters.conftest import variants
 from tests.devices import DEVICES
 from tests.models import WEIGHTS, edit_config, generate, ours, random_prompt, scored
 
@@ -29,16 +34,6 @@ def drain(engine):
 
 def assert_answered_by(oracle, output, lora):
     torch.testing.assert_close(ours(output), oracle.for_output(output, lora), atol=2e-3, rtol=0)
-
-
-def variants(lora, folder, count):
-    """Adapters that share a file of weights, and differ in alpha."""
-    for index in range(count):
-        (own := folder / f"variant{index}").mkdir()
-        (own / WEIGHTS).symlink_to(lora.lora_path / WEIGHTS)
-        shutil.copy(lora.lora_path / "adapter_config.json", own)
-        edit_config(own, lora_alpha=8 + index / 8)
-        yield LoRARequest(own.name, 100 + index, own)
 
 
 def test_add_list_and_remove(llama, eager):
@@ -146,6 +141,95 @@ def test_changed_files_are_never_served_under_a_known_id(llama, eager, adapter_c
     else:
         assert changed.outputs[0].finish_reason == "error"
         assert "files have changed" in changed.outputs[0].stop_reason
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EIO, "I/O"), ZeroDivisionError()])
+@pytest.mark.parametrize("disk_bytes", [None, 0])
+def test_a_read_that_fails_in_any_way_ends_only_its_request(
+    llama, eager, monkeypatch, error, disk_bytes
+):
+    llm, (evicted, kept, new, _) = eager(max_cpu_loras=1, lora_disk_bytes=disk_bytes), llama.loras
+    for lora in (evicted, kept):
+        llm.llm_engine.add_lora(lora)
+    with monkeypatch.context() as patch:
+        patch.setattr("compiled_lora.adapters.store.pinned_memory.zeros", Mock(side_effect=error))
+        with pytest.raises(AdapterError, match=type(error).__name__):
+            llm.llm_engine.add_lora(new)
+        failed, other = generate(llm, [evicted, kept], [9, 9])
+    assert failed.outputs[0].finish_reason == "error"
+    assert type(error).__name__ in failed.outputs[0].stop_reason
+    for output in (other, *generate(llm, [evicted], [9])):
+        llama.oracle.assert_matches(output)
+
+
+def in_a_child(work):
+    """Fork, and return a function that lets the child work and gives its exit code."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        code = 1
+        try:
+            signal.alarm(60)
+            torch.set_num_threads(1)  # OpenMP's threads are gone too
+            os.read(reader, 1)
+            work()
+            code = 0
+        finally:
+            os._exit(code)
+
+    def finish():
+        os.write(writer, b".")
+        for end in (reader, writer):
+            os.close(end)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    return finish
+
+
+@pytest.mark.parametrize("first", ["child", "parent"])
+def test_a_fork_shares_no_disk_tier(llama, eager, tmp_path, first):
+    llm = eager(max_loras=1, max_lora_rank=8, max_cpu_loras=1)
+    loras = list(variants(llama.loras[0], tmp_path, 6))
+    generate(llm, loras[:3], [5] * 3)
+
+    def replace_them():
+        for lora in loras[:3]:
+            llm.llm_engine.remove_lora(lora.lora_int_id)
+        for output in generate(llm, loras[3:], [5] * 3):
+            llama.oracle.assert_matches(output)
+
+    def use_them():
+        for output in generate(llm, loras[:3], [7] * 3):
+            llama.oracle.assert_matches(output)
+
+    if first == "child":
+        assert in_a_child(replace_them)() == 0
+        use_them()
+    else:
+        finish = in_a_child(use_them)
+        replace_them()
+        assert finish() == 0
+
+
+def test_a_child_finishes_the_fetch_that_its_fork_interrupted(llama, eager, monkeypatch):
+    engine, (slow, other, *_) = eager(max_cpu_loras=1, lora_disk_bytes=0).llm_engine, llama.loras
+    for lora in (slow, other):
+        engine.add_lora(lora)
+    may_read, read, parent = threading.Event(), files.read_tensors, os.getpid()
+    monkeypatch.setattr(
+        files,
+        "read_tensors",
+        lambda path: (os.getpid() != parent or may_read.wait(60)) and read(path),
+    )
+    engine.add_request("r", random_prompt(5), GREEDY, lora_request=slow)
+    engine.step()
+
+    def answer():
+        assert_answered_by(llama.oracle, drain(engine)["r"], slow)
+
+    code = in_a_child(answer)()
+    may_read.set()
+    assert code == 0
+    answer()
 
 
 def test_two_thousand_adapters_stay_within_their_budgets(llama, eager, tmp_path):

@@ -4,20 +4,21 @@ import math
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-import regex
+from typing import Final, Literal
 
 from ...errors import AdapterError
 from ...ops.layout import MAX_RANK
 from ...utils.checks import Checker
 from .files import AdapterConfigJson
+from .patterns import Overrides
 
+MAX_NAMES: Final = 20_000
 _check = Checker(AdapterError)
-_MATCH_SECONDS = 1
+_MAX_FIELDS_NAMED = 20
 _MERGE = "merge it into the model with PEFT's merge_and_unload(), and serve that"
 # These describe training, or say which modules have tensors, which the tensors' names say too.
 _INERT = {
+    "astra_config",
     "auto_mapping",
     "base_model_name_or_path",
     "corda_config",
@@ -29,32 +30,32 @@ _INERT = {
     "layers_to_transform",
     "loftq_config",
     "lora_dropout",
+    "lora_dtype",
     "lora_ga_config",
+    "lorap_emb_lr",
+    "lorap_lr_ratio",
+    "megatron_config",
     "megatron_core",
     "merge_weights",
+    "monteclora_config",
     "peft_version",
     "qalora_group_size",
     "revision",
     "runtime_config",
     "target_modules",
+    "velora_config",
 }
-_KEEP_BASE_WEIGHTS = (None, True, False, "gaussian", "eva", "orthogonal")
-
-
-class SlowPatternError(Exception):
-    """A pattern that would take too long to match."""
-
-
-class _Override(NamedTuple):
-    """An entry of `rank_pattern` or `alpha_pattern`."""
-
-    pattern: "regex.Pattern[str]"
-    value: float
+_INERT_PREFIX = "unsloth_"
+# Any other start, such as PiSSA's, takes the first LoRA out of the base weights.
+_KEEP_BASE_WEIGHTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclass(frozen=True)
 class PeftConfig:
-    """The fields of PEFT's `LoraConfig` that change what an adapter computes, checked."""
+    """The fields of PEFT's `LoraConfig` that change what an adapter computes, checked.
+
+    Its methods take all the names that PEFT may have seen a module or a parameter by.
+    """
 
     rank: int
     alpha: float
@@ -62,10 +63,10 @@ class PeftConfig:
     use_dora: bool
     lora_bias: bool
     ensure_weight_tying: bool
-    rank_pattern: Sequence[_Override]
-    alpha_pattern: Sequence[_Override]
-    modules_to_save: list[str]
-    target_parameters: list[str]
+    rank_pattern: Overrides
+    alpha_pattern: Overrides
+    modules_to_save: tuple[str, ...]
+    target_parameters: frozenset[str]
     trainable_token_indices: list[int] | dict[str, list[int]]
     invocation_tokens: tuple[int, ...]
 
@@ -76,37 +77,36 @@ class PeftConfig:
             return "DoRA"
         return "activated LoRA" if self.invocation_tokens else None
 
-    def rank_of(self, module: str) -> int:
-        return int(_look_up(self.rank_pattern, module, self.rank))
+    def rank_of(self, names: Sequence[str]) -> int:
+        return int(self.rank_pattern.get(names, self.rank))
 
-    def scale_of(self, module: str) -> float:
-        rank = self.rank_of(module)
-        alpha = _look_up(self.alpha_pattern, module, self.alpha)
+    def scale_of(self, names: Sequence[str], rank: int) -> float:
+        alpha = self.alpha_pattern.get(names, self.alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
-    def targets_parameter(self, name: str) -> bool:
-        return any(f".{name}".endswith(f".{target}") for target in self.target_parameters)
+    def targets_parameter(self, names: Sequence[str]) -> bool:
+        """Whether `target_parameters` holds whole trailing parts of the parameter's name."""
+        split = [name.split(".") for name in names]
+        endings = (".".join(parts[first:]) for parts in split for first in range(len(parts)))
+        return not self.target_parameters.isdisjoint(endings)
 
-    def trained_tokens_of(self, parameter: str, *, is_embedding: bool) -> list[int]:
+    def saved_module(self, names: Sequence[str]) -> str | None:
+        """The module in `modules_to_save` that is this one or holds it.
+
+        Any ending of a name counts, as it did before PEFT 0.22. What that release passes over
+        has no tensors, or the model's own.
+        """
+        split = [name.split(".") for name in names]
+        outer = (".".join(parts[: last + 1]) for parts in split for last in range(len(parts)))
+        return next((module for module in outer if module.endswith(self.modules_to_save)), None)
+
+    def trained_tokens_of(self, names: Sequence[str], *, is_embedding: bool) -> list[int]:
         """The tokens whose rows of this table were trained. A plain list is the embedding's."""
         indices = self.trainable_token_indices
         if isinstance(indices, list):
             return indices if is_embedding else []
-        found = (ids for module, ids in indices.items() if parameter.endswith(f"{module}.weight"))
+        found = (ids for end, ids in indices.items() if any(name.endswith(end) for name in names))
         return next(found, [])
-
-
-def _compile(pattern: str) -> "regex.Pattern[str]":
-    """By PEFT's rule, a pattern matches whole trailing parts of a name."""
-    return regex.compile(rf"(.*\.)?({pattern})$")
-
-
-def _look_up(overrides: Sequence[_Override], module: str, default: float) -> float:
-    try:
-        matching = (o.value for o in overrides if o.pattern.match(module, timeout=_MATCH_SECONDS))
-        return next(matching, default)
-    except TimeoutError:
-        raise SlowPatternError(f"a rank or alpha pattern takes too long on {module}") from None
 
 
 def parse_config(config: AdapterConfigJson, reasons: list[str]) -> PeftConfig | None:
@@ -127,10 +127,12 @@ def parse_config(config: AdapterConfigJson, reasons: list[str]) -> PeftConfig | 
     if errors := _malformed(config):
         reasons += errors
         return None
-    rank_pattern, alpha_pattern = (
-        [_Override(_compile(key), value) for key, value in (config.get(name) or {}).items()]
-        for name in ("rank_pattern", "alpha_pattern")
-    )
+    try:
+        rank_pattern = Overrides("rank_pattern", config.get("rank_pattern") or {})
+        alpha_pattern = Overrides("alpha_pattern", config.get("alpha_pattern") or {})
+    except AdapterError as error:
+        reasons.append(str(error))
+        return None
     return PeftConfig(
         rank=config["r"],
         alpha=config["lora_alpha"],
@@ -140,19 +142,21 @@ def parse_config(config: AdapterConfigJson, reasons: list[str]) -> PeftConfig | 
         ensure_weight_tying=bool(config.get("ensure_weight_tying")),
         rank_pattern=rank_pattern,
         alpha_pattern=alpha_pattern,
-        modules_to_save=config.get("modules_to_save") or [],
-        target_parameters=config.get("target_parameters") or [],
+        modules_to_save=tuple(config.get("modules_to_save") or ()),
+        target_parameters=frozenset(config.get("target_parameters") or ()),
         trainable_token_indices=config.get("trainable_token_indices") or [],
         invocation_tokens=tuple(config.get("alora_invocation_tokens") or ()),
     )
 
 
 def _unsupported(config: AdapterConfigJson) -> list[str]:
+    known = _APPLIED | _INERT
+    unknown = [name for name in config if name not in known and not name.startswith(_INERT_PREFIX)]
+    active = [name for name in unknown if config[name]]
     reasons = [
-        f"{name}={reprlib.repr(value)} is not supported: if it does not change the model, "
-        f"remove it from the config; otherwise {_MERGE}"
-        for name, value in config.items()
-        if value and name not in _APPLIED | _INERT
+        f"{reprlib.repr(name)[1:-1]}={reprlib.repr(config[name])} is not supported: "
+        f"if it does not change the model, remove it from the config; otherwise {_MERGE}"
+        for name in active[:_MAX_FIELDS_NAMED]
     ]
     if config.get("bias") not in (None, "none", "all", "lora_only"):
         reasons.append(f"bias is {reprlib.repr(config['bias'])}, not 'none', 'all' or 'lora_only'")
@@ -160,7 +164,8 @@ def _unsupported(config: AdapterConfigJson) -> list[str]:
         reasons.append(f"task_type is {reprlib.repr(config['task_type'])}, not 'CAUSAL_LM'")
     if config.get("use_dora") and config.get("lora_bias"):
         reasons.append("use_dora and lora_bias are both set, which PEFT refuses too")
-    if (start := config.get("init_lora_weights")) not in _KEEP_BASE_WEIGHTS:
+    start = config.get("init_lora_weights")
+    if (start.lower() if isinstance(start, str) else start) not in _KEEP_BASE_WEIGHTS:
         reasons.append(
             f"init_lora_weights={reprlib.repr(start)} may have changed the base weights: "
             "convert it with PEFT's "
@@ -178,6 +183,8 @@ def _check_list(name: str, value: object, check_item: Callable[[str, object], No
 
 def _check_names(name: str, value: object) -> None:
     _check_list(name, value, _check.text)
+    if isinstance(value, list) and len(value) > MAX_NAMES:
+        raise AdapterError(f"{name} has {len(value):,} names, and the limit is {MAX_NAMES:,}")
 
 
 def _check_tokens(name: str, value: object) -> None:
@@ -195,11 +202,7 @@ def _check_patterns(name: str, value: object) -> None:
         raise AdapterError(f"{name} must map patterns to numbers, not {reprlib.repr(value)}")
     for pattern, number in value.items():
         check_value = _check_rank if name == "rank_pattern" else _check.number
-        check_value(f"{name}[{pattern!r}]", number)
-        try:
-            _compile(pattern)
-        except (regex.error, RecursionError, OverflowError) as error:
-            raise AdapterError(f"{name} holds the invalid pattern {pattern!r}: {error}") from None
+        check_value(f"{name}[{reprlib.repr(pattern)}]", number)
 
 
 _REQUIRED: dict[str, Callable[[str, object], None]] = {

@@ -1,20 +1,43 @@
-"""Reads the files of an adapter's folder, within limits that are checked first."""
+"""Reads the files of an adapter's folder, within limits that are checked first.
 
+They are a user's, who may rewrite them at any moment. So none is mapped into memory, and what was
+read counts only if none has changed meanwhile.
+"""
+
+import contextlib
+import io
 import json
+import os
 import pickle
+import reprlib
+import stat
+import time
 import zipfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
-import safetensors.torch
 import torch
+from torch import Tensor
 
 from ...utils.host_memory import available_memory
+from . import safetensors_format
 
 CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHTS = (
+    "adapter_model.safetensors",
+    "adapter_model.safetensors.index.json",
+    "adapter_model.bin",
+    "adapter_model.bin.index.json",
+)
+"""The weights, or the index of their shards. The first that a folder has is read."""
 MAX_CONFIG_BYTES: Final = 2**24
+MAX_INDEX_BYTES: Final = 2**27
+MAX_SHARDS: Final = 10_000
 MAX_TENSORS: Final = 500_000
+_CLOCK_TICK_SECONDS = 0.02
+"""Two writes that are closer than this may leave a file with the same times."""
+_LFS_POINTER = b"version https://git-lfs."
 
 AdapterConfigJson: TypeAlias = dict[str, Any]
 """The fields of CONFIG, not yet checked."""
@@ -24,53 +47,157 @@ class UnreadableError(Exception):
     """The reason why an adapter's files cannot be read."""
 
 
+class _Version(NamedTuple):
+    """What writing or replacing a file changes."""
+
+    inode: int
+    size: int
+    modified: float
+    changed: float
+
+
+@contextlib.contextmanager
+def unchanged(paths: Sequence[Path]) -> Iterator[None]:
+    """Refuse what the block reads if one of these files is written, replaced, made or removed."""
+    before = [_version(path) for path in paths]
+    if any(abs(time.time() - each.changed) < _CLOCK_TICK_SECONDS for each in before if each):
+        time.sleep(_CLOCK_TICK_SECONDS)
+    try:
+        yield
+    finally:  # a change also explains any damage that the block met
+        for path, version in zip(paths, before, strict=True):
+            if _version(path) != version:
+                raise UnreadableError(f"{path} changed while it was being read: try again")
+
+
 def read_limited(path: Path, limit: int) -> bytes:
     """A file's bytes, unless it has more than `limit`."""
-    if (size := path.stat().st_size) > limit:
-        raise UnreadableError(f"{path} has {size:,} bytes, and the limit is {limit:,}")
-    return path.read_bytes()
+    with _open(path) as file:
+        if (size := _size(file)) > limit:
+            raise UnreadableError(f"{path} has {size:,} bytes, and the limit is {limit:,}")
+        return file.read(size)
 
 
 def read_config(folder: Path) -> AdapterConfigJson:
-    path = folder / CONFIG
-    if not path.is_file():
+    if not (folder / CONFIG).exists():
         nested = sorted(str(config.parent) for config in folder.glob(f"*/{CONFIG}"))
         hint = f"; choose one of {', '.join(nested)}" if nested else ""
         raise UnreadableError(f"{folder} has no {CONFIG}{hint}")
-    try:
-        config = json.loads(read_limited(path, MAX_CONFIG_BYTES))
-    except (OSError, ValueError, RecursionError) as error:
-        raise UnreadableError(f"{path} cannot be read as JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise UnreadableError(f"{path} must hold a JSON object")
-    return config
+    return _read_object(folder / CONFIG, MAX_CONFIG_BYTES)
 
 
-def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    path = next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
+def find_weights(folder: Path) -> Path | None:
+    """The one of WEIGHTS that would be read."""
+    return next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """For each tensor, the name of the shard beside `path` that holds it; none if not an index."""
+    if path.suffix != ".json":
+        return {}
+    shard_of = _read_object(path, MAX_INDEX_BYTES).get("weight_map")
+    if not shard_of or not isinstance(shard_of, dict):
+        raise UnreadableError(f"{path} must have a weight_map, from tensors to their files")
+    _check_count(path, len(shard_of))
+    for name in shard_of.values():
+        if not _is_file_name(name):
+            raise UnreadableError(f"{path} names {reprlib.repr(name)}, not a file in its folder")
+    if (count := len(set(shard_of.values()))) > MAX_SHARDS:
+        raise UnreadableError(f"{path} names {count:,} shards, and the limit is {MAX_SHARDS:,}")
+    return shard_of
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    path = find_weights(folder)
     if path is None:
         raise UnreadableError(f"{folder} has neither {' nor '.join(WEIGHTS)}")
+    shard_of = read_index(path)
+    shards = [folder / name for name in dict.fromkeys(shard_of.values())] or [path]
+    tensors: dict[str, Tensor] = {}
+    with unchanged(shards):
+        _check_room(path, (version.size for version in map(_version, shards) if version))
+        for shard in shards:
+            own = _read_shard(shard)
+            if twice := [key for key in own if key in tensors]:
+                raise UnreadableError(f"{shard} repeats another shard's {reprlib.repr(twice[0])}")
+            tensors |= own
+            _check_count(path, len(tensors))
+    if missing := shard_of.keys() - tensors.keys():
+        raise UnreadableError(f"{path} lists {reprlib.repr(min(missing))}, which no shard holds")
+    return tensors
+
+
+def _version(path: Path) -> _Version | None:
     try:
-        with path.open("rb") as file:
-            if file.read(24) == b"version https://git-lfs.":
-                raise UnreadableError(f"{path} is a Git LFS pointer: run `git lfs pull`")
-        if path.suffix == ".safetensors":
-            with safetensors.safe_open(path, "pt") as archive:
-                _check_count(path, len(archive.keys()))
-            return safetensors.torch.load_file(path)
-        _check_archive(path)
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UnreadableError(f"{path} is damaged, or holds more than tensors") from error
-    except UnreadableError:
-        raise
-    except Exception as error:  # a damaged pickle may raise anything
-        raise UnreadableError(f"{path} is empty, truncated or damaged: {error}") from error
+        status = path.stat()
+    except OSError:
+        return None
+    return _Version(status.st_ino, status.st_size, status.st_mtime, status.st_ctime)
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[io.BufferedReader]:
+    """A regular file. A pipe or a device may never end, and opening one may block."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise UnreadableError(f"{path} is not a regular file")
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe may have just replaced it
+        with os.fdopen(descriptor, "rb") as file:
+            yield file
+    except OSError as error:
+        raise UnreadableError(f"{path} cannot be read: {error.strerror or error}") from error
+
+
+def _size(file: io.BufferedReader) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _read_object(path: Path, limit: int) -> dict[str, Any]:
+    try:
+        fields = json.loads(read_limited(path, limit))
+    except (ValueError, RecursionError) as error:
+        raise UnreadableError(f"{path} cannot be read as JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise UnreadableError(f"{path} must hold a JSON object")
+    return fields
+
+
+def _is_file_name(name: object) -> bool:
+    is_text = isinstance(name, str) and name.isprintable() and len(name) < 256
+    return is_text and name not in ("", ".", "..") and "/" not in str(name)
+
+
+def _read_shard(path: Path) -> dict[str, Tensor]:
+    with _open(path) as file:
+        if file.peek().startswith(_LFS_POINTER):
+            raise UnreadableError(f"{path} is a Git LFS pointer: run `git lfs pull`")
+        try:
+            if path.suffix != ".safetensors":
+                return _read_pickle(path, file)
+            entries = safetensors_format.read_header(file, _size(file))
+            _check_count(path, len(entries))
+            return safetensors_format.read_tensors(file, entries)
+        except pickle.UnpicklingError as error:
+            raise UnreadableError(f"{path} is damaged, or holds more than tensors") from error
+        except (UnreadableError, MemoryError):
+            raise
+        except Exception as error:  # a damaged pickle may raise anything
+            raise UnreadableError(f"{path} is empty, truncated or damaged: {error}") from error
+
+
+def _read_pickle(path: Path, file: io.BufferedReader) -> dict[str, Tensor]:
+    """A file of torch's, which may be compressed, and whose tensors may repeat their bytes."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            _check_count(path, len(archive.infolist()))
+            _check_room(path, (member.file_size for member in archive.infolist()))
+    file.seek(0)
+    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     if not isinstance(tensors, dict) or not all(
-        isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in tensors.items()
+        isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()
     ):
         raise UnreadableError(f"{path} must map names to tensors")
-    _check_count(path, len(tensors))
+    _check_room(path, (tensor.numel() * tensor.element_size() for tensor in tensors.values()))
     return tensors
 
 
@@ -79,12 +206,6 @@ def _check_count(path: Path, tensors: int) -> None:
         raise UnreadableError(f"{path} has {tensors:,} tensors, and the limit is {MAX_TENSORS:,}")
 
 
-def _check_archive(path: Path) -> None:
-    """Refuse a file of torch's that is too large: it is read whole, and may be compressed."""
-    size = path.stat().st_size
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            _check_count(path, len(archive.infolist()))
-            size = sum(member.file_size for member in archive.infolist())
-    if size > available_memory() // 2:
+def _check_room(path: Path, sizes: Iterable[int]) -> None:
+    if (size := sum(sizes)) > available_memory() // 2:
         raise UnreadableError(f"{path} holds {size:,} bytes, over half of the free memory")

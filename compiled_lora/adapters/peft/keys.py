@@ -1,15 +1,26 @@
 """Sorts an adapter's tensors by what their keys say they are."""
 
+import functools
 import re
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...model.names import ModuleNames
+from .config import PeftConfig
+
+MAX_KEY_LENGTH: Final = 512
+OUTSIDE_TEXT_MODEL: Final = "not used: text does not pass through this part of the model"
+FOR_TRAINING: Final = "not used: it acts only in training"
+
 _WRAPPERS = re.compile(
-    r"^(_orig_mod\.)?base_model\.model\.|(?<![^.])(_orig_mod|language_model)\.|\.default(?![^.])"
+    r"^(_orig_mod\.)?base_model\.model\.|\.default(?![^.])"
+    r"|(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
 )
 _LORA = re.compile(
     r"(?P<module>.+?)(?P<nesting>(\.base_layer)*)"
@@ -17,8 +28,10 @@ _LORA = re.compile(
     r"(\.weight|(?P<bias>\.bias))?"
 )
 _TOKENS = re.compile(r"(?P<module>.+?)(\.token_adapter)?\.trainable_tokens_delta")
+_TRAINING_STATE = re.compile(r"(?P<module>.+?)\.lora_(velora_embed|monteclora_sampler\.\w+)")
 _OWN_COPY = re.compile(r"\.modules_to_save(?=\.)")
 _BASE_COPY = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
+_REPLACED_COPY = re.compile(r"\.original_module(?=\.)")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -27,6 +40,12 @@ class SavedTensor(NamedTuple):
 
     key: str
     tensor: Tensor
+    module_names: tuple[str, ...]
+    """What the config may call its module."""
+
+    def parameter_names(self, parameter: str) -> tuple[str, ...]:
+        """What the config may call a parameter of its module, given the text model's name."""
+        return tuple(f"{name}.{parameter.rpartition('.')[2]}" for name in self.module_names)
 
 
 @dataclass
@@ -67,7 +86,7 @@ class LoRALayer(NamedTuple):
 
 @dataclass
 class SortedTensors:
-    """An adapter's tensors, by their kind."""
+    """An adapter's tensors, by their kind, and under the text model's names."""
 
     lora: dict[LoRALayer, dict[str, SavedTensor]] = field(default_factory=dict)
     """Then by role, such as lora_A."""
@@ -79,43 +98,121 @@ class SortedTensors:
     """By parameter: those that PEFT loads into the base model itself."""
 
 
+class KeyKind(Enum):
+    """What a key says of its tensor."""
+
+    LORA = auto()
+    TOKEN_ROWS = auto()
+    TRAINING_STATE = auto()
+    OWN_COPY = auto()
+    BASE_COPY = auto()
+    COPY = auto()
+    """A whole parameter, of which the key does not say whose it is."""
+
+
+class ParsedKey(NamedTuple):
+    """The parts of a key, with the names that the trainer's model had."""
+
+    kind: KeyKind
+    module: str
+    member: str = ""
+    """A role, such as lora_A, or the name of a parameter in its module."""
+    nesting: int = 0
+
+    @property
+    def target(self) -> str:
+        """The parameter that it is a copy of, or else its module."""
+        is_copy = self.kind in (KeyKind.OWN_COPY, KeyKind.BASE_COPY, KeyKind.COPY)
+        return f"{self.module}.{self.member}" if is_copy else self.module
+
+
 def plain_key(key: str) -> str:
-    """A key without what PEFT, `torch.compile` and multimodal models wrap a name in."""
+    """A key without what PEFT and torch's wrappers add to a name."""
     return _WRAPPERS.sub("", key)
 
 
+def parse_key(key: str) -> ParsedKey:
+    key = plain_key(key)
+    if match := _LORA.fullmatch(key):
+        role = match["role"].replace("_embedding", "") + (match["bias"] or "")
+        return ParsedKey(KeyKind.LORA, match["module"], role, match["nesting"].count("."))
+    if match := _TOKENS.fullmatch(key):
+        return ParsedKey(KeyKind.TOKEN_ROWS, match["module"])
+    if match := _TRAINING_STATE.fullmatch(key):
+        return ParsedKey(KeyKind.TRAINING_STATE, match["module"])
+    module, _, parameter = _BASE_COPY.sub("", _OWN_COPY.sub("", key)).rpartition(".")
+    if _OWN_COPY.search(key):
+        return ParsedKey(KeyKind.OWN_COPY, module, parameter)
+    return ParsedKey(
+        KeyKind.BASE_COPY if _BASE_COPY.search(key) else KeyKind.COPY, module, parameter
+    )
+
+
 def sort_tensors(
-    tensors: Mapping[str, Tensor], modules_to_save: Sequence[str], report: MatchReport
+    tensors: Mapping[str, Tensor], config: PeftConfig, names: ModuleNames, report: MatchReport
 ) -> SortedTensors:
-    """Put each tensor under its kind, and report those of a wrong type or given twice."""
+    """Put each tensor that acts on text under its kind, and report those that are faulty."""
     found = SortedTensors()
-    for key, tensor in tensors.items():
-        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or not tensor.is_cpu:
+    seen_by_peft = functools.cache(names.seen_by_peft)
+    keys = _parse_used_keys(tensors, names, report)
+    # A head that `ensure_weight_tying` wraps is not in `modules_to_save`, but has these keys.
+    wrapped = {parsed.module for key, parsed in keys.items() if _REPLACED_COPY.search(key)}
+    for key, parsed in keys.items():
+        saved = SavedTensor(key, tensors[key], seen_by_peft(parsed.module))
+        if not _is_dense_float(saved.tensor):
             report.add_fault("tensors that are not dense, in 16, 32 or 64-bit floating point", key)
             continue
-        group, name = _place_of(plain_key(key), modules_to_save, found)
-        first = group.setdefault(name, SavedTensor(key, tensor))
-        if first.key == key:
+        if parsed.kind is KeyKind.COPY and (
+            parsed.module in wrapped or config.saved_module(saved.module_names)
+        ):
+            parsed = parsed._replace(kind=KeyKind.OWN_COPY)
+        group, name = _place_of(parsed, names.in_text_model(parsed.target), found)
+        first = group.setdefault(name, saved)
+        if first is saved:
             continue
         # With resized embeddings, PEFT writes a saved module under two names.
-        if torch.equal(first.tensor, tensor):
+        if torch.equal(first.tensor, saved.tensor):
             report.destinations[key] = f"dropped: it equals {first.key}"
         else:
             report.add_fault("tensors that are given twice, with different values", key)
     return found
 
 
+def _parse_used_keys(
+    tensors: Mapping[str, Tensor], names: ModuleNames, report: MatchReport
+) -> dict[str, ParsedKey]:
+    """The keys of the tensors that may act on text. The report accounts for the others."""
+    is_outside_text_model = functools.cache(names.is_outside_text_model)
+    used = {}
+    for key in tensors:
+        if len(key) > MAX_KEY_LENGTH or not key.isprintable():
+            kind = f"keys that are not printable, or have over {MAX_KEY_LENGTH} characters"
+            report.add_fault(kind, reprlib.repr(key))
+            continue
+        parsed = parse_key(key)
+        if parsed.kind is KeyKind.TRAINING_STATE:
+            report.destinations[key] = FOR_TRAINING
+        elif is_outside_text_model(parsed.target):
+            report.destinations[key] = OUTSIDE_TEXT_MODEL
+        else:
+            used[key] = parsed
+    return used
+
+
+def _is_dense_float(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype in _DTYPES and tensor.is_cpu
+
+
 def _place_of(
-    key: str, modules_to_save: Sequence[str], found: SortedTensors
+    parsed: ParsedKey, target: str, found: SortedTensors
 ) -> tuple[dict[str, SavedTensor], str]:
-    """The group that a plain key belongs in, and its name there."""
-    if match := _LORA.fullmatch(key):
-        layer = LoRALayer(match["module"], match["nesting"].count("."))
-        role = match["role"].replace("_embedding", "") + (match["bias"] or "")
-        return found.lora.setdefault(layer, {}), role
-    if match := _TOKENS.fullmatch(key):
-        return found.token_rows, match["module"]
-    is_listed = any(f"{module}." in key for module in modules_to_save)
-    is_own = _OWN_COPY.search(key) or (is_listed and not _BASE_COPY.search(key))
-    parameter = _BASE_COPY.sub("", _OWN_COPY.sub("", key))
-    return found.own_copies if is_own else found.base_copies, parameter
+    """The group that a key belongs in, and its name there."""
+    match parsed.kind:
+        case KeyKind.LORA:
+            return found.lora.setdefault(LoRALayer(target, parsed.nesting), {}), parsed.member
+        case KeyKind.TOKEN_ROWS:
+            return found.token_rows, target
+        case KeyKind.OWN_COPY:
+            return found.own_copies, target
+    return found.base_copies, target

@@ -22,7 +22,7 @@ def match_tensors(
     tensors: Mapping[str, Tensor], config: PeftConfig, targets: AdapterTargets, report: MatchReport
 ) -> Deltas:
     """What these tensors do to the model. The result means nothing if `report` has faults."""
-    found = sort_tensors(tensors, config.modules_to_save, report)
+    found = sort_tensors(tensors, config, targets.names, report)
     deltas, head_pair = take_vocabulary(found, config, targets, report)
     matcher = _Matcher(config, targets, report, deltas)
 
@@ -38,7 +38,8 @@ def match_tensors(
     for module, nesting in found.lora:
         max_nesting[module] = max(nesting, max_nesting.get(module, 0))
     for layer, roles in found.lora.items():
-        parameter = matcher.sites.parameter_of(layer, max_nesting[layer.module], config)
+        example = next(iter(roles.values()))
+        parameter = matcher.sites.parameter_of(layer, example, max_nesting[layer.module], config)
         matcher.add_lora(parameter, roles)
     if head_pair:
         matcher.add_pair(head_pair, matcher.sites.find(targets.head.name))
@@ -77,9 +78,10 @@ class _Matcher:
         site = self._targets.sites[parts[0].site_index]
         covers_experts = site.kind is SiteKind.EXPERTS and parts[0].expert is None
         # PEFT's patterns see a parameter's name if it was targeted as one, else its module's.
-        is_by_parameter = covers_experts or self._config.targets_parameter(parameter)
+        parameter_names = example.parameter_names(parameter)
+        is_by_parameter = covers_experts or self._config.targets_parameter(parameter_names)
         module = AdaptedModule(
-            name=parameter if is_by_parameter else parameter.removesuffix(".weight"),
+            names=parameter_names if is_by_parameter else example.module_names,
             out_features=sum(part.num_outputs for part in parts),
             in_features=site.in_features,
             num_experts=site.num_experts if covers_experts else None,

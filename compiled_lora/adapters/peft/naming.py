@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...model.spec import SiteKind
 from ...model.targets import AdapterTargets
 from .config import PeftConfig
-from .keys import LoRALayer
+from .keys import LoRALayer, SavedTensor
 
 _EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>\d{1,6})\.(?P<linear>\w+)\.weight")
 # One expert's linear: the parameter that holds it since transformers 5, and which half of it.
@@ -43,8 +43,10 @@ class SiteIndex:
                 outputs = SiteOutputs(index, slice(0, site.out_features))
                 self._by_parameter.setdefault(site.name, []).append(outputs)
 
-    def parameter_of(self, layer: LoRALayer, max_nesting: int, config: PeftConfig) -> str | None:
-        """The parameter that a wrapper adapts, or None if the config does not explain it.
+    def parameter_of(
+        self, layer: LoRALayer, saved: SavedTensor, max_nesting: int, config: PeftConfig
+    ) -> str | None:
+        """The parameter that a wrapper's tensor adapts, or None if the config does not explain it.
 
         PEFT wraps a module once for each targeted parameter, the first of them innermost.
         """
@@ -52,7 +54,8 @@ class SiteIndex:
         candidates = [name for name in own if name in self._by_parameter]
         if len(candidates) <= 1 and not max_nesting:
             return candidates[0] if candidates else f"{layer.module}.weight"
-        targeted = [name for name in own if config.targets_parameter(name)] or candidates
+        targeted = [name for name in own if config.targets_parameter(saved.parameter_names(name))]
+        targeted = targeted or candidates
         return targeted[max_nesting - layer.nesting] if len(targeted) == max_nesting + 1 else None
 
     def find(self, parameter: str) -> Sequence[SiteOutputs]:

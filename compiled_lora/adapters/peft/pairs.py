@@ -11,7 +11,7 @@ from .keys import MatchReport, SavedTensor
 class AdaptedModule(NamedTuple):
     """What a pair must fit."""
 
-    name: str
+    names: tuple[str, ...]
     """As the config's patterns see it."""
     out_features: int
     in_features: int
@@ -24,10 +24,10 @@ def read_pair(
     roles: Mapping[str, SavedTensor], module: AdaptedModule, config: PeftConfig, report: MatchReport
 ) -> LoRAPair | None:
     """The pair that these tensors make, or None if a fault has been reported."""
-    rank = config.rank_of(module.name)
+    rank = config.rank_of(module.names)
     shapes = _expected_shapes(module, rank, config)
     for role in sorted(shapes.keys() - roles.keys()):
-        report.add_fault(f"modules that lack their {role}: save the adapter again", module.name)
+        report.add_fault(f"modules that lack their {role}: save the adapter again", module.names[0])
     for role in sorted(roles.keys() - shapes.keys()):
         report.add_fault(f"{role} tensors that its config does not ask for", roles[role].key)
     fitting = [report.check_shape(roles[role], *shapes[role]) for role in shapes if role in roles]
@@ -41,7 +41,8 @@ def read_pair(
         a = a.unflatten(0, (module.num_experts, rank))
         b = b.unflatten(1, (rank, module.num_experts)).permute(2, 0, 1)
     magnitude = tensors.get("lora_magnitude_vector")
-    return LoRAPair(a, b, config.scale_of(module.name), magnitude, tensors.get("lora_B.bias"))
+    scale = config.scale_of(module.names, rank)
+    return LoRAPair(a, b, scale, magnitude, tensors.get("lora_B.bias"))
 
 
 def _expected_shapes(

@@ -122,9 +122,10 @@ class _VocabularyMatcher:
         head = head._replace(base_copy=base_copy)
         if self._config.ensure_weight_tying and not head.own_copy:
             head = head._replace(own_copy=embedding.own_copy)
-        if embedding.trained_rows and not (head.trained_rows or head.own_copy):
+        if embedding.trained_rows and not head.own_copy:
             head = head._replace(
-                trained_rows=embedding.trained_rows, trained_ids=embedding.trained_ids
+                trained_rows=head.trained_rows or embedding.trained_rows,
+                trained_ids=head.trained_ids or embedding.trained_ids,
             )
         return embedding._replace(base_copy=base_copy), head
 
@@ -137,11 +138,13 @@ class _VocabularyMatcher:
         if base_copy:  # unless `_table` finds a use for it
             superseded = "superseded by another copy of the same weight"
             self._report.destinations[base_copy.key] = superseded
+        trained_rows = take(self._found.token_rows, ".weight")
+        names = trained_rows.module_names if trained_rows else ()
         return _SavedTable(
             own_copy=take(self._found.own_copies),
             base_copy=base_copy,
-            trained_rows=take(self._found.token_rows, ".weight"),
-            trained_ids=self._config.trained_tokens_of(site.name, is_embedding=is_embedding),
+            trained_rows=trained_rows,
+            trained_ids=self._config.trained_tokens_of(names, is_embedding=is_embedding),
         )
 
     def _names(self, site: Site, parameter: str) -> bool:
@@ -199,7 +202,8 @@ class _VocabularyMatcher:
         for saved in roles.values():
             self._report.destinations[saved.key] = f"LoRA on {site.name}"
         is_head = site is self._targets.head
-        module = AdaptedModule(name, out_features, in_features, may_have_bias=is_head)
+        names = next(iter(roles.values())).module_names
+        module = AdaptedModule(names, out_features, in_features, may_have_bias=is_head)
         return read_pair(roles, module, self._config, self._report)
 
     def _take_head_bias(self, size: int) -> Tensor | None:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from ...api.config import EngineConfig
+from ...errors import AdapterError
 from ...model.targets import AdapterTargets
 from ...utils.host_memory import available_memory
 from ..adapter import Adapter
@@ -48,21 +49,18 @@ class HostCache:
     def __init__(
         self, budget: HostBudget, targets: AdapterTargets, pinned: Container[Adapter]
     ) -> None:
+        self.memory_bytes = 0
         self.disk = SpillFile(budget.disk_bytes)
         self._budget = budget
         self._targets = targets
         self._pinned = pinned
-        self._lock = threading.Lock()
-        self._disk_lock = threading.Lock()
         self._in_memory: OrderedDict[Adapter, Tensor] = OrderedDict()
         """Least recently used first."""
         self._reloaders: dict[Adapter, Callable[[], Tensor]] = {}
-        self._fetchers = ThreadPoolExecutor(2, "compiled_lora-fetch")
-
-    @property
-    def memory_bytes(self) -> int:
-        with self._lock:
-            return sum(values.nbytes for values in self._in_memory.values())
+        self._unfinished: dict[Future[Tensor], Adapter] = {}
+        self._interrupted: list[Future[Tensor]] = []
+        """The fetches that were unfinished when this process was forked."""
+        self._make_threads_and_locks()
 
     def is_in_memory(self, adapter: Adapter) -> bool:
         return adapter in self._in_memory
@@ -75,30 +73,62 @@ class HostCache:
 
     def fetch(self, adapter: Adapter) -> "Future[Tensor]":
         """Start to get an adapter's weights. The future is done already if they are in memory."""
+        future: Future[Tensor] = Future()
         with self._lock:
-            if not self.is_in_memory(adapter):
-                return self._fetchers.submit(self._read, adapter, self._reloaders[adapter])
-            self._in_memory.move_to_end(adapter)
-            future: Future[Tensor] = Future()
-            future.set_result(self._in_memory[adapter])
-            return future
+            if self.is_in_memory(adapter):
+                self._in_memory.move_to_end(adapter)
+                future.set_result(self._in_memory[adapter])
+            else:
+                self._unfinished[future] = adapter
+                self._fetchers.submit(self._finish, future)
+        return future
 
     def drop(self, adapter: Adapter) -> None:
         with self._lock:
             self._reloaders.pop(adapter, None)
-            self._in_memory.pop(adapter, None)
+            self._forget_values(adapter)
         self._fetchers.submit(self._drop_from_disk, adapter)
+
+    def after_fork(self) -> None:
+        """In a forked child, leave the parent its file. What lay there is read from its source."""
+        self.disk.close()
+        self._interrupted = list(self._unfinished)
+        self._make_threads_and_locks()
+
+    def resume_fetches(self) -> None:
+        """Start again those that a fork interrupted: only a child that steps has a use for them."""
+        while self._interrupted:
+            self._fetchers.submit(self._finish, self._interrupted.pop())
 
     def close(self) -> None:
         self._fetchers.shutdown(cancel_futures=True)
         self._reloaders.clear()
         self._in_memory.clear()
+        self.memory_bytes = 0
         self.disk.close()
 
-    def _read(self, adapter: Adapter, reload: Callable[[], Tensor]) -> Tensor:
+    def _make_threads_and_locks(self) -> None:
+        self._lock = threading.Lock()
+        self._disk_lock = threading.Lock()
+        self._fetchers = ThreadPoolExecutor(2, "compiled_lora-fetch")
+
+    def _finish(self, future: "Future[Tensor]") -> None:
+        """Give a fetch its weights, or an AdapterError, which ends only the adapter's requests."""
+        try:
+            if future.running() or future.set_running_or_notify_cancel():
+                future.set_result(self._read(self._unfinished[future]))
+        except AdapterError as error:
+            future.set_exception(error)
+        except Exception as error:
+            reason = f"the adapter was evicted, and reading it back failed with {error!r:.300}"
+            future.set_exception(AdapterError(reason))
+        finally:
+            del self._unfinished[future]
+
+    def _read(self, adapter: Adapter) -> Tensor:
         values = self._read_from_disk(adapter)
         if values is None:
-            values = reload()
+            values = self._reloaders[adapter]()
         self._keep(adapter, values)
         return values
 
@@ -108,30 +138,40 @@ class HostCache:
                 return None
             size = adapter.size * self._targets.num_ranks
             values = pinned_memory.zeros(size, self._targets.dtype, self._targets.device)
-            self.disk.read_into(adapter, pinned_memory.as_bytes(values))
-            return values
+            return values if self.disk.read_into(adapter, pinned_memory.as_bytes(values)) else None
 
     def _keep(self, adapter: Adapter, values: Tensor) -> None:
         with self._disk_lock:
             with self._lock:
                 if adapter in self._reloaders:  # it may have been dropped while it was read
+                    self._forget_values(adapter)
                     self._in_memory[adapter] = values
+                    self.memory_bytes += values.nbytes
             # Written first and removed after, so that it is in one tier or the other throughout.
             while victim := self._next_to_spill():
                 spilled, its_values = victim
                 self.disk.write(spilled, pinned_memory.as_bytes(its_values))
                 with self._lock:
-                    self._in_memory.pop(spilled, None)
+                    self._forget_values(spilled)
 
     def _next_to_spill(self) -> tuple[Adapter, Tensor] | None:
-        is_over_bytes = self.memory_bytes > self._budget.memory_bytes
         max_adapters = self._budget.max_adapters
         with self._lock:
+            is_over_bytes = self.memory_bytes > self._budget.memory_bytes
             is_over_count = max_adapters is not None and len(self._in_memory) > max_adapters
             if not (is_over_bytes or is_over_count):
                 return None
-            unpinned = ((a, v) for a, v in self._in_memory.items() if a not in self._pinned)
-            return next(unpinned, None)
+            for _ in range(len(self._in_memory)):
+                adapter, values = next(iter(self._in_memory.items()))
+                if adapter not in self._pinned:
+                    return adapter, values
+                self._in_memory.move_to_end(adapter)  # out of the next search's way
+            return None
+
+    def _forget_values(self, adapter: Adapter) -> None:
+        """Take an adapter out of memory. The lock is held."""
+        if (values := self._in_memory.pop(adapter, None)) is not None:
+            self.memory_bytes -= values.nbytes
 
     def _drop_from_disk(self, adapter: Adapter) -> None:
         with self._disk_lock:

@@ -1,6 +1,7 @@
 """Builds the text model that a config describes."""
 
 import copy
+import logging
 
 import torch
 import transformers
@@ -12,6 +13,11 @@ from . import internals
 from .attention import IMPLEMENTATION
 from .config import hub_options, key_mapping, load_hf_config, loading
 from .experts import is_experts
+
+logger = logging.getLogger(__name__)
+
+_MULTIMODAL_CONFIG = "multimodal_config"
+"""The attribute in which a text model keeps the config of the model that it is a part of."""
 
 
 def build_skeleton(
@@ -36,7 +42,30 @@ def build_skeleton(
         raise UnsupportedModelError(f"cannot load the model {config.model!r}: {error}") from error
     if any(map(is_experts, model.modules())):
         internals.set_experts_implementation(model.config, IMPLEMENTATION)
+    if hf_config is not hf_config.get_text_config():
+        setattr(model, _MULTIMODAL_CONFIG, hf_config)
     return model
+
+
+def build_multimodal_skeleton(text_model: PreTrainedModel) -> PreTrainedModel | None:
+    """The model with towers that this one is a part of, if any, with shapes and no values.
+
+    Not while steps run: transformers changes the process's default dtype as it builds.
+    """
+    hf_config = getattr(text_model, _MULTIMODAL_CONFIG, None)
+    if hf_config is None:
+        return None
+    try:
+        with torch.device("meta"):
+            whole: PreTrainedModel = transformers.AutoModelForMultimodalLM.from_config(
+                copy.deepcopy(hf_config), trust_remote_code=False, attn_implementation="eager"
+            )
+    except Exception as error:  # a tower may need anything, and text needs no tower
+        logger.warning(
+            "adapters with tensors for this model's towers will be refused: %.200r", error
+        )
+        return None
+    return whole
 
 
 def load_reference_model(

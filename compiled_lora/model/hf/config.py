@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from ...api.config import EngineConfig
 from ...errors import ConfigError, UnsupportedModelError
 from . import internals
+from .hub import hub_failure
 from .support import unsupported_features
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def loading(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot load {what}: {error}") from error
+        raise ConfigError(f"cannot load {what}: {hub_failure(error) or error}") from error
 
 
 def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
@@ -90,6 +91,8 @@ def load_eos_token_ids(
 
 
 def _why_no_config(name: str, error: Exception) -> str:
+    if cause := hub_failure(error):
+        return f"it is not a folder, and {cause}"
     folder = Path(name)
     if not os.path.isdir(folder) and isinstance(error, OSError):  # noqa: PTH112 (any name will do)
         cause = str(error).strip().partition("\n")[0]
