@@ -71,7 +71,8 @@ def open_source(location: str | os.PathLike[str]) -> AdapterSource:
     except HFValidationError:
         raise UnreadableError(f"there is no folder {path}") from None
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
-        if cause := hub_failure(error):
+        of_system = error.strerror if isinstance(error, OSError) else None  # such as a full disk
+        if cause := hub_failure(error) or of_system:
             raise UnreadableError(f"{path} cannot be downloaded: {cause}") from error
         cause = str(error).strip().partition("\n")[0]
         raise UnreadableError(

@@ -1,11 +1,13 @@
 """Adapters on the Hub, through its real client and a small Hub on this machine."""
 
+import errno
 import hashlib
 import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest.mock import Mock
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -177,6 +179,19 @@ def test_a_hub_that_has_no_such_name_or_is_out_of_reach(read, hub, monkeypatch):
     hub.server.shutdown()
     hub.server.server_close()
     with pytest.raises(AdapterError, match="the Hub cannot be reached"):
+        read("org/repo")
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(errno.ENOSPC, "No space left"), "No space left"),
+        (TimeoutError(), "the Hub cannot be"),
+    ],
+)
+def test_a_download_that_breaks_off_is_no_missing_folder(read, hub, monkeypatch, error, message):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=error))
+    with pytest.raises(AdapterError, match=f"cannot be downloaded: {message}"):
         read("org/repo")
 
 

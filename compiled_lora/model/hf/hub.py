@@ -1,9 +1,12 @@
 """Says why the Hub gave nothing. Its client reports most causes as a miss in the local cache."""
 
+import socket
 from collections.abc import Iterator
 from http import HTTPStatus
 
 from huggingface_hub import constants, errors
+
+_NO_ANSWER = (errors.LocalEntryNotFoundError, ConnectionError, TimeoutError, socket.gaierror)
 
 
 def hub_failure(error: BaseException) -> str | None:
@@ -12,9 +15,9 @@ def hub_failure(error: BaseException) -> str | None:
     for cause in causes:
         if isinstance(cause, errors.HfHubHTTPError):
             return _refusal(cause)
-    if not any(isinstance(cause, errors.LocalEntryNotFoundError) for cause in causes):
+    if not any(isinstance(cause, _NO_ANSWER) for cause in causes):
         return None
-    if constants.HF_HUB_OFFLINE:
+    if constants.HF_HUB_OFFLINE or isinstance(causes[-1], errors.OfflineModeIsEnabled):
         return "the Hub is not asked, since HF_HUB_OFFLINE is set, and its cache lacks the files"
     return f"the Hub cannot be reached, and its cache lacks the files ({causes[-1]!r})"
 
