@@ -236,7 +236,9 @@ class AdapterManager:
             logger.warning(
                 "lora_int_id %d stays the adapter from %r, and %r is not read: "
                 "give that another id, or set load_inplace",
-                *(lora_id, known.path, path),
+                lora_id,
+                known.path,
+                path,
             )
 
     # The lock is held for each of these.
@@ -272,9 +274,8 @@ class AdapterManager:
         names = [repr(part.lora.lora_name) for part in parts]
         scaled = [ScaledAdapter(r.adapter, p.scale) for r, p in zip(found, parts, strict=True)]
         mix = make_mix(scaled, names)
-        check_fits(
-            mix.adapters, " + ".join(names), self._limits, self._pins.size_beside(mix.adapters)
-        )
+        pinned_size = self._pins.size_beside(mix.adapters)
+        check_fits(mix.adapters, " + ".join(names), self._limits, pinned_size)
         found.sort(key=lambda registration: not registration.adapter.replaced)
         return mix, next((r.tokenizer for r in found if r.tokenizer is not None), None)
 

@@ -71,7 +71,8 @@ def _renamed_fields(
         spellings = [f"{name}.{own}" for name in seen.get(module, ())]
         if parsed.targets_parameter(spellings):
             parameters[parameter] = spellings
-    saved_modules = filter(None, map(parsed.saved_module, seen.values()))
+    copied = (names.seen_by_peft(key.module) for key in keys if key.is_copy)
+    saved_modules = filter(None, map(parsed.saved_module, copied))
     fields: AdapterConfigJson = {
         "target_parameters": list(parameters) or None,
         "modules_to_save": sorted(set(map(names.in_text_model, saved_modules))) or None,

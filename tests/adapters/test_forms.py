@@ -179,6 +179,7 @@ REFUSED = {
     "over 512 characters": renamed("q_proj", "q_proj" + ".base_layer" * 50),
     r"not printable.*q\\n": with_tensors(lambda t: t | {"q\n": torch.ones(1)}),
     "match nothing .*vision_tower": renamed("layers.0", "vision_tower.layers.0"),
+    "that have no LoRA": with_tensors(lambda t: t | {"other.lora_velora_embed": torch.ones(1)}),
     "modules_to_save must be a list": configured(modules_to_save=7),
     "exceed the vocabulary": configured(alora_invocation_tokens=[9999]),
     "cannot be read as JSON": written(CONFIG, b'{"r": 8,'),
@@ -230,7 +231,10 @@ def test_every_field_of_pefts_config_is_classed(read, adapter_copy):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"init_lora_weights": "nora"},
+        pytest.param(
+            {"init_lora_weights": "nora"},
+            marks=pytest.mark.skipif(peft.__version__.startswith("0.21"), reason="new in 0.22"),
+        ),
         {"init_lora_weights": "mica", "target_modules": ["q_proj", "embed_tokens"]},
         {"init_lora_weights": "Gaussian"},
         {"init_lora_weights": "orthogonal"},

@@ -120,10 +120,13 @@ class ParsedKey(NamedTuple):
     nesting: int = 0
 
     @property
+    def is_copy(self) -> bool:
+        return self.kind in (KeyKind.OWN_COPY, KeyKind.BASE_COPY, KeyKind.COPY)
+
+    @property
     def target(self) -> str:
         """The parameter that it is a copy of, or else its module."""
-        is_copy = self.kind in (KeyKind.OWN_COPY, KeyKind.BASE_COPY, KeyKind.COPY)
-        return f"{self.module}.{self.member}" if is_copy else self.module
+        return f"{self.module}.{self.member}" if self.is_copy else self.module
 
 
 def plain_key(key: str) -> str:
@@ -183,14 +186,19 @@ def _parse_used_keys(
 ) -> dict[str, ParsedKey]:
     """The keys of the tensors that may act on text. The report accounts for the others."""
     is_outside_text_model = functools.cache(names.is_outside_text_model)
-    used = {}
+    keys = {}
     for key in tensors:
         if len(key) > MAX_KEY_LENGTH or not key.isprintable():
             kind = f"keys that are not printable, or have over {MAX_KEY_LENGTH} characters"
             report.add_fault(kind, reprlib.repr(key))
-            continue
-        parsed = parse_key(key)
-        if parsed.kind is KeyKind.TRAINING_STATE:
+        else:
+            keys[key] = parse_key(key)
+    adapted = {parsed.module for parsed in keys.values() if parsed.kind is KeyKind.LORA}
+    used = {}
+    for key, parsed in keys.items():
+        if parsed.kind is KeyKind.TRAINING_STATE and parsed.module not in adapted:
+            report.add_fault("tensors for the training of modules that have no LoRA", key)
+        elif parsed.kind is KeyKind.TRAINING_STATE:
             report.destinations[key] = FOR_TRAINING
         elif is_outside_text_model(parsed.target):
             report.destinations[key] = OUTSIDE_TEXT_MODEL

@@ -10,6 +10,7 @@ import math
 import reprlib
 from typing import Final, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,8 @@ def read_header(file: io.BufferedReader, file_size: int) -> list[Entry]:
 
 def read_tensors(file: io.BufferedReader, entries: list[Entry]) -> dict[str, Tensor]:
     """What follows the header, as views of one buffer. Raises ValueError."""
-    data = torch.empty(entries[-1].stop if entries else 0, dtype=torch.uint8, device="cpu")
+    # NumPy asks for huge pages, which are filled sooner.
+    data = torch.from_numpy(np.empty(entries[-1].stop if entries else 0, np.uint8))
     if file.readinto(data.numpy().data) != len(data):
         raise ValueError("it ends before its last tensor")
     tensors = {}
