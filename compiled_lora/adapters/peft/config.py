@@ -1,12 +1,11 @@
 """The meaning of `adapter_config.json`."""
 
 import math
-import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from ...errors import AdapterError
+from ...errors import AdapterError, quote
 from ...ops.layout import MAX_RANK
 from ...utils.checks import Checker
 from .files import AdapterConfigJson
@@ -121,7 +120,7 @@ def parse_config(config: AdapterConfigJson, reasons: list[str]) -> PeftConfig | 
         )
         return None
     if (kind := config.get("peft_type")) not in (None, "LORA"):
-        reasons.append(f"peft_type is {reprlib.repr(kind)}, and only 'LORA' is supported: {_MERGE}")
+        reasons.append(f"peft_type is {quote(kind)}, and only 'LORA' is supported: {_MERGE}")
         return None
     reasons += _unsupported(config)
     if errors := _malformed(config):
@@ -154,20 +153,20 @@ def _unsupported(config: AdapterConfigJson) -> list[str]:
     unknown = [name for name in config if name not in known and not name.startswith(_INERT_PREFIX)]
     active = [name for name in unknown if config[name]]
     reasons = [
-        f"{reprlib.repr(name)[1:-1]}={reprlib.repr(config[name])} is not supported: "
+        f"{quote(name)[1:-1]}={quote(config[name])} is not supported: "
         f"if it does not change the model, remove it from the config; otherwise {_MERGE}"
         for name in active[:_MAX_FIELDS_NAMED]
     ]
     if config.get("bias") not in (None, "none", "all", "lora_only"):
-        reasons.append(f"bias is {reprlib.repr(config['bias'])}, not 'none', 'all' or 'lora_only'")
+        reasons.append(f"bias is {quote(config['bias'])}, not 'none', 'all' or 'lora_only'")
     if config.get("task_type") not in (None, "CAUSAL_LM"):
-        reasons.append(f"task_type is {reprlib.repr(config['task_type'])}, not 'CAUSAL_LM'")
+        reasons.append(f"task_type is {quote(config['task_type'])}, not 'CAUSAL_LM'")
     if config.get("use_dora") and config.get("lora_bias"):
         reasons.append("use_dora and lora_bias are both set, which PEFT refuses too")
     start = config.get("init_lora_weights")
     if (start.lower() if isinstance(start, str) else start) not in _KEEP_BASE_WEIGHTS:
         reasons.append(
-            f"init_lora_weights={reprlib.repr(start)} may have changed the base weights: "
+            f"init_lora_weights={quote(start)} may have changed the base weights: "
             "convert it with PEFT's "
             "save_pretrained(..., path_initial_model_for_weight_conversion=...)"
         )
@@ -176,7 +175,7 @@ def _unsupported(config: AdapterConfigJson) -> list[str]:
 
 def _check_list(name: str, value: object, check_item: Callable[[str, object], None]) -> None:
     if not isinstance(value, list):
-        raise AdapterError(f"{name} must be a list, not {reprlib.repr(value)}")
+        raise AdapterError(f"{name} must be a list, not {quote(value)}")
     for item in value:
         check_item(f"each of {name}", item)
 
@@ -199,10 +198,10 @@ def _check_rank(name: str, value: object) -> None:
 
 def _check_patterns(name: str, value: object) -> None:
     if not isinstance(value, dict):
-        raise AdapterError(f"{name} must map patterns to numbers, not {reprlib.repr(value)}")
+        raise AdapterError(f"{name} must map patterns to numbers, not {quote(value)}")
     for pattern, number in value.items():
         check_value = _check_rank if name == "rank_pattern" else _check.number
-        check_value(f"{name}[{reprlib.repr(pattern)}]", number)
+        check_value(f"{name}[{quote(pattern)}]", number)
 
 
 _REQUIRED: dict[str, Callable[[str, object], None]] = {

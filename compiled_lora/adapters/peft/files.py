@@ -9,7 +9,6 @@ import io
 import json
 import os
 import pickle
-import reprlib
 import stat
 import time
 import zipfile
@@ -20,6 +19,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from ...errors import quote
 from ...utils.host_memory import available_memory
 from . import safetensors_format
 
@@ -101,7 +101,7 @@ def read_index(path: Path) -> dict[str, str]:
     _check_count(path, len(shard_of))
     for name in shard_of.values():
         if not _is_file_name(name):
-            raise UnreadableError(f"{path} names {reprlib.repr(name)}, not a file in its folder")
+            raise UnreadableError(f"{path} names {quote(name)}, not a file in its folder")
     if (count := len(set(shard_of.values()))) > MAX_SHARDS:
         raise UnreadableError(f"{path} names {count:,} shards, and the limit is {MAX_SHARDS:,}")
     return shard_of
@@ -119,11 +119,11 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         for shard in shards:
             own = _read_shard(shard)
             if twice := [key for key in own if key in tensors]:
-                raise UnreadableError(f"{shard} repeats another shard's {reprlib.repr(twice[0])}")
+                raise UnreadableError(f"{shard} repeats another shard's {quote(twice[0])}")
             tensors |= own
             _check_count(path, len(tensors))
     if missing := shard_of.keys() - tensors.keys():
-        raise UnreadableError(f"{path} lists {reprlib.repr(min(missing))}, which no shard holds")
+        raise UnreadableError(f"{path} lists {quote(min(missing))}, which no shard holds")
     return tensors
 
 

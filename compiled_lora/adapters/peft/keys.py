@@ -2,7 +2,6 @@
 
 import functools
 import re
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,6 +10,7 @@ from typing import Final, NamedTuple
 import torch
 from torch import Tensor
 
+from ...errors import quote
 from ...model.names import ModuleNames
 from .config import PeftConfig
 
@@ -190,7 +190,7 @@ def _parse_used_keys(
     for key in tensors:
         if len(key) > MAX_KEY_LENGTH or not key.isprintable():
             kind = f"keys that are not printable, or have over {MAX_KEY_LENGTH} characters"
-            report.add_fault(kind, reprlib.repr(key))
+            report.add_fault(kind, quote(key))
         else:
             keys[key] = parse_key(key)
     adapted = {parsed.module for parsed in keys.values() if parsed.kind is KeyKind.LORA}

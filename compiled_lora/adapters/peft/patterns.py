@@ -2,14 +2,13 @@
 
 import math
 import re
-import reprlib
 import time
 from collections.abc import Mapping, Sequence
 from typing import Final
 
 import regex
 
-from ...errors import AdapterError
+from ...errors import AdapterError, quote, shorten
 
 MAX_PATTERN_LENGTH: Final = 2**21
 """Of all the patterns of one field, with their counted repeats written out."""
@@ -58,8 +57,8 @@ def _compile(field: str, pattern: str) -> "regex.Pattern[str]":
     try:
         return regex.compile(rf"(.*\.)?({pattern})$", cache_pattern=False)
     except Exception as error:  # the compiler lets its own KeyErrors and the like out
-        quoted = reprlib.repr(pattern)
-        raise AdapterError(f"{field} holds the invalid pattern {quoted}: {error!s:.80}") from None
+        cause = shorten(str(error))
+        raise AdapterError(f"{field} holds the invalid pattern {quote(pattern)}: {cause}") from None
 
 
 def _unrolled_length(pattern: str) -> int:

@@ -1,18 +1,19 @@
 """Reads a safetensors file into memory of our own.
 
-The library maps the file, which ends the process with SIGBUS if a writer truncates it. Given
-bytes, it copies every tensor while it holds the GIL, which the thread that steps needs.
+The library maps the file, for its header even with `backend="pread"`, so a writer that truncates it
+ends the process with SIGBUS. Given bytes, it holds the GIL, and with it the steps, while it copies.
 """
 
 import io
 import json
 import math
-import reprlib
 from typing import Final, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ...errors import quote
 
 MAX_HEADER_BYTES: Final = 100_000_000
 """The format's own limit."""
@@ -80,7 +81,7 @@ def _entry(key: str, fields: object) -> Entry:
             dtype = _DTYPES.get(name)
             if dtype and _is_shape(shape) and math.prod(shape) * dtype.itemsize == stop - start:
                 return Entry(key, dtype, shape, start, stop)
-    raise ValueError(f"its header describes {reprlib.repr(key)} as {reprlib.repr(fields)}")
+    raise ValueError(f"its header describes {quote(key)} as {quote(fields)}")
 
 
 def _is_shape(sizes: list[object]) -> bool:
