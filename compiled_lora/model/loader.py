@@ -21,6 +21,7 @@ from .hf.build import build_skeleton
 from .hf.causal_lm import PreTrainedModel
 from .hf.checkpoint import Checkpoint, open_checkpoint
 from .hf.config import PreTrainedConfig, key_mapping, load_eos_token_ids, loading
+from .hf.task import check_task
 from .shard import ShardRule
 
 logger = logging.getLogger(__name__)
@@ -64,8 +65,11 @@ def load_model(
     loader = WeightLoader(model, device, rules, sharding.rank)
     checkpoint = None
     if reads_checkpoint(config, device):
-        with loading(f"the model {config.model!r}"):
+        what = f"the model {config.model!r}"
+        with loading(what):
             checkpoint = open_checkpoint(config, model, key_mapping(hf_config))
+        check_task(config, hf_config, model, checkpoint)
+        with loading(what):
             _refuse_misfit(loader.missing(checkpoint), loader.misshapen(checkpoint))
         if checkpoint.unused and hf_config is hf_config.get_text_config():
             unused = checkpoint.unused

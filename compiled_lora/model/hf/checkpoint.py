@@ -19,6 +19,8 @@ class Checkpoint(NamedTuple):
     """By the name of the parameter or buffer."""
     unused: set[str]
     """Tensors that the model neither has nor expects to find."""
+    is_body_alone: bool = False
+    """Whether it was saved from the body's own class, which has no head."""
 
 
 def open_checkpoint(
@@ -40,7 +42,8 @@ def open_checkpoint(
         else:
             weights |= {n: DenseWeight(t) for n, t in conversion.apply(name, model).items()}
     unused = {key for key in renamed.unused if not internals.may_be_unused(model, key)}
-    return Checkpoint(weights, unused)
+    is_body_alone = any(f"{model.base_model_prefix}.{key}" in weights for key in saved)
+    return Checkpoint(weights, unused, is_body_alone)
 
 
 def _per_expert(name: str, conversion: internals.Conversion) -> PerExpertWeight:
