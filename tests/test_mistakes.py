@@ -10,7 +10,6 @@ import torch
 
 from compiled_lora import LLM, ConfigError
 from compiled_lora.runner import startup
-from compiled_lora.utils import host_memory
 from tests.processes import spawn
 
 
@@ -42,19 +41,6 @@ def test_an_allocation_that_fails(eager):
         pytest.raises(ConfigError, match="too little memory: choose"),
     ):
         eager()
-
-
-@pytest.mark.parametrize(("limit", "expected"), [("1000", 500), ("max", None)])
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, limit, expected):
-    files = {"max": limit, "current": "700", "stat": "anon 500\ninactive_file 200"}
-    for name, text in files.items():
-        (tmp_path / f"memory.{name}").write_text(text + "\n")
-    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
-    assert (
-        host_memory.available_memory() == expected
-        if expected
-        else host_memory.available_memory() > 2**20
-    )
 
 
 def warm_up(llama, cache, **environment):

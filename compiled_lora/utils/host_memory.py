@@ -1,18 +1,21 @@
 """How much of the host's memory this process may still take."""
 
 import contextlib
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
 
 
-class _CgroupFiles(NamedTuple):
+class _CgroupVersion(NamedTuple):
     """Where one version of control groups keeps its account of memory."""
 
-    folder: str
+    file_system: str
+    controller: str
+    """Its name in /proc/self/cgroup. Version 2 has one hierarchy for all, which has none."""
     limit: str
     usage: str
     reclaimable: str
@@ -20,22 +23,46 @@ class _CgroupFiles(NamedTuple):
 
 
 _CGROUP_VERSIONS = (
-    _CgroupFiles(".", "memory.max", "memory.current", "inactive_file"),
-    _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    _CgroupVersion("cgroup2", "", "memory.max", "memory.current", "inactive_file"),
+    _CgroupVersion(
+        "cgroup", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+    ),
 )
 
 
 def available_memory() -> int:
-    """Free bytes, within a container's limit, which psutil does not see."""
+    """Free bytes, within the limit of each cgroup that we are in, which psutil does not see."""
     available: int = psutil.virtual_memory().available
-    for files in _CGROUP_VERSIONS:
-        folder = _CGROUP / files.folder
-        with contextlib.suppress(OSError, ValueError, KeyError):  # no such account, or no limit
-            limit = int((folder / files.limit).read_text())
-            usage = int((folder / files.usage).read_text())
-            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            available = min(available, limit - usage + int(counts[files.reclaimable]))
+    for version in _CGROUP_VERSIONS:
+        for folder in _cgroup_folders(version):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no such account, or no limit
+                limit = int((folder / version.limit).read_text())
+                usage = int((folder / version.usage).read_text())
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                available = min(available, limit - usage + int(counts[version.reclaimable]))
     return max(available, 0)
+
+
+def _cgroup_folders(version: _CgroupVersion) -> Iterator[Path]:
+    """This process's cgroup, and each one above it that is mounted."""
+    memberships = (line.split(":", 2) for line in _lines("cgroup"))
+    own = next((p for _, names, p in memberships if version.controller in names.split(",")), "/")
+    for line in _lines("mountinfo"):
+        mount, _, source = line.partition(" - ")
+        file_system, *_, options = source.split(" ")
+        if file_system == version.file_system and version.controller in ("", *options.split(",")):
+            # A container may mount only its own part of the hierarchy.
+            root, mount_point = mount.split(" ")[3:5]
+            path = PurePath(own)
+            below = path.relative_to(root) if path.is_relative_to(root) else PurePath()
+            yield from (Path(mount_point, each) for each in (below, *below.parents))
+
+
+def _lines(name: str) -> list[str]:
+    try:
+        return (_PROCESS / name).read_text(errors="surrogateescape").split("\n")[:-1]
+    except OSError:  # not Linux
+        return []
 
 
 def gib(num_bytes: float) -> str:
