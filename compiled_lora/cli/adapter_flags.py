@@ -1,10 +1,12 @@
 """`--lora-modules`, in vLLM's two forms."""
 
 import argparse
-import json
+import os
+import reprlib
 from collections.abc import Sequence
 
 from ..errors import ConfigError
+from ..utils.strict_json import parse_json
 
 
 def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +28,26 @@ def parse_adapters(entries: Sequence[str], taken: Sequence[str]) -> dict[str, st
             _from_json(entry) if entry.lstrip().startswith("{") else entry.partition("=")[::2]
         )
         if not (name and path and isinstance(name, str) and isinstance(path, str)):
-            raise ConfigError(f"--lora-modules takes NAME=PATH, not {entry!r}")
+            raise ConfigError(f"--lora-modules takes NAME=PATH, not {reprlib.repr(entry)}")
+        try:
+            name.encode()
+            os.fsencode(path)
+        except UnicodeError as error:
+            raise ConfigError(f"--lora-modules {reprlib.repr(entry)}: {error}") from None
         if name in adapters or name in taken:
-            raise ConfigError(f"the name {name!r} in --lora-modules is taken")
+            raise ConfigError(f"the name {reprlib.repr(name)} in --lora-modules is taken")
         adapters[name] = path
     return adapters
 
 
 def _from_json(entry: str) -> tuple[object, object]:
     try:
-        fields = json.loads(entry)
+        fields = parse_json(entry)
     except ValueError as error:
-        raise ConfigError(f"--lora-modules {entry!r} is not JSON: {error}") from None
+        raise ConfigError(f"--lora-modules {reprlib.repr(entry)} is not JSON: {error}") from None
+    assert isinstance(fields, dict)  # it starts with a brace
     # There is one base model, so its name says nothing.
     if unknown := fields.keys() - {"name", "path", "base_model_name"}:
-        raise ConfigError(f"--lora-modules has fields that are not supported: {sorted(unknown)}")
+        listed = reprlib.repr(sorted(unknown))
+        raise ConfigError(f"--lora-modules has fields that are not supported: {listed}")
     return fields.get("name"), fields.get("path")

@@ -2,14 +2,17 @@
 
 import argparse
 import json
+import reprlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..api.lora_request import LoRARequest
+from ..api.outputs import CompletionOutput
 from ..api.sampling_params import SamplingParams
 from ..errors import ConfigError, RequestError
+from ..utils.strict_json import parse_json
 from .adapter_flags import add_adapter_flags, parse_adapters
 from .flags import Subcommands, add_engine_flags, start_llm
 
@@ -70,14 +73,33 @@ def run(options: argparse.Namespace) -> None:
         else:
             chats = [[{"role": "user", "content": job.prompt}] for job in jobs]
             outputs = llm.chat(chats, params, lora_request=loras, use_tqdm=use_tqdm)
-    for (prompt, name), output in zip(jobs, outputs, strict=True):
+    show = _as_json if options.input or options.json else _as_text
+    failures = []
+    for job, output in zip(jobs, outputs, strict=True):
         answer = output.outputs[0]
-        if options.input or options.json:
-            fields = {"prompt": prompt, "adapter": None if name == _BASE else name}
-            print(json.dumps(fields | {"text": answer.text, "finish_reason": answer.finish_reason}))
-        else:
-            heading = f"\n> {prompt}\n" if name == _BASE else ""
-            print(f"{heading}[{name}] {answer.text}")
+        print(show(job, answer))
+        if answer.finish_reason == "error":
+            prompt = reprlib.repr(job.prompt)
+            failures.append(f"error: [{job.adapter}] failed on {prompt}: {answer.stop_reason}")
+    if failures:
+        sys.exit("\n".join(failures))
+
+
+def _as_json(job: _Job, answer: CompletionOutput) -> str:
+    fields: dict[str, object] = {
+        "prompt": job.prompt,
+        "adapter": None if job.adapter == _BASE else job.adapter,
+        "text": answer.text,
+        "finish_reason": answer.finish_reason,
+    }
+    if answer.finish_reason == "error":
+        fields["stop_reason"] = answer.stop_reason
+    return json.dumps(fields)
+
+
+def _as_text(job: _Job, answer: CompletionOutput) -> str:
+    heading = f"\n> {job.prompt}\n" if job.adapter == _BASE else ""
+    return f"{heading}[{job.adapter}] {answer.text}"
 
 
 def _read_jobs(path: Path, names: Sequence[str]) -> list[_Job]:
@@ -94,14 +116,15 @@ def _read_jobs(path: Path, names: Sequence[str]) -> list[_Job]:
 
 
 def _parse_line(line: str, names: Sequence[str]) -> list[_Job]:
-    fields = json.loads(line)
+    fields = parse_json(line)
     if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
         raise RequestError('expected an object with text under "prompt"')
     if unknown := fields.keys() - {"prompt", "adapter"}:
-        raise RequestError(f"fields that are not supported: {', '.join(sorted(unknown))}")
+        raise RequestError(f"fields that are not supported: {reprlib.repr(sorted(unknown))}")
+    fields["prompt"].encode()  # JSON can spell half of a surrogate pair, which is not text
     if "adapter" not in fields:
         return [_Job(fields["prompt"], name) for name in names]
     name = _BASE if fields["adapter"] is None else fields["adapter"]
     if name not in names:
-        raise RequestError(f"--lora-modules names no adapter {name!r}")
+        raise RequestError(f"--lora-modules names no adapter {reprlib.repr(name)}")
     return [_Job(fields["prompt"], name)]

@@ -1,8 +1,14 @@
 import json
+import os
+from unittest import mock
 
 import pytest
 
-from compiled_lora.cli import main
+from compiled_lora import CompletionOutput, ConfigError
+from compiled_lora.cli import build_parser, generate, main
+from compiled_lora.cli.adapter_flags import parse_adapters
+from compiled_lora.errors import RequestError
+from tests.damaged_json import DEEP, damaged
 from tests.models import REAL_MODEL
 from tests.test_real_model import EXAMPLES
 
@@ -38,7 +44,12 @@ def test_a_file_of_prompts(tmp_path, capsys):
         (["--max-num-seqs", "0"], '{"prompt": "a"}', "max_num_seqs"),
         ([], "not json", "line 1"),
         ([], '{"prompt": "a", "adapter": "sql"}', "no adapter 'sql'"),
-        ([], '{"prompt": "a", "n": 2}', "not supported: n"),
+        ([], '{"prompt": "a", "n": 2}', r"not supported: \['n'\]"),
+        pytest.param([], DEEP, "line 1: it is nested too deeply", id="deep"),
+        pytest.param(["--lora-modules", f'{{"name": {DEEP}}}'], "", "too deeply", id="deep flag"),
+        (["--lora-modules", r'{"name": "\ud800", "path": "a"}'], "", "surrogates"),
+        ([], r'{"prompt": "\ud83d"}', "line 1: .*surrogates"),
+        ([], '{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
         ([], "", "no prompts"),
     ],
 )
@@ -46,3 +57,65 @@ def test_a_mistake_gives_one_message(tmp_path, arguments, line, message):
     (tmp_path / "in.jsonl").write_text(line)
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         main([*COMMAND, "--input", str(tmp_path / "in.jsonl"), *arguments])
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """Stands in for the `LLM` that the command starts."""
+    start = mock.MagicMock()
+    monkeypatch.setattr(generate, "start_llm", start)
+    return start.return_value.__enter__.return_value
+
+
+def ended(text, finish_reason, stop_reason=None):
+    return mock.Mock(outputs=[CompletionOutput(0, text, [], 0, None, finish_reason, stop_reason)])
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_an_answer_that_failed_is_reported_and_the_others_are_kept(engine, capsys, as_json):
+    engine.chat.return_value = [
+        ended("a", "stop"),
+        ended("b", "error", "NaN"),
+        ended("c", "length"),
+    ]
+    with pytest.raises(SystemExit, match=r"^error: \[pirate\] failed on 'Hi': NaN$"):
+        main([*COMMAND, *ADAPTERS, "--prompt", "Hi", *["--json"] * as_json])
+    lines = capsys.readouterr().out.splitlines()
+    if as_json:
+        found = [(each["text"], each.get("stop_reason")) for each in map(json.loads, lines)]
+        assert found == [("a", None), ("b", "NaN"), ("c", None)]
+    else:
+        assert lines[2:] == ["[base] a", "[pirate] b", "[json] c"]
+
+
+def assert_is_one_short_line(error):
+    assert str(error).isprintable()
+    assert len(str(error)) < 600
+
+
+def test_any_file_gives_prompts_or_a_short_error(engine, tmp_path):
+    path = tmp_path / "in.jsonl"
+    options = build_parser().parse_args([*COMMAND, *ADAPTERS, "--raw", "--input", str(path)])
+    engine.generate.side_effect = lambda texts, *_, **__: [
+        ended(t.encode().hex(), "stop") for t in texts
+    ]
+    num_refused = 0
+    for line in damaged({"prompt": "Hi", "adapter": "pirate"}):
+        path.write_bytes(line)
+        try:
+            generate.run(options)
+        except RequestError as error:
+            assert_is_one_short_line(error)
+            num_refused += 1
+    assert num_refused > engine.generate.call_count > 0
+
+
+def test_any_json_in_the_flag_gives_an_adapter_or_a_short_error():
+    found = []
+    for entry in damaged({"name": "a", "path": "b", "base_model_name": "c"}):
+        try:
+            found += parse_adapters([os.fsdecode(entry)], ["base"]).items()
+        except ConfigError as error:
+            assert_is_one_short_line(error)
+    assert found
+    assert all(name.encode() and os.fsencode(path) for name, path in found)
