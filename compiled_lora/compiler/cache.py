@@ -19,15 +19,17 @@ import stat
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Final, NamedTuple, TypeAlias, TypeVar
-
-import filelock
+from typing import Final, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 from ..errors import ConfigError
+from ..utils.strict_json import parse_json
+from .lock import LockState, locking
 
 logger = logging.getLogger(__name__)
 
 FORMAT: Final = 1
+LOCK_TIMEOUT_SECONDS: Final = 1200
+"""How long a start waits for another process's compile, before it takes that for stuck."""
 _MANIFEST = "manifest.json"
 _KEY = re.compile(r"[0-9a-f]{32}")
 
@@ -120,11 +122,11 @@ class Cache:
         entry = self._folder / key
         _refuse_if_open_to_others(entry)
         files = {}
-        for name, checksum in self._read_manifest(key).checksums.items():
-            if only in (None, name):
-                files[name] = _read(entry, name)
-                if _checksum(files[name]) != checksum:
-                    raise DamagedError(f"{name} does not match its checksum")
+        checksums = self._read_manifest(key).checksums
+        for name in [only] if only else checksums:
+            files[name] = _read(entry, name)
+            if _checksum(files[name]) != checksums.get(name):
+                raise DamagedError(f"{name} does not match its checksum")
         return files
 
     def entries(self) -> list[Summary]:
@@ -167,11 +169,13 @@ class Cache:
 
     def _read_manifest(self, key: str) -> _Manifest:
         data = _read(self._folder / key, _MANIFEST)
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            saved = json.loads(data)
-            manifest = _Manifest(saved["ingredients"], saved["files"])
-            if saved == manifest.to_dict() and key_of(manifest.ingredients) == key:
-                return manifest
+        with contextlib.suppress(ValueError):
+            match saved := parse_json(data):
+                case {"ingredients": named, "files": files} if _is_text(named) and _is_text(files):
+                    manifest = _Manifest(named, files)
+                    is_whole = saved == manifest.to_dict() and key_of(named) == key
+                    if is_whole and all(map(_is_within_entry, files)):
+                        return manifest
         raise DamagedError(f"{_MANIFEST} is not this entry's")
 
     def _load(self, key: str, load: Callable[[Files], _T]) -> _T:
@@ -184,61 +188,63 @@ class Cache:
             os.utime(self._folder / key)
         return loaded
 
-    def _lock(self, key: str) -> filelock.BaseFileLock:
-        return filelock.FileLock(self._folder / f"{key}.lock", mode=0o600)
+    def _lock(self, key: str, timeout: float) -> contextlib.AbstractContextManager[LockState]:
+        return locking(self._folder / f"{key}.lock", timeout)
 
     @contextlib.contextmanager
     def _locked(self, key: str) -> Iterator[bool]:
-        """Hold an entry's lock, which dies with its process. Yields whether we can write."""
-        lock = self._lock(key)
-        try:
-            for folder in (self.root, self._folder):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        """Hold an entry's lock if we can: it only saves work. Yields whether we can write."""
+        with contextlib.ExitStack() as stack:
+            state = None
             try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                logger.info("waiting for another process that is compiling the same model")
-                lock.acquire()
-        except OSError as error:
-            logger.warning("the compile cache cannot be written, so nothing is kept: %s", error)
-        try:
-            yield lock.is_locked
-        finally:
-            lock.release()
+                for folder in (self.root, self._folder):
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                state = stack.enter_context(self._lock(key, LOCK_TIMEOUT_SECONDS))
+            except OSError as error:
+                logger.warning("the compile cache cannot be written, so nothing is kept: %s", error)
+            if state is LockState.HELD:
+                self._sweep(key)
+            elif state:
+                logger.warning("compile cache entry %s may be built twice: %s", key, state.value)
+            yield state is not None
 
     def _if_idle(self, key: str, action: Callable[[], None]) -> bool:
-        try:
-            with self._lock(key).acquire(blocking=False):
-                action()
-                self._sweep(key)
-        except filelock.Timeout:
-            return False
+        with self._lock(key, timeout=0) as state:
+            if state is LockState.BUSY:
+                return False
+            action()
+            self._sweep(key)
         return True
 
     def _write(self, key: str, ingredients: Ingredients, files: Files) -> None:
         checksums = {name: _checksum(data) for name, data in files.items()}
-        manifest = _Manifest(ingredients, checksums).to_dict()
+        manifest = json.dumps(_Manifest(ingredients, checksums).to_dict(), indent=1)
         try:
-            self._sweep(key)
-            partial = self._new_partial(key)
-            _write_synced(partial, {**files, _MANIFEST: json.dumps(manifest, indent=1).encode()})
-            self._discard(key)
-            partial.rename(self._folder / key)
+            with self._partial(key) as partial:
+                _write_synced(partial, {**files, _MANIFEST: manifest.encode()})
+                self._discard(key)
+                partial.rename(self._folder / key)
             _sync(self._folder)
         except OSError as error:
             logger.warning("the compile cache cannot be written, so nothing is kept: %s", error)
-        finally:
-            self._sweep(key)
 
-    def _new_partial(self, key: str) -> Path:
-        return Path(tempfile.mkdtemp(prefix=f"{key}.partial-", dir=self._folder))
+    @contextlib.contextmanager
+    def _partial(self, key: str) -> Iterator[Path]:
+        """A folder of our own, which is deleted after the block unless it has been renamed."""
+        partial = Path(tempfile.mkdtemp(prefix=f"{key}.partial-", dir=self._folder))
+        try:
+            yield partial
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
     def _discard(self, key: str) -> None:
-        """Take an entry away in one step; `_sweep` then deletes it."""
+        """Take an entry away in one step, and then delete it."""
         if (self._folder / key).exists():
-            (self._folder / key).rename(self._new_partial(key) / key)
+            with self._partial(key) as partial:
+                (self._folder / key).rename(partial / key)
 
     def _sweep(self, key: str) -> None:
+        """Delete what killed processes left of an entry."""
         for partial in self._folder.glob(f"{key}.partial-*"):
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -252,6 +258,15 @@ def _refuse_if_open_to_others(path: Path) -> None:
     else:
         return
     raise ConfigError(f"the compile cache is executable code, and {fault}, or set cache_dir")
+
+
+def _is_text(value: object) -> TypeGuard[dict[str, str]]:
+    """Whether parsed JSON is an object that holds only strings."""
+    return isinstance(value, dict) and all(isinstance(each, str) for each in value.values())
+
+
+def _is_within_entry(name: str) -> bool:
+    return name.isprintable() and not {"", ".."} & {*name.split("/")}
 
 
 def _checksum(data: bytes) -> str:

@@ -1,5 +1,7 @@
 """The cache under real faults. The entries are made up, so nothing here compiles."""
 
+import errno
+import fcntl
 import itertools
 import json
 import shutil
@@ -7,11 +9,18 @@ import signal
 import stat
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from compiled_lora import ConfigError
+from compiled_lora.cli import main
+from compiled_lora.compiler import artifacts, cache
 from compiled_lora.compiler.cache import Cache, default_root, key_of
+from compiled_lora.compiler.lock import locking
+from compiled_lora.compiler.program import Call
 from tests.compiler.fetching import FILES, INGREDIENTS
+from tests.damaged_json import DEEP, damaged
 from tests.processes import finish, run_python, spawn
 
 KEY = key_of(INGREDIENTS)
@@ -102,6 +111,7 @@ def drop_a_file_from_the_manifest(entry):
         lambda entry: (entry / "manifest.json").unlink(),
         lambda entry: (entry / "manifest.json").write_text('{"format"'),
         lambda entry: (entry / "manifest.json").write_text("[]"),
+        lambda entry: (entry / "manifest.json").write_text(DEEP),
         drop_a_file_from_the_manifest,
     ],
 )
@@ -111,6 +121,79 @@ def test_a_damaged_entry_is_reported_rebuilt_and_replaced(root, caplog, damage):
     assert f"entry {KEY} is damaged" in caplog.text
     assert builds(root) == 0
     assert contents(root) == {KEY}
+
+
+@pytest.fixture
+def no_syncs(monkeypatch):
+    """Hundreds of rebuilds would wait for the disk."""
+    monkeypatch.setattr(cache, "_sync", lambda _: None)
+
+
+def with_right_checksum(data):
+    """A manifest whose checksum does not give its list of files away, if it still has one."""
+    try:
+        manifest = json.loads(data)
+        return json.dumps(manifest | {"checksum": key_of(manifest["files"])}).encode()
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return data
+
+
+@pytest.mark.usefixtures("no_syncs")
+@pytest.mark.parametrize("disguise", [bytes, with_right_checksum])
+def test_any_manifest_is_listed_and_gives_the_right_files(root, disguise):
+    path = root / "v1" / KEY / "manifest.json"
+    for data in damaged(json.loads(path.read_text())):
+        path.write_bytes(disguise(data))
+        assert [entry.key for entry in Cache(root).entries()] == [KEY]
+        assert Cache(root).explain({"dtype": "other"})
+        assert builds(root, load=lambda files: {name: files[name] for name in FILES}) <= 1
+    assert contents(root) == {KEY}
+
+
+def test_ingredients_that_are_not_text_are_damage(root, capsys):
+    path = root / "v1" / KEY / "manifest.json"
+    odd = {"dtype": 32}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"ingredients": odd}))
+    path.parent.rename(root / "v1" / key_of(odd))
+    for action in ("list", "prune"):
+        main(["cache", action, "--cache-dir", str(root)])
+    assert "removed 1 entries" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("no_syncs")
+def test_any_damage_to_the_plan_is_rebuilt(tmp_path):
+    calls = [Call("attention", ["q", 0.5, None], ["out"], ["q"])]
+    files = artifacts.save({"body": calls}, {}, {}, {"fuse_expand": 3})
+
+    def fetch():
+        return Cache(tmp_path).fetch(INGREDIENTS, files.copy, lambda f: artifacts.load(f, {}))
+
+    expected = fetch()
+    for data in damaged(json.loads(files["plan.json"])):
+        (tmp_path / "v1" / KEY / "plan.json").write_bytes(data)
+        assert fetch() == expected
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_used_without_waiting(tmp_path, monkeypatch, caplog, code):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(code, "no locks")))
+    (tmp_path / "v1").mkdir(mode=0o700)
+    (tmp_path / "v1" / f"{KEY}.lock").touch()  # as a killed process leaves it
+    assert [builds(tmp_path), builds(tmp_path)] == [1, 0]
+    assert "its file system has no locks" in caplog.text
+    assert Cache(tmp_path).remove(KEY)
+    assert contents(tmp_path) == set()
+
+
+def test_a_holder_that_is_stuck_is_waited_for_only_so_long(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(cache, "LOCK_TIMEOUT_SECONDS", 0.2)
+    (tmp_path / "v1").mkdir(mode=0o700)
+    (tmp_path / "v1" / f"{KEY}.partial-theirs").mkdir()
+    with locking(tmp_path / "v1" / f"{KEY}.lock", 0):
+        assert [builds(tmp_path), builds(tmp_path)] == [1, 0]
+        assert not Cache(tmp_path).remove(KEY)
+    assert "another process still holds its lock" in caplog.text
+    assert contents(tmp_path) == {KEY, f"{KEY}.partial-theirs"}
 
 
 def test_a_miss_names_what_differs_from_the_nearest_entry(root, caplog):
@@ -135,7 +218,7 @@ def test_it_is_private_to_the_user(root):
 @pytest.mark.parametrize("part", ["", "v1", f"v1/{KEY}", f"v1/{KEY}/pieces/body0"])
 def test_one_that_anyone_can_write_is_refused(root, part):
     (root / part).chmod(0o777)
-    with pytest.raises(ValueError, match="executable code, and any user can write"):
+    with pytest.raises(ConfigError, match="executable code, and any user can write"):
         builds(root)
 
 
