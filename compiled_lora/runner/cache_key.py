@@ -18,6 +18,7 @@ from ..api.config import EngineConfig
 from ..compiler.cache import Ingredients
 from ..compiler.internals import inductor_overrides
 from ..model.hf.causal_lm import PreTrainedModel
+from ..ops import dependent_launch
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -102,6 +103,7 @@ def ingredients(
     """All that names a model's entry in the compile cache. `model` may be on the meta device."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     shapes = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
+    on_gpu = device.type == "cuda"
     return {
         **_flatten("config", model.config.to_dict()),
         "model source": _digest(path.read_bytes() for path in _model_files(model)),
@@ -115,7 +117,8 @@ def ingredients(
         "python": "{}.{}".format(*sys.version_info),
         "torch": f"{torch.__version__} {torch.version.git_version[:10]}",
         "transformers": importlib.metadata.version("transformers"),
-        "triton": _triton_version() if device.type == "cuda" else "unused",
+        "triton": _triton_version() if on_gpu else "unused",
+        "dependent launch": str(dependent_launch.is_allowed()) if on_gpu else "unused",
         **_compiler_settings(),
         **{name: _source_digest(paths) for name, paths in SOURCES.items()},
     }

@@ -14,6 +14,8 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, _async_compile, cache, driver
 
+from .. import dependent_launch
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -42,7 +44,7 @@ class Gpu:
             architecture=f"sm_{target.arch}" if nvidia else target.arch,
             processors=limits["multiprocessor_count"],
             shared_memory=limits["max_shared_mem"],
-            dependent_launch=nvidia and target.arch >= 90,
+            dependent_launch=nvidia and target.arch >= 90 and dependent_launch.is_allowed(),
         )
 
 

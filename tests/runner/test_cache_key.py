@@ -13,6 +13,7 @@ from torch._inductor import config as inductor_config
 import compiled_lora
 from compiled_lora.api.config import EngineConfig
 from compiled_lora.engine.executors import cache_ingredients
+from compiled_lora.ops import dependent_launch
 from compiled_lora.runner import cache_key
 
 PACKAGE = Path(compiled_lora.__file__).parent
@@ -91,6 +92,22 @@ def test_a_second_gpu_of_the_same_kind_has_its_own(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     first, second = (cache_key.describe_device(torch.device("cuda", index)) for index in (0, 1))
     assert first != second
+
+
+def test_the_switch_for_dependent_launch_changes_a_gpus(llama, monkeypatch):
+    monkeypatch.setattr(cache_key, "describe_device", str)
+    monkeypatch.setattr(cache_key, "_triton_version", str)
+    monkeypatch.setattr(dependent_launch, "is_allowed", dependent_launch.is_allowed.__wrapped__)
+
+    def on_gpu(value):
+        monkeypatch.setenv("COMPILED_LORA_DEPENDENT_LAUNCH", value)
+        config = EngineConfig(model=str(llama.model))
+        return cache_key.ingredients(config, llama.oracle.base, torch.device("cuda", 0), [])
+
+    assert on_gpu("") == on_gpu("1")
+    assert changed(on_gpu("1"), on_gpu("0")) == {"dependent launch"}
+    with pytest.raises(compiled_lora.ConfigError, match="must be 0 or 1, not 'off'"):
+        on_gpu("off")
 
 
 def test_the_modelling_source_changes_it(llama, monkeypatch, tmp_path):
