@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,8 @@ def paged_attention(
     """out[m] = softmax(scale * q[m] K^T) V over the tokens of row m's request, up to its own.
 
     Writes the rows of `out` that a segment names and reads no others. Mutates nothing else.
+    A slot that none of a segment's rows sees may hold anything. NaN or infinity in one token never
+    reaches the rows before it, whose pages other requests may share.
 
     Args:
         out, q: [T, heads, D], contiguous.
@@ -55,7 +57,12 @@ def paged_attention(
         return
     segments = decodes.numpy().tobytes() + prefills.numpy().tobytes()
     for batch in _batches(segments, window):
-        _attend(out, q, keys, values, pages, batch, softmax)
+        out[batch.rows] = result = _attend(q, keys, values, pages, batch, softmax)
+        if batch.segments[0].num_rows > 1 and not result.sum(dtype=torch.float32).isfinite():
+            # A mask's zero weight does not hide NaN, so the rows before it attend again, alone.
+            for segment in _before_non_finite(batch.segments, keys, values, pages):
+                alone = _batch([segment], window)
+                out[alone.rows] = _attend(q, keys, values, pages, alone, softmax)
 
 
 @paged_attention.register_fake
@@ -66,6 +73,7 @@ def _(*_: object, **__: object) -> None:
 class _Batch(NamedTuple):
     """Segments of equal length that attend in one call, with contexts padded to the longest."""
 
+    segments: Sequence[Segment]
     rows: Tensor
     """[segments, rows]: each query's row of q."""
     page_index: Tensor
@@ -99,10 +107,13 @@ def _batch(segments: Sequence[Segment], window: int) -> _Batch:
     offsets = torch.arange(segments[0].num_rows)
     positions = first_position + offsets
     context = torch.arange(int(positions.max()) + 1)
-    # Padding repeats the segment's last token, since an unwritten slot may hold NaN.
+    # A slot that no row sees may hold NaN, so the nearest one that is seen stands in for it.
     source = torch.minimum(context, positions[:, -1:])
+    if window:
+        source = torch.maximum(source, first_position - window + 1)
     distance = positions[:, None, :, None] - context
     return _Batch(
+        segments=segments,
         rows=first_row + offsets,
         page_index=first_page + source // PAGE_SIZE,
         page_offset=source % PAGE_SIZE,
@@ -110,15 +121,24 @@ def _batch(segments: Sequence[Segment], window: int) -> _Batch:
     )
 
 
+def _before_non_finite(
+    segments: Sequence[Segment], keys: Tensor, values: Tensor, pages: Tensor
+) -> Iterator[Segment]:
+    """Of each segment that has a key or value that is not finite, the rows before the first."""
+    for segment in segments:
+        positions = segment.first_position + torch.arange(segment.num_rows)
+        page = pages[segment.first_page + positions // PAGE_SIZE]
+        slots = (positions % PAGE_SIZE).add(page, alpha=PAGE_SIZE)
+        is_finite = (keys[slots].isfinite() & values[slots].isfinite()).flatten(1).all(1)
+        num_rows = int(is_finite.cumprod(0).sum())
+        if 0 < num_rows < segment.num_rows:
+            yield segment._replace(num_rows=num_rows)
+
+
 def _attend(
-    out: Tensor,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    pages: Tensor,
-    batch: _Batch,
-    softmax: Softmax,
-) -> None:
+    q: Tensor, keys: Tensor, values: Tensor, pages: Tensor, batch: _Batch, softmax: Softmax
+) -> Tensor:
+    """[segments, rows, heads, D]: a batch's part of `out`."""
     slots = batch.page_offset.add(pages[batch.page_index], alpha=PAGE_SIZE)
     k, v = (
         cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
@@ -139,4 +159,4 @@ def _attend(
         result = F.scaled_dot_product_attention(
             queries, k, v, batch.visible, scale=softmax.scale, enable_gqa=True
         )
-    out[batch.rows] = result.transpose(1, 2)
+    return result.transpose(1, 2)

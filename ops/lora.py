@@ -14,7 +14,8 @@ An adapter is a list of tiles, each `TILE_RANK` ranks wide. The ops share these 
                 no adapter. The ops are quickest when rows that share a span are adjacent.
     scales      float32 [num_tiles]: the factor of each tile. With none, no LoRA work is launched.
 
-A row never reads another row's numbers, so padding rows may hold anything. Tiles must be finite.
+A row never reads another row's numbers, so padding rows may hold anything. B must be finite: a
+GPU multiplies it by zero for the neighbouring rows. The engine refuses an adapter that is not.
 """
 
 from collections.abc import Sequence

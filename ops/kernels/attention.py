@@ -26,6 +26,7 @@ def _attend_blocks(
     pages: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
+    oldest: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
@@ -36,7 +37,10 @@ def _attend_blocks(
     SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Fold blocks begin..end of the context into the running softmax, `state`."""
+    """Fold blocks begin..end of the context into the running softmax, `state`.
+
+    If MASKED, only the tokens oldest <= p < length are read.
+    """
     total, row_max, row_sum = state
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, query.shape[1])
     offsets = n[:, None] * SLOT_STRIDE + d[None, :]
@@ -45,8 +49,10 @@ def _attend_blocks(
         slot = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE
         mask = (d < DIM)[None, :]
         if MASKED:
-            # An unwritten slot may hold NaN, which a zero weight would not hide.
+            # A slot that no row sees may hold NaN, which a zero weight would not hide.
             mask = mask & (first + n < length)[:, None]
+            if WINDOW:
+                mask = mask & (first + n >= oldest)[:, None]
         key = tl.load(keys + slot * SLOT_STRIDE + offsets, mask, 0.0)
         scores = tl.dot(query, key.T, input_precision="ieee") * scale
         if SOFTCAP > 0:
@@ -66,6 +72,114 @@ def _attend_blocks(
         row_max = new_max
         row_sum = row_sum * decay + tl.sum(weights, 1)
     return total, row_max, row_sum
+
+
+@triton.jit
+def _is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x.to(tl.float32)) < float("inf")
+
+
+@triton.jit
+def _rows_before_non_finite(
+    values: tl.tensor,
+    pages: tl.tensor,
+    first_position: tl.tensor,
+    num_rows: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> tl.tensor:
+    """How many rows come before the first whose own value is not finite; 0 if there is none."""
+    d = tl.arange(0, triton.next_power_of_2(DIM))
+    count = num_rows
+    for row in range(num_rows):
+        position = first_position + row
+        slot = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE
+        value = tl.load(values + slot * SLOT_STRIDE + d, d < DIM, 0.0)
+        count = tl.min(tl.where(_is_finite(value), count, tl.minimum(count, row)))
+    return count % num_rows
+
+
+@triton.jit
+def _attend_rows(
+    out: tl.tensor,
+    lse: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    sinks: tl.tensor,
+    scale: tl.tensor,
+    segment: tl.tensor,
+    grid_head: tl.tensor,
+    first_row: tl.tensor,
+    num_rows: tl.tensor,
+    first_position: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    DECODE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tensor:
+    """Attend for one program's rows, and store the result. Returns whether it is finite.
+
+    `keys` and `values` point at the rows' KV head, and `pages` at their sequence's first page.
+    """
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
+    if DECODE:
+        GROUP: tl.constexpr = HEADS // KV_HEADS
+        token = m * 0
+        head = grid_head * GROUP + m
+        valid = m < GROUP
+    else:
+        token = m
+        head = m * 0 + grid_head
+        valid = m < num_rows
+    length = first_position + num_rows
+    head_rows = (first_row + token).to(tl.int64) * HEADS + head
+    mask = valid[:, None] & (d < DIM)[None, :]
+    query = tl.load(q + head_rows[:, None] * DIM + d[None, :], mask, 0.0)
+    # A finite floor keeps exp2(row_max - new_max) a number while a row has seen nothing.
+    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        has_sink = valid & (split == 0) if DECODE else valid
+        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * _LOG2_E
+        row_max = tl.where(has_sink, sink, row_max)
+        row_sum = has_sink.to(tl.float32)
+    state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), row_max, row_sum)
+    positions = first_position + token
+    oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    begin, end = oldest // BLOCK_N, tl.cdiv(length, BLOCK_N)
+    if DECODE:
+        blocks_per_split = tl.cdiv(end - begin, splits)
+        begin += split * blocks_per_split
+        end = tl.minimum(end, begin + blocks_per_split)
+    elif not WINDOW:
+        # Every row sees the blocks before its first token whole, so those need no mask.
+        begin = first_position // BLOCK_N
+        state = _attend_blocks(
+            state, query, positions, keys, values, pages, 0, begin, oldest, length, scale,
+            KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, False,
+        )  # fmt: skip
+    total, row_max, row_sum = _attend_blocks(
+        state, query, positions, keys, values, pages, begin, end, oldest, length, scale,
+        KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, True,
+    )  # fmt: skip
+
+    row_sum = tl.maximum(row_sum, 1e-30)
+    if lse is not None:
+        head_rows = (segment * HEADS + head) * splits + split
+        tl.store(lse + head_rows, row_max + tl.log2(row_sum), valid)
+    result = (total / row_sum[:, None]).to(out.dtype.element_ty)
+    tl.store(out + head_rows[:, None] * DIM + d[None, :], result, mask)
+    return _is_finite(tl.sum(total))
 
 
 @triton.jit(do_not_specialize=["follows_prefill"])
@@ -105,73 +219,39 @@ def attention_kernel(
         if follows_prefill == 0:
             tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    GROUP: tl.constexpr = HEADS // KV_HEADS
     GRID_HEADS: tl.constexpr = KV_HEADS if DECODE else HEADS
     # A request's later segments see more tokens, so they start first.
     segment = (tl.num_programs(0) - 1 - tl.program_id(0)) // GRID_HEADS
     grid_head = tl.program_id(0) % GRID_HEADS
-    split, splits = tl.program_id(1), tl.num_programs(1)
+    kv_head = grid_head // (GRID_HEADS // KV_HEADS)
     first_row, num_rows, first_position, first_page = load_segment(segments, segment)
-    m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
-    if DECODE:
-        first_token = 0
-        kv_head = grid_head
-        token = m * 0
-        head = grid_head * GROUP + m
-        valid = m < GROUP
-        length = first_position + 1
-    else:
-        first_token = split * BLOCK_M
-        kv_head = grid_head // GROUP
-        token = first_token + m
-        head = m * 0 + grid_head
-        valid = token < num_rows
-        length = first_position + tl.minimum(num_rows, first_token + BLOCK_M)
-    if first_token >= num_rows:
-        if DEPENDENT:
-            tl.extra.cuda.gdc_wait()
-        return
-
-    head_rows = (first_row + token).to(tl.int64) * HEADS + head
-    mask = valid[:, None] & (d < DIM)[None, :]
-    query = tl.load(q + head_rows[:, None] * DIM + d[None, :], mask, 0.0)
-    # A finite floor keeps exp2(row_max - new_max) a number while a row has seen nothing.
-    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
-    row_sum = tl.zeros((BLOCK_M,), tl.float32)
-    if sinks is not None:
-        has_sink = valid & (split == 0) if DECODE else valid
-        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * _LOG2_E
-        row_max = tl.where(has_sink, sink, row_max)
-        row_sum = has_sink.to(tl.float32)
-    state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), row_max, row_sum)
     keys += kv_head * DIM
     values += kv_head * DIM
     pages += first_page
-    begin, end = 0, tl.cdiv(length, BLOCK_N)
-    if WINDOW:
-        begin = tl.maximum(first_position + first_token - WINDOW + 1, 0) // BLOCK_N
-    if DECODE:
-        blocks_per_split = tl.cdiv(end - begin, splits)
-        begin += split * blocks_per_split
-        end = tl.minimum(end, begin + blocks_per_split)
-    elif not WINDOW:
-        # Every row sees the blocks before its first token whole, so those need no mask.
-        begin = (first_position + first_token) // BLOCK_N
-        state = _attend_blocks(
-            state, query, first_position + token, keys, values, pages, 0, begin, length, scale,
-            KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, False,
+    if not DECODE:
+        first_token = tl.program_id(1) * BLOCK_M
+        first_row += first_token
+        first_position += first_token
+        num_rows = tl.minimum(num_rows - first_token, BLOCK_M)
+    if num_rows > 0:
+        is_finite = _attend_rows(
+            out, lse, q, keys, values, pages, sinks, scale,
+            segment, grid_head, first_row, num_rows, first_position,
+            HEADS, KV_HEADS, DIM, PAGE, WINDOW, SOFTCAP, DECODE, BLOCK_M, BLOCK_N, BLOCK_D,
         )  # fmt: skip
-    total, row_max, row_sum = _attend_blocks(
-        state, query, first_position + token, keys, values, pages, begin, end, length, scale,
-        KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, True,
-    )  # fmt: skip
-
-    row_sum = tl.maximum(row_sum, 1e-30)
-    if lse is not None:
-        head_rows = (segment * HEADS + head) * splits + split
-        tl.store(lse + head_rows, row_max + tl.log2(row_sum), valid)
-    result = (total / row_sum[:, None]).to(out.dtype.element_ty)
-    tl.store(out + head_rows[:, None] * DIM + d[None, :], result, mask)
+        if not DECODE and not is_finite:
+            # A row's NaN reaches the rows before it, as 0 x NaN. They attend again, alone, and in
+            # the smallest blocks, so that this rare path takes few of the kernel's registers.
+            num_again = _rows_before_non_finite(
+                values, pages, first_position, num_rows, KV_HEADS * DIM, DIM, PAGE
+            )
+            tl.debug_barrier()  # other threads have stored these rows
+            for done in range(0, num_again, 16):
+                _attend_rows(
+                    out, lse, q, keys, values, pages, sinks, scale, segment, grid_head,
+                    first_row + done, tl.minimum(num_again - done, 16), first_position + done,
+                    HEADS, KV_HEADS, DIM, PAGE, WINDOW, SOFTCAP, DECODE, 16, 16, BLOCK_D,
+                )  # fmt: skip
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
 

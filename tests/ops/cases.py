@@ -27,6 +27,9 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 def assert_close(actual, expected, dtype=None):
     """Compare by each row's relative error, so that one wrong row cannot hide among many."""
+    if not expected.is_floating_point():
+        assert torch.equal(actual.to(expected), expected)
+        return
     difference = (actual.to(expected) - expected).flatten(1).norm(dim=1)
     error = (difference / expected.flatten(1).norm(dim=1)).max().item()
     assert error < TOLERANCE[dtype or actual.dtype], error
@@ -228,13 +231,18 @@ class AttentionCase:
 
     arguments: tuple
     expected: torch.Tensor
+    slots: torch.Tensor
+    """Where each row's own key and value are."""
 
     def for_kernels(self):
         return (*self.arguments[:7], Softmax(*self.arguments[7:]))
 
-    def check(self, kernels=None):
+    def run(self, kernels=None):
         kernels(*self.for_kernels()) if kernels else paged_attention(*self.arguments)
-        out = self.arguments[0]
+        return self.arguments[0]
+
+    def check(self, kernels=None):
+        out = self.run(kernels)
         assert_close(out[:-1], self.expected)
         assert (out[-1] == 7).all(), "a padding row was written"
 
@@ -243,10 +251,13 @@ def attention_case(
     requests, heads=6, kv_heads=2, dim=24, window=0, *,
     softcap=0.0, sinks=False, dtype=torch.float32, device="cpu",
 ):  # fmt: skip
-    """`requests` holds (cached tokens, new tokens). Pages are shuffled; unused slots hold NaN."""
+    """`requests` holds (cached tokens, new tokens). Pages are shuffled.
+
+    NaN is in every slot that no row sees: in page 0, past a request's end and behind its window.
+    """
     torch.manual_seed(0)
     counts = [-(-(cached + new) // PAGE_SIZE) for cached, new in requests]
-    pages = torch.randperm(sum(counts) + 1, device=device)
+    pages = F.pad(torch.randperm(sum(counts), device=device) + 1, (0, 1))
     shape = (len(pages) * PAGE_SIZE, kv_heads, dim)
     keys, values = (torch.full(shape, torch.nan, dtype=dtype, device=device) for _ in "kv")
     q = torch.randn(sum(new for _, new in requests) + 1, heads, dim, device=device).to(dtype)
@@ -254,12 +265,15 @@ def attention_case(
     decodes = [Segment(0, 0, 0, 0)]  # padding
     prefills = []
     expected = []
+    own_slots = []
     row = first_page = 0
     for (cached, new), count in zip(requests, counts, strict=True):
         context = torch.arange(cached + new, device=device)
         slots = pages[first_page + context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
         k, v = torch.randn(2, len(context), kv_heads, dim, device=device).to(dtype)
-        keys[slots], values[slots] = k, v
+        seen = context > cached - (window or len(context))
+        keys[slots[seen]], values[slots[seen]] = k[seen], v[seen]
+        own_slots.append(slots[cached:])
         k, v = (t.double().repeat_interleave(heads // kv_heads, 1) for t in (k, v))
         scores = torch.einsum("thd,nhd->htn", q[row : row + new].double(), k) * dim**-0.5
         scores = (scores / softcap).tanh() * softcap if softcap else scores
@@ -280,4 +294,4 @@ def attention_case(
     ]
     softmax = (dim**-0.5, window, softcap, sinks)
     arguments = (torch.full_like(q, 7), q, keys, values, pages.int(), *tables, *softmax)
-    return AttentionCase(arguments, torch.cat(expected))
+    return AttentionCase(arguments, torch.cat(expected), torch.cat(own_slots))

@@ -7,6 +7,7 @@ from triton.runtime import interpreter
 from compiled_lora.ops.experts import expert_linear, expert_routes
 from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
+from tests.ops import isolation
 from tests.ops.cases import (
     MANY_TILES,
     assert_close,
@@ -148,3 +149,47 @@ def test_norm_and_rotary(more):
     results = norm_results(norm.add_rms_norm, 4, 72, more)
     for actual, expected in results + rotary_results(rotary.rotate_and_cache, 4, 18, 9, 24, more):
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("place", isolation.PLACES)
+@pytest.mark.parametrize("config", [*FUSED[1:3], LinearConfig(True, 1, 16, 128, gemv=True)])
+def test_nan_stays_in_its_rows_of_a_linear(monkeypatch, config, place):
+    row = Tuning(1, 1, config, config, ShrinkConfig(16, 64))
+    monkeypatch.setattr(lora, "choose_settings", lambda *_: row)
+    case = linear_case(6, 32, (16,), ordered=False, dtype=torch.float16)
+    isolation.check_linear(lambda c: lora.linear(*c.arguments[:3], c.lora), case, place, torch.nan)
+
+
+@pytest.mark.parametrize("place", ["row", "A"])
+def test_nan_stays_in_its_rows_of_swiglu_and_of_experts(monkeypatch, place):
+    row = Tuning(1, 1, FUSED[2], FUSED[2], ShrinkConfig(16, 64))
+    monkeypatch.setattr(lora, "choose_settings", lambda *_: row)
+    monkeypatch.setattr(tuning, "table", lambda *_: [row])
+    case = linear_case(6, 32, (16, 16), ordered=False)
+    isolation.check_linear(
+        lambda c: [lora.swiglu(*c.arguments[:3], c.lora)], case, place, torch.nan
+    )
+    case = experts_case(6, experts=3)
+    isolation.check_experts(
+        lambda c: experts.expert_linear(*c.for_kernels()), case, place, torch.nan
+    )
+
+
+@pytest.mark.parametrize("poison", isolation.POISONS)
+def test_nan_stays_in_its_rows_of_the_small_kernels(poison):
+    isolation.check_top_k(routing.top_k, poison)
+    isolation.check_norm(norm.add_rms_norm, poison)
+    isolation.check_rotary(rotary.rotate_and_cache, poison)
+
+
+@pytest.mark.parametrize(
+    ("place", "poison", "window"),
+    [
+        ("query", torch.nan, 0),
+        ("key", torch.nan, 20),
+        ("value", torch.nan, 0),
+        ("value", torch.inf, 20),
+    ],
+)
+def test_nan_reaches_no_earlier_row_in_attention(place, poison, window):
+    isolation.check_attention(attention.attend, place, poison, heads=2, kv_heads=1, window=window)

@@ -2,10 +2,9 @@
 
 import torch
 
-from compiled_lora.ops.attention import paged_attention
 from compiled_lora.ops.kernels import gpu
 from compiled_lora.ops.lora import fused_linear
-from tests.ops.cases import attention_case, linear_case
+from tests.ops.cases import linear_case
 from tests.ops.settings import launch_each_setting
 
 
@@ -16,7 +15,6 @@ def launch_all():
     # Spans that run past the tile table must be cut short.
     case.spans[-1] = torch.tensor([2, 900])
     fused_linear(*case.arguments)
-    paged_attention(*attention_case([(i, 1) for i in range(70)], 8, 2, 128, **options).arguments)
     torch.cuda.synchronize()
 
 

@@ -69,21 +69,29 @@ def launch_each_setting(card, dtype, device, tokens=37):
     with mock.patch.object(lora, "choose_settings", return_value=row):
         own = bare.lora._replace(tile_tables=[bare.tile_tables[0][:, : TileColumn.GAIN]])
         results += zip(lora.linear(*bare.arguments[:3], own), bare.expected, strict=True)
-    lora.activate_in_place(card, plain[0].to(dtype), plain[1].to(dtype))
+    gate, up = plain[0].to(dtype), plain[1].to(dtype)
+    results.append((lora.activate_in_place(card, gate, up), F.silu(plain[0]) * plain[1]))
 
     case = experts_case(tokens, inputs=272, outputs=(144, 144), ranks=MANY_TILES, **options)
     for row in distinct(card, dtype, "experts"):
         with mock.patch.object(tuning, "table", return_value=[row]):
             results.append((experts.expert_linear(*case.for_kernels()), case.expected))
-    routing.top_k(torch.randn(tokens, 11, **options), 3, softmax=True)
+    scores = torch.rand(tokens, 11, device=device).argsort() / 4  # exact in any dtype, with no ties
+    chosen = routing.top_k(scores.to(dtype), 3, softmax=True)
+    results += zip(chosen, scores.double().softmax(-1).topk(3), strict=True)
     for more in (False, True):
         results += norm_results(norm.add_rms_norm, tokens, 2880, more, **options)
         results += rotary_results(rotary.rotate_and_cache, tokens, 18, 9, 96, more, **options)
-    routing.routes(torch.randint(11, (1500,), device=device), 11)
+    choices = torch.randint(11, (1500,), device=device)
+    routes = (choices.argsort(stable=True), F.pad(choices.bincount().cumsum(0), (1, 0)))
+    results += zip(routing.routes(choices, 11), routes, strict=True)
 
+    # One decode's context is split and merged, and those of many are not.
+    many_decodes = [(3 * i, 1) for i in range(70)]
     for requests, features in (
-        ([(700, 1)], {}),
-        ([(0, 131), (64, 1)], {"softcap": 9.0, "sinks": True}),
+        ([(100, 131), (700, 1)], {}),
+        ([(100, 131), *many_decodes], {"window": 70, "softcap": 1.5, "sinks": True}),
     ):
-        attention.attend(*attention_case(requests, 8, 2, 128, **features, **options).for_kernels())
+        case = attention_case(requests, 8, 2, 128, **features, **options)
+        results.append((case.run(attention.attend)[:-1], case.expected))
     return results

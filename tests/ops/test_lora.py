@@ -40,14 +40,6 @@ def test_sizes_need_no_alignment(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_row_of_nan_harms_no_other(device):
-    case = linear_case(12, dtype=torch.float16, device=device)
-    case.x[-1] = torch.nan
-    for y, expected in zip(fused_linear(*case.arguments), case.expected, strict=True):
-        assert_close(y[:-1], expected[:-1])
-
-
-@pytest.mark.parametrize("device", DEVICES)
 def test_no_scales_means_no_adapters(device):
     case = linear_case(12, device=device, bias=False)
     case = dataclasses.replace(case, scales=case.scales[:0])
