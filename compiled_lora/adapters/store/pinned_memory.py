@@ -1,5 +1,6 @@
 """Page-locked host buffers of exact size. torch's own round up to a power of two, and stay."""
 
+import contextlib
 import logging
 import mmap
 import weakref
@@ -25,10 +26,20 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         if status == runtime.cudaError.success:
             weakref.finalize(array, runtime.cudaHostUnregister, address).atexit = False
         else:
+            _clear_last_error(device)
             logger.warning(
                 "an adapter is not page-locked, so its uploads hold steps up: %s", status
             )
     return torch.from_numpy(array).view(dtype)
+
+
+def _clear_last_error(device: torch.device) -> None:
+    """CUDA keeps a failed call's error, and torch would raise it at this thread's next launch.
+
+    torch has no binding of cudaGetLastError, but calls it after each launch: so make one.
+    """
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device=device)
 
 
 def as_bytes(values: Tensor) -> memoryview:
