@@ -1,13 +1,17 @@
 """The whole engine on a GPU, at the widths of real models."""
 
 import gc
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from compiled_lora import LLM, SamplingParams
+from compiled_lora.adapters.store import pinned_memory
 from tests.models import Oracle, adapters_for, generate, make_model, make_requests, ours, scored
+from tests.processes import finish, spawn
+from tests.watching import spying_on, watching_builds
 
 pytestmark = pytest.mark.gpu
 
@@ -64,11 +68,9 @@ BATCHES = [[1], [5, 130, 1, 64, 33], [700, 900, 300, 1100, 2]]
     ],
 )
 def test_matches_peft(built, family, dtype, compile):
-    triton = pytest.importorskip("triton")
-    setup, late_builds = built(family), []
+    setup = built(family)
     with LLM(setup.model, dtype=dtype, compile=compile, **SETTINGS) as llm:
-        with triton.knobs.runtime.scope():
-            triton.knobs.runtime.jit_cache_hook = lambda **build: late_builds.append(build["repr"])
+        with watching_builds() as late_builds:
             outputs = [o for batch in BATCHES for o in generate(llm, setup.loras, batch, scored(6))]
         assert not late_builds
         assert (llm.compile_stats.graphs_captured > 0) == compile
@@ -95,11 +97,12 @@ def test_graphs_change_nothing_while_the_adapter_mix_changes(built):
     params = [scored(max_tokens=2 + 3 * i % 20) for i in range(20)]
     for cuda_graphs in (True, False):
         with LLM(setup.model, dtype="float32", cuda_graphs=cuda_graphs, **SETTINGS) as llm:
-            before = llm.compile_stats.graphs_captured
             mixes = [[None], setup.loras, setup.loras[1:2], setup.loras[::-1]]
-            results.append([o for mix in mixes for o in generate(llm, mix, range(1, 21), params)])
-            assert llm.compile_stats.graphs_captured == before
-            assert (before > 0) == cuda_graphs
+            with watching_builds() as builds, spying_on(torch.cuda.CUDAGraph, "replay") as replay:
+                outputs = [o for mix in mixes for o in generate(llm, mix, range(1, 21), params)]
+            results.append(outputs)
+            assert builds == []
+            assert replay.called == cuda_graphs
     for replayed, launched in zip(*results, strict=True):
         assert replayed.outputs[0].token_ids == launched.outputs[0].token_ids
         torch.testing.assert_close(
@@ -131,3 +134,28 @@ def test_runs_repeat_bit_for_bit_without_a_sync_and_close_frees_memory(built):
         assert held - left[-1] > SETTINGS["kv_cache_memory_bytes"] + 2**28
     assert all(run == runs[0] for run in runs)
     assert left[1] - left[0] < 2**27
+
+
+def test_dependent_launch_can_be_turned_off_and_changes_no_bit(built, tmp_path):
+    if torch.cuda.get_device_capability() < (9, 0) or torch.version.hip:
+        pytest.skip("this card has no dependent launch")
+    setup = built("qwen3")
+    settings = SETTINGS | {"dtype": "bfloat16", "cache_dir": str(tmp_path)}
+    del settings["skip_tokenizer_init"]
+    command = ("-m", "tests.runner.starting", setup.model, setup.loras[0].lora_path)
+    processes = [
+        spawn(*command, json.dumps(settings), COMPILED_LORA_DEPENDENT_LAUNCH=is_on)
+        for is_on in (0, 1)
+    ]
+    off, on = (json.loads(finish(process)) for process in processes)
+    assert off["answers"] == on["answers"]
+    for report, is_on in ((off, False), (on, True)):
+        kernels = list((tmp_path / "v1" / report["cache_key"]).glob("triton/*/[!_]*_kernel.json"))
+        assert {json.loads(path.read_text())["launch_pdl"] for path in kernels} == {is_on}
+
+
+def test_memory_that_cannot_be_page_locked_leaves_no_error_behind(monkeypatch, caplog):
+    monkeypatch.setattr(pinned_memory, "_FOR_EVERY_DEVICE", 0xFFFF)  # flags that CUDA refuses
+    values = pinned_memory.zeros(4096, torch.float16, torch.device("cuda", 0))
+    assert "not page-locked" in caplog.text
+    assert (values.cuda() + 1).sum() == 4096

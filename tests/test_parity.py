@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from compiled_lora import LLM, LoRAMix
+from compiled_lora.model.decoder import Decoder
 from tests.conftest import CPU
 from tests.models import Oracle, generate, ours, scored
+from tests.watching import spying_on, watching_builds
 
 everywhere = pytest.mark.parametrize(
     ("family", "compile"), list(itertools.product(("llama", "qwen2", "qwen3"), (False, True)))
@@ -76,11 +78,14 @@ def fusions(llm):
 
 def test_compiled_once_and_fused_whatever_adapters_come(llama):
     llm = llama.engine(True)
-    generate(llm, [*llama.loras, None], [3] * 5)
+    with watching_builds() as builds, spying_on(Decoder, "body") as uncompiled:
+        for loras in ([*llama.loras, None], [None], [LoRAMix([(llama.loras[1], 2.0)])]):
+            generate(llm, loras, [1, 3, 170, 3, 3])
+    assert builds == []
+    assert not uncompiled.called
     stats = llm.compile_stats
     # Before, between and after the layers' attention; and the head.
     assert stats.pieces_compiled + stats.pieces_loaded == 4
-    assert stats.traces <= 1
     assert fusions(llm) == {"fuse_expand": 3 + 7 + 4 + 1, "merge_linears": 4, "fuse_swiglu": 2}
 
 

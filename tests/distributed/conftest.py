@@ -1,3 +1,4 @@
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,7 +6,6 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from compiled_lora import ConfigError
 from compiled_lora.distributed import executor
 from compiled_lora.distributed.group import Group, Place
 from compiled_lora.runner import startup
@@ -28,9 +28,18 @@ def is_running(process):
         return False
 
 
+def cause_of(error):
+    """An error, whichever rank had it first."""
+    return type(error), re.sub(r"^rank \d+: ", "", str(error))
+
+
 @pytest.fixture
 def ranks_on_threads(monkeypatch):
-    """Workers as threads, which spares each the imports. They still talk through gloo."""
+    """Workers as threads, which spares each the imports. They still talk through gloo.
+
+    A worker may fail only if rank 0 has refused to start, and only for the same cause.
+    """
+    refusals = []
     pool, results, lock = ThreadPoolExecutor(8), [], threading.Lock()
 
     def start(config):
@@ -43,7 +52,15 @@ def ranks_on_threads(monkeypatch):
         with lock:  # loading changes torch's default dtype and seed
             return load(*arguments)
 
+    def report_failed_start(group, error, report=Group.report_failed_start):
+        if group.rank == 0:
+            refusals.append(cause_of(error))
+        report(group, error)
+
+    monkeypatch.setattr(Group, "report_failed_start", report_failed_start)
     monkeypatch.setattr(executor, "join_or_start", start)
     monkeypatch.setattr(startup, "load_models", load_models)
     yield
-    assert all(isinstance(r.exception(60), ConfigError | None) for r in results)
+    for result in results:
+        if (error := result.exception(60)) and cause_of(error) not in refusals:
+            raise error
