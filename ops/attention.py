@@ -154,7 +154,7 @@ def _attend(
         lse = scores.masked_fill_(~batch.visible, -torch.inf).logsumexp(-1, keepdim=True)
         if softmax.sinks is not None:
             lse = lse.logaddexp(softmax.sinks.float()[:, None, None])
-        result = ((scores - lse).exp_() @ v).to(q.dtype)
+        result: Tensor = ((scores - lse).exp_() @ v).to(q.dtype)
     else:
         result = F.scaled_dot_product_attention(
             queries, k, v, batch.visible, scale=softmax.scale, enable_gqa=True

@@ -116,7 +116,11 @@ def _read_jobs(path: Path, names: Sequence[str]) -> list[_Job]:
 
 
 def _parse_line(line: str, names: Sequence[str]) -> list[_Job]:
-    fields = parse_json(line)
+    try:
+        fields = parse_json(line)
+    except json.JSONDecodeError as error:
+        message = f"expected one JSON object a line (column {error.colno}: {error.msg})"
+        raise RequestError(message) from None
     if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
         raise RequestError('expected an object with text under "prompt"')
     if unknown := fields.keys() - {"prompt", "adapter"}:

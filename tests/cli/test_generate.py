@@ -42,7 +42,7 @@ def test_a_file_of_prompts(tmp_path, capsys):
         (["--lora-modules", "nameless"], '{"prompt": "a"}', "NAME=PATH"),
         (["--lora-modules", "a=x", "a=y"], '{"prompt": "a"}', "is taken"),
         (["--max-num-seqs", "0"], '{"prompt": "a"}', "max_num_seqs"),
-        ([], "not json", "line 1"),
+        ([], "not json", "line 1: expected one JSON object a line"),
         ([], '{"prompt": "a", "adapter": "sql"}', "no adapter 'sql'"),
         ([], '{"prompt": "a", "n": 2}', r"not supported: \['n'\]"),
         pytest.param([], DEEP, "line 1: it is nested too deeply", id="deep"),
