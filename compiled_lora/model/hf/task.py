@@ -16,7 +16,7 @@ from ...api.config import EngineConfig
 from ...errors import UnsupportedModelError
 from .checkpoint import Checkpoint
 
-_GENERATING_CLASS = re.compile("CausalLM|LMHead|DoubleHeads|Generation|Text2Text|MultimodalLM|Chat")
+_GENERATING_CLASS = re.compile("CausalLM|LMHead|DoubleHeads|Generation|Text2Text|MultimodalLM")
 
 # A task's head sits on top of the model. A tower's or a layer's own parts lie deeper.
 _TOP = r"(?:(?:base_model|language_model|model|transformer)\.)*"
