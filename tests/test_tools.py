@@ -8,7 +8,7 @@ import pytest
 
 import tools
 from compiled_lora import LLM
-from tools import workloads
+from tools import scheduling, workloads
 from tools.shapes import SHAPES
 
 NEED_TRITON = {"compare_attention", "problems", "tune"}
@@ -38,6 +38,13 @@ def test_each_tier_has_candidates_to_tune():
         for tier in tiers:
             assert list(tune.CANDIDATES[op](tier))
             assert len(tune.shrink_candidates(op, tier)) >= 2
+
+
+def test_the_hosts_work_is_timed(tmp_path):
+    space = scheduling.workspace(tmp_path)
+    case = scheduling.Case(num_waiting=300, num_adapters=6, num_resident=3)
+    assert scheduling.step_milliseconds(space, case, num_steps=3) > 0
+    assert scheduling.request_seconds(space, n=3) > 0
 
 
 def test_decode_and_prefill_run(monkeypatch, tmp_path):
