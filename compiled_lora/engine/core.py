@@ -14,9 +14,10 @@ from ..api.stats import Acceptance, CompileStats, EngineStats
 from ..kv_cache.manager import KVCacheManager
 from ..model.hf.config import load_hf_config
 from ..model.hf.tokenizer import Tokenizer, load_tokenizer
+from ..scheduler.finish import ABORTED, NOT_FINITE, Finish, failure, step_failure
 from ..scheduler.plan import PendingResult
 from ..scheduler.scheduler import Scheduler
-from ..scheduler.sequence import ABORTED, Finish, Sequence
+from ..scheduler.sequence import Sequence
 from ..speculation.factory import create_speculator
 from ..utils.gc_control import gc_paused, gc_paused_for_startup
 from .executors import create_executor
@@ -59,6 +60,8 @@ class EngineCore:
         self.acceptance: dict[str | None, Acceptance] = {}
         """What came of the drafts of ended requests, by adapter name; None is the base model."""
         self._request_of: dict[Sequence, RequestState] = {}
+        self._unfinished: dict[RequestState, list[Sequence]] = {}
+        """Each submitted request's sequences, less the last ones, if those have ended."""
         self._in_flight: PendingResult | None = None
         self._advanced: dict[RequestState, None] = {}
         self._totals_at_reset: Counter[str] = Counter()
@@ -88,45 +91,64 @@ class EngineCore:
     def submit(self, requests: Iterable[RequestState]) -> None:
         """Queue prepared requests."""
         for request in requests:
-            for sequence in request.sequences:
-                self._request_of[sequence] = request
-                self.scheduler.add(sequence)
+            self._request_of.update(dict.fromkeys(request.sequences, request))
+            self._unfinished[request] = list(request.sequences)
+            self.scheduler.add(*request.sequences)
 
     @gc_paused()
     def step(self) -> list[RequestState]:
         """Launch one step, and return the requests that the step before it has advanced.
 
-        So the host plans step n + 1 while the device runs step n. If this raises, call `reset`.
+        So the host plans step n + 1 while the device runs step n. A request's fault ends only that
+        request. This raises if it is interrupted, or if no request can be to blame: call `reset`.
         """
-        if self.scheduler.needs_result():
-            self._take_result()
-        with self.executor.on_device():
-            plan = self.scheduler.schedule()
-            launched = self.executor.execute(plan) if plan else None
-        self._end_those_with_lost_adapters()
-        if not (launched or self._in_flight):
-            self.adapters.pool.wait_for_a_fetch(_FETCH_WAIT_SECONDS)
-        self._take_result()
-        self._in_flight = launched
+        try:
+            self._launch_and_take_result()
+        except Exception as error:
+            self.executor.check_health()
+            self._in_flight = None
+            if not self.scheduler.recover(step_failure(error)):
+                raise
+            logger.warning("a step failed, and its requests will be recomputed", exc_info=True)
         return self._take_advanced()
 
     def abort(self, requests: Iterable[RequestState]) -> None:
         """End prepared or submitted requests now. Those that have ended already are passed over."""
         for request in requests:
-            if request.sequences[0] in self._request_of:
-                for sequence in request.sequences:
-                    self.scheduler.finish(sequence, sequence.finish or ABORTED)
-                self._retire(request)
-            self.discard([request])
-            request.cut_short(ABORTED)
+            self.end(request, ABORTED)
+
+    def fail(self, request: RequestState, finish: Finish) -> None:
+        """End all of a request's answers with an error, and log it, with any traceback."""
+        logger.error(
+            "request %r: %r", request.request_id, finish.stop_reason, exc_info=finish.cause
+        )
+        self.end(request, finish)
+        for sequence in request.sequences:
+            sequence.finish = finish
+
+    def end(self, request: RequestState, finish: Finish) -> None:
+        """End those of a request's answers that have not ended, and let go of it."""
+        if request in self._unfinished:
+            for sequence in request.sequences:
+                self.scheduler.finish(sequence, sequence.finish or finish)
+            self._retire(request)
+        self.discard([request])
+        request.finished = True  # here too, in case `cut_short` fails
+        for sequence in request.sequences:
+            sequence.finish = sequence.finish or finish
+        try:
+            request.cut_short(finish)
+        except Exception:
+            logger.exception("request %r may lack the end of its text", request.request_id)
 
     def reset(self) -> None:
         """Drop every request, and all that is cached on the device.
 
         A step that was interrupted leaves pages promised but unwritten, so none can be trusted.
         """
-        self.discard(self._request_of.values())
+        self.discard(self._unfinished)
         self._request_of.clear()
+        self._unfinished.clear()
         self._totals_at_reset = self._totals()
         self.adapters.reset_pool()
         self._start_afresh()
@@ -187,9 +209,16 @@ class EngineCore:
         totals.update(self._totals_at_reset)
         return totals
 
-    def _end_those_with_lost_adapters(self) -> None:
-        for sequence in self.scheduler.finish_failed():
-            self._advanced[self._request_of[sequence]] = None
+    def _launch_and_take_result(self) -> None:
+        if self.scheduler.needs_result():
+            self._take_result()
+        with self.executor.on_device():
+            plan = self.scheduler.schedule()
+            launched = self.executor.execute(plan) if plan else None
+        if not (launched or self._in_flight):
+            self.adapters.pool.wait_for_a_fetch(_FETCH_WAIT_SECONDS)
+        self._take_result()
+        self._in_flight = launched
 
     def _take_result(self) -> None:
         """Wait for the step in flight, if there is one, and give its tokens to their requests."""
@@ -199,26 +228,51 @@ class EngineCore:
 
     def _read_token(self, sequence: Sequence) -> None:
         request = self._request_of[sequence]
-        if stop := request.read_token(sequence):
-            self.scheduler.finish(sequence, Finish("stop", stop))
         self._advanced[request] = None
+        try:
+            stop = request.read_token(sequence)
+        except Exception as error:
+            self.scheduler.fail(sequence, failure("detokenising", error))
+        else:
+            if stop:
+                self.scheduler.finish(sequence, Finish("stop", stop))
 
     def _take_advanced(self) -> list[RequestState]:
+        for sequence in self.scheduler.take_failed():
+            if request := self._request_of.get(sequence):  # unless another of its answers failed
+                self._end_failed(request, sequence)
         advanced = list(self._advanced)
         self._advanced.clear()
         for request in advanced:
-            if all(sequence.finish for sequence in request.sequences):
+            if not request.finished and self._has_ended(request):
                 self._retire(request)
         self.free_unused()
         return advanced
 
+    def _end_failed(self, request: RequestState, sequence: Sequence) -> None:
+        """End a request with the error of one of its answers."""
+        assert sequence.finish is not None
+        finish = sequence.finish
+        if finish is NOT_FINITE and sequence.mix:
+            names = " + ".join(sorted(map(repr, request.adapter_names())))
+            message = f"the logits have overflowed to NaN or infinity with adapter {names}"
+            finish = Finish("error", message, is_user_error=True)
+        self.fail(request, finish)
+        self._advanced[request] = None
+
+    def _has_ended(self, request: RequestState) -> bool:
+        """Whether all of its answers have ended. Each one that has is looked at only once."""
+        unfinished = self._unfinished[request]
+        while unfinished and unfinished[-1].finish:
+            unfinished.pop()
+        return not unfinished
+
     def _retire(self, request: RequestState) -> None:
         request.finished = True
         self.adapters.release(request.lease)
+        del self._unfinished[request]
         for sequence in request.sequences:
             del self._request_of[sequence]
-            if sequence.finish and sequence.finish.reason == "error":
-                logger.error("request %r: %s", request.request_id, sequence.finish.stop_reason)
             for name in request.adapter_names() if sequence.acceptance.num_drafts else ():
                 self.acceptance[name] = (
                     self.acceptance.get(name, Acceptance()) + sequence.acceptance

@@ -52,9 +52,10 @@ class LLMEngine:
     def step(self) -> list[RequestOutput]:
         """Launch one step. Returns, whole so far, the requests that the step before advanced.
 
-        If it raises, the next call returns every request that was open, ended by that error.
+        A request that fails ends alone, with an error. If the step itself raises, the next call
+        returns every request that was open, ended by that error.
         """
-        return [request.output() for request in self.advance()]
+        return [self._output(request) for request in self.advance()]
 
     def advance(self) -> list["RequestState"]:
         """`step`, without the cost of building outputs."""
@@ -70,18 +71,29 @@ class LLMEngine:
     def run_to_completion(
         self, requests: Sequence[Request]
     ) -> Generator[RequestOutput, None, None]:
-        """Answer requests in one batch, and yield each one's last output as it ends."""
+        """Answer requests in one batch, and yield each one's last output as it ends.
+
+        If faults of ours have ended them all, this then raises the first.
+        """
         if not all(request.finished for request in self._requests.values()):
             raise RequestError(
                 "requests added through llm_engine must end before generate is called"
             )
         self._requests.clear()
+        faults = []
         try:
             self._add(requests)
             while self._requests:
-                yield from (request.output() for request in self.advance() if request.finished)
+                for request in self.advance():
+                    if request.finished:
+                        yield self._output(request)
+                        finish = request.sequences[0].finish
+                        if finish and finish.cause:
+                            faults.append(finish.cause)
         finally:
             self.abort_request(list(self._requests))
+        if faults and len(faults) == len(requests):
+            raise faults[0]
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now. Another thread may keep calling `step` meanwhile.
@@ -109,6 +121,12 @@ class LLMEngine:
         self._loop.stop()
         self._requests.clear()
         self.core.close()
+
+    def _output(self, request: "RequestState") -> RequestOutput:
+        output = self._loop.output(request)
+        if request.finished:  # building the output may have ended it
+            self._requests.pop(request.request_id, None)
+        return output
 
     def _add(self, requests: Sequence[Request]) -> None:
         self._loop.check_running()

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRARequest
+from ..api.outputs import RequestOutput
 from ..api.request import Request
 from ..api.stats import CompileStats
 from ..errors import RankError, RequestError
-from ..scheduler.sequence import ABORTED, Finish
+from ..scheduler.finish import ABORTED, Finish, failure, step_failure
 from ..utils import cuda_driver
 from ..utils.imports import fast_imports
+from .bare_output import bare_output
 
 if TYPE_CHECKING:
     from .core import EngineCore
@@ -28,7 +30,10 @@ _T = TypeVar("_T")
 _IDLE_CHECK_SECONDS = 1
 
 Listener: TypeAlias = Callable[[Sequence["RequestState"]], None]
-"""Is given the requests that have advanced, on the thread that steps. It must be quick."""
+"""Is given the requests that have advanced, on the thread that steps. It must be quick.
+
+If it raises, every request ends. So it must contain one's fault, as `EngineLoop.output` does.
+"""
 
 
 def start_core(config: EngineConfig, stats: CompileStats) -> "EngineCore":
@@ -43,7 +48,7 @@ class EngineLoop:
     """Steps an `EngineCore` on one thread, and takes work for it from any.
 
     Every submitted request gets a last event: the listener is given it with `finished` set, whether
-    it was answered or aborted, its step failed, or the loop stopped.
+    it was answered or aborted, it failed, or the loop stopped.
 
     Either give a thread to `run`, or call `run_commands` and `step` from a loop of your own.
     """
@@ -121,7 +126,7 @@ class EngineLoop:
     # For the thread that steps.
 
     def run(self) -> None:
-        """Step until `stop`. A failed step ends the open requests, and a lost engine the loop."""
+        """Step until `stop`. A fault of no request's ends them all, and a lost engine the loop."""
         finish = ABORTED
         try:
             while not self._is_stopped:
@@ -129,12 +134,12 @@ class EngineLoop:
                     self._wait_for_work()
                     self._step()
                 except Exception as error:
-                    self._end_all(_failure(error))
+                    self._end_all(step_failure(error))
                     self.core.check_health()
                     logger.exception("a step failed, and its requests have ended with an error")
         except BaseException as error:
             self._fatal_error = error
-            finish = _failure(error)
+            finish = step_failure(error)
             raise
         finally:
             self.stop()
@@ -151,6 +156,16 @@ class EngineLoop:
         """Carry out what has been asked for since the last step. It fails as `step` does."""
         with self._ending_all_on_failure():
             self._run_commands()
+
+    def output(self, request: "RequestState") -> RequestOutput:
+        """A request's output. If that cannot be built, the request ends with an error."""
+        try:
+            return request.output()
+        except Exception as error:
+            finish = failure("building the output", error)
+        self.core.fail(request, finish)
+        self._open.pop(request, None)
+        return bare_output(request, finish)
 
     def _step(self) -> None:
         self._run_commands()
@@ -180,7 +195,7 @@ class EngineLoop:
         try:
             yield
         except BaseException as error:
-            self._end_all(_failure(error))
+            self._end_all(step_failure(error))
             raise
 
     def _submit(self, requests: Sequence["RequestState"]) -> None:
@@ -194,9 +209,8 @@ class EngineLoop:
 
     def _end_all(self, finish: Finish) -> None:
         self.core.reset()
-        self.core.discard(self._open)
         for request in self._open:
-            request.cut_short(finish)
+            self.core.end(request, finish)
         self._emit(list(self._open))
         self._wake()  # to free their adapters
 
@@ -224,8 +238,3 @@ class EngineLoop:
 
     def _wake(self) -> None:
         self._commands.put(lambda: None)
-
-
-def _failure(error: BaseException) -> Finish:
-    """The end of a failed step's requests. The error's own text is not for other people's eyes."""
-    return Finish("error", f"the engine's step failed with {type(error).__name__}")

@@ -88,6 +88,16 @@ class KVCacheManager:
             self._page_pool.publish(table.pages[index], table.page_hash(index, self._page_size))
             table.num_published += 1
 
+    def unpublish(self, table: PageTable) -> None:
+        """Take a table's pages out of the prefix cache, since their contents may be wrong."""
+        for page in table.pages:
+            self._page_pool.unpublish(page)
+
+    def clear(self) -> None:
+        """Empty the prefix cache. No table may hold a page."""
+        self._page_pool = PagePool(self._page_pool.num_pages)
+        self._claimed_for_draft.clear()
+
     def free(self, table: PageTable) -> None:
         self._page_pool.release(table.pages)
         del table.pages[:]

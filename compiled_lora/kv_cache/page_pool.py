@@ -42,6 +42,11 @@ class PagePool:
         if self._page_by_hash.setdefault(page_hash, page) == page:
             self._hash_by_page[page] = page_hash
 
+    def unpublish(self, page: int) -> None:
+        """Keep `find` from giving a page that is held."""
+        if page in self._hash_by_page:
+            del self._page_by_hash[self._hash_by_page.pop(page)]
+
     def find(self, page_hash: bytes) -> int | None:
         return self._page_by_hash.get(page_hash)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -15,7 +16,7 @@ from ..kv_cache.storage import allocate_kv_cache
 from ..model.decoder import Decoder
 from ..model.inputs import HeadInputs, StepInputs
 from ..ops.collectives import Communicator, communicating
-from ..sampling.logprobs import PendingLogprobs, start_logprobs
+from ..sampling.logprobs import LogprobGroup, PendingLogprobs, start_groups, start_logprobs
 from ..sampling.sampler import sample
 from ..scheduler.limits import Limits
 from ..scheduler.plan import PromptScore, StepPlan, StepResult
@@ -50,23 +51,35 @@ class ForwardOutput(NamedTuple):
     """Of every row, if the step's graph includes the head."""
 
 
+class PendingSamples(NamedTuple):
+    """A step's samples, on their way to the host."""
+
+    token_ids: Tensor
+    best_scores: Tensor
+    logprobs: Sequence[LogprobGroup]
+
+
 class PendingStep(NamedTuple):
     """A step that may still be running. Its tensors are on the host, and filled when it ends."""
 
     done: torch.cuda.Event | None
-    token_ids: Tensor | None
-    logprobs: PendingLogprobs | None
+    samples: PendingSamples | None
     prompt_logprobs: Sequence[Sequence[PendingLogprobs]]
 
     def wait(self) -> StepResult:
         if self.done is not None:
             self.done.synchronize()
+        prompt_logprobs = [
+            [row for part in parts for row in part.read()] for parts in self.prompt_logprobs
+        ]
+        if self.samples is None:
+            return StepResult([], prompt_logprobs=prompt_logprobs)
+        best_scores = self.samples.best_scores.tolist()
         return StepResult(
-            token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
-            logprobs=[] if self.logprobs is None else self.logprobs.read(),
-            prompt_logprobs=[
-                [row for part in parts for row in part.read()] for parts in self.prompt_logprobs
-            ],
+            token_ids=self.samples.token_ids.tolist(),
+            logprobs={index: row for group in self.samples.logprobs for index, row in group.read()},
+            prompt_logprobs=prompt_logprobs,
+            void_samples={i: best for i, best in enumerate(best_scores) if not math.isfinite(best)},
         )
 
 
@@ -109,9 +122,9 @@ class ModelRunner:
         with communicating(self._communicator):
             output = self.forward(plan)
             scores = [self._score_prompt(plan, output, score) for score in plan.prompt_scores]
-            token_ids, logprobs = self._sample(plan, output) if plan.samples else (None, None)
+            samples = self._sample(plan, output) if plan.samples else None
         done = torch.cuda.current_stream().record_event() if output.hidden_states.is_cuda else None
-        return PendingStep(done, token_ids, logprobs, scores)
+        return PendingStep(done, samples, scores)
 
     def forward(
         self, plan: StepPlan, complete_inputs: Callable[[StepInputs], None] | None = None
@@ -212,23 +225,21 @@ class ModelRunner:
         hidden_states, logits = self.compute_logits(output, rows)
         return vocabulary.edit_logits(self.decoder, self.pool, edits, hidden_states, logits)
 
-    def _sample(
-        self, plan: StepPlan, output: ForwardOutput
-    ) -> tuple[Tensor, PendingLogprobs | None]:
+    def _sample(self, plan: StepPlan, output: ForwardOutput) -> PendingSamples:
         edits = [
             EditedRows(edit.adapters[0].placement, edit.samples)
             for edit in plan.vocabulary_edits
             if edit.samples.stop > edit.samples.start
         ]
         logits = self._edited_logits(output, output.inputs.sample_rows, edits)
-        token_ids = sample(logits, plan.samples, self.buffers.previous_token_ids)
+        token_ids, best_scores = sample(logits, plan.samples, self.buffers.previous_token_ids)
         if self._communicator:
             self._communicator.broadcast(token_ids)
         self.buffers.previous_token_ids[: len(token_ids)] = token_ids
-        wanted = [s.params.logprobs for s in plan.samples if s.params.logprobs is not None]
-        on_host = to_host(token_ids)
-        logprobs = start_logprobs(logits, token_ids, max(wanted)) if wanted else None
-        return on_host, logprobs
+        num_tops = [each.params.logprobs for each in plan.samples]
+        return PendingSamples(
+            to_host(token_ids), to_host(best_scores), start_groups(logits, token_ids, num_tops)
+        )
 
     def _score_prompt(
         self, plan: StepPlan, output: ForwardOutput, score: PromptScore

@@ -1,112 +1,109 @@
 """Draws tokens on the device. Nothing here waits for it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.inputs import resolve_placeholders
 from ..scheduler.plan import Sample
 from ..utils.transfer import to_device
+from .scores import changes_logits, compute_precise_scores, compute_scores
+
+_MAX_ORDINARY = 100
+"""Past this, a temperature, a bias or a penalty's factor would cost float32 too many digits."""
+_MAX_PRECISE_ROWS = 16
+"""Rows in float64 at a time, which bounds their memory."""
+_TIE_BREAK = 1e-9
+"""Too small to matter to a probability, and large enough for float64 to see."""
 
 
-def sample(logits: Tensor, samples: Sequence[Sample], previous_token_ids: Tensor) -> Tensor:
+class Drawn(NamedTuple):
+    """A token for each row. It is always a valid input, but may mean nothing."""
+
+    token_ids: Tensor
+    best_scores: Tensor
+    """Finite where the token is good: -inf if all are ruled out, and else the logits overflowed."""
+
+
+def sample(logits: Tensor, samples: Sequence[Sample], previous_token_ids: Tensor) -> Drawn:
     """One token for each row of logits, which are left as they are."""
-    if any(map(_changes_logits, samples)):
-        logits = logits.to(torch.float32, copy=True)
-        _apply_biases(logits, samples)
-        _apply_penalties(logits, samples, previous_token_ids)
-        _apply_grammars(logits, samples)
-    token_ids = logits.argmax(dim=-1)
-    if drawn := [row for row, each in enumerate(samples) if not each.params.is_greedy]:
-        rows = to_device(drawn, torch.int64, logits.device)
-        token_ids[rows] = _draw(logits[rows].float(), [samples[row] for row in drawn])
-    return token_ids
-
-
-def _changes_logits(each: Sample) -> bool:
-    has_penalties = each.prompt_token_ids or each.output_token_ids
-    return bool(
-        has_penalties or each.banned_token_ids or each.grammar_bitmask or each.params.logit_bias
-    )
-
-
-def _apply_biases(logits: Tensor, samples: Sequence[Sample]) -> None:
-    by_cell: dict[int, float] = {}
-    for row, each in enumerate(samples):
-        banned = dict.fromkeys(each.banned_token_ids, -torch.inf)
-        for token_id, bias in {**(each.params.logit_bias or {}), **banned}.items():
-            # A bias that overflowed float32 would turn the row's probabilities into NaN.
-            by_cell[row * logits.shape[1] + token_id] = min(bias, 1e30)
-    if by_cell:
-        cells = to_device(list(by_cell), torch.int64, logits.device)
-        logits.view(-1)[cells] += to_device(list(by_cell.values()), torch.float32, logits.device)
-
-
-def _apply_penalties(logits: Tensor, samples: Sequence[Sample], previous_token_ids: Tensor) -> None:
-    """Repetition counts the prompt too; frequency and presence count only the output."""
-    penalised = [row for row, each in enumerate(samples) if each.params.has_penalties]
-    if not penalised:
-        return
-    chosen = [samples[row] for row in penalised]
-    device = logits.device
+    drawn = _sample_in_float32(logits, samples, previous_token_ids)
     vocab_size = logits.shape[1]
-
-    def count_tokens(histories: Sequence[Sequence[int]]) -> Tensor:
-        owners = np.repeat(np.arange(len(histories)), [len(tokens) for tokens in histories])
-        rows, token_ids = to_device(
-            np.stack([owners, np.concatenate(histories)]), torch.int64, device
-        )
-        cells = rows * vocab_size + resolve_placeholders(token_ids, previous_token_ids)
-        counts = torch.zeros(len(histories), vocab_size, dtype=torch.int32, device=device)
-        counts.view(-1).scatter_add_(0, cells, torch.ones_like(cells, dtype=torch.int32))
-        return counts
-
-    in_prompt = count_tokens([each.prompt_token_ids for each in chosen])
-    in_output = count_tokens([each.output_token_ids for each in chosen])
-    factors = [
-        (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-        for params in (each.params for each in chosen)
-    ]
-    repetition, frequency, presence = to_device(factors, torch.float32, device).split(1, dim=1)
-    rows = to_device(penalised, torch.int64, device)
-    scores = logits[rows]
-    repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
-    scores = torch.where(in_prompt + in_output > 0, repeated, scores)
-    logits[rows] = scores - frequency * in_output - presence * (in_output > 0)
+    extreme = [row for row, each in enumerate(samples) if _is_extreme(each, vocab_size)]
+    for start in range(0, len(extreme), _MAX_PRECISE_ROWS):
+        part = extreme[start : start + _MAX_PRECISE_ROWS]
+        rows = to_device(part, torch.int64, logits.device)
+        again = _sample_in_float64(logits[rows], [samples[row] for row in part], previous_token_ids)
+        drawn.token_ids[rows] = again.token_ids
+        drawn.best_scores[rows] = again.best_scores.to(drawn.best_scores.dtype)
+    return drawn
 
 
-def _apply_grammars(logits: Tensor, samples: Sequence[Sample]) -> None:
-    constrained = [row for row, each in enumerate(samples) if each.grammar_bitmask]
-    if not constrained:
-        return
-    device = logits.device
-    vocab_size = logits.shape[1]
-    num_bytes = -(-vocab_size // 8)
-    bitmasks = (
-        samples[row].grammar_bitmask[:num_bytes].ljust(num_bytes, b"\0") for row in constrained
+def _is_extreme(each: Sample, vocab_size: int) -> bool:
+    """Whether float32 could give this row a wrong draw."""
+    params = each.params
+    is_ordinary = 1 / _MAX_ORDINARY <= params.repetition_penalty <= _MAX_ORDINARY
+    if params.temperature > _MAX_ORDINARY or not is_ordinary:
+        return True
+    if not params.logit_bias:
+        return False
+    biases = params.logit_bias.values()
+    # A huge negative bias is simply a ban, unless it may fall on every token that is allowed.
+    may_fall_on_all = (
+        each.grammar_bitmask or len(biases) + len(each.banned_token_ids) > vocab_size / 2
     )
-    packed = np.frombuffer(bytearray().join(bitmasks), np.uint8).reshape(-1, num_bytes, 1)
-    shifts = torch.arange(8, dtype=torch.uint8, device=device)
-    bits = (to_device(packed, torch.uint8, device) >> shifts & 1).flatten(1)
-    rows = to_device(constrained, torch.int64, device)
-    logits[rows] = logits[rows].masked_fill(bits[:, :vocab_size] == 0, -torch.inf)
+    return max(map(abs, biases) if may_fall_on_all else biases) > _MAX_ORDINARY
 
 
-def _draw(logits: Tensor, samples: Sequence[Sample]) -> Tensor:
+def _sample_in_float32(
+    logits: Tensor, samples: Sequence[Sample], previous_token_ids: Tensor
+) -> Drawn:
+    is_changed = any(map(changes_logits, samples))
+    scores = compute_scores(logits, samples, previous_token_ids) if is_changed else logits
+    best_scores, token_ids = scores.max(dim=-1)  # NaN counts as the largest
+    if random_rows := [row for row, each in enumerate(samples) if not each.params.is_greedy]:
+        rows = to_device(random_rows, torch.int64, logits.device)
+        chosen = [samples[row] for row in random_rows]
+        temperatures = [float(each.params.temperature) for each in chosen]
+        token_ids[rows] = _draw(scores[rows].float(), temperatures, chosen)
+    return Drawn(token_ids, _with_overflows(best_scores, logits) if is_changed else best_scores)
+
+
+def _sample_in_float64(
+    logits: Tensor, samples: Sequence[Sample], previous_token_ids: Tensor
+) -> Drawn:
+    scores = compute_precise_scores(logits, samples, previous_token_ids)
+    best_scores, best_ids = scores.max(dim=-1)
+    settings = [(each.params.is_greedy, float(each.params.temperature)) for each in samples]
+    is_greedy, temperature = to_device(settings, torch.float64, logits.device).T
+    shortfall = best_scores[:, None] - scores
+    # The second term keeps the tokens in order for top_k, top_p and min_p, at a temperature so
+    # high that all their weights would round to 1.
+    tempered = -shortfall / temperature[:, None] - _TIE_BREAK * shortfall.log1p()
+    token_ids = torch.where(is_greedy > 0, best_ids, _draw(tempered, [1.0] * len(samples), samples))
+    best_scores.masked_fill_(best_scores.isfinite(), 0)  # so that they stay finite in fewer bits
+    return Drawn(token_ids, _with_overflows(best_scores, logits))
+
+
+def _with_overflows(best_scores: Tensor, logits: Tensor) -> Tensor:
+    """NaN for each row whose logits have overflowed, even if only at a token that is ruled out."""
+    return best_scores + 0 * logits.amax(dim=-1)
+
+
+def _draw(scores: Tensor, temperatures: Sequence[float], samples: Sequence[Sample]) -> Tensor:
     """Invert each row's distribution at its own random number, so no row depends on another."""
-    vocab_size = logits.shape[1]
+    vocab_size = scores.shape[1]
     top_ks = [s.params.top_k if 0 < s.params.top_k < vocab_size else vocab_size for s in samples]
     settings = [
-        (each.params.temperature, each.params.min_p, top_k, each.params.top_p, each.uniform)
-        for each, top_k in zip(samples, top_ks, strict=True)
+        (temperature, each.params.min_p, top_k, each.params.top_p, each.uniform)
+        for each, temperature, top_k in zip(samples, temperatures, top_ks, strict=True)
     ]
-    columns = to_device(settings, torch.float64, logits.device).split(1, dim=1)
+    columns = to_device(settings, torch.float64, scores.device).split(1, dim=1)
     temperature, min_p, top_k, top_p, uniform = columns
     # Probabilities, scaled so that the likeliest token has 1.
-    weights = ((logits - logits.amax(dim=-1, keepdim=True)) / temperature.float()).exp_()
-    floor = min_p.float()
+    weights = ((scores - scores.amax(dim=-1, keepdim=True)) / temperature.to(scores.dtype)).exp_()
+    floor = min_p.to(scores.dtype)
     if min(top_ks) < vocab_size or any(each.params.top_p < 1 for each in samples):
         ranked = weights.sort(dim=-1, descending=True).values
         floor = floor.maximum(ranked.gather(1, top_k.long() - 1))

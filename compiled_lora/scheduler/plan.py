@@ -3,8 +3,8 @@
 vLLM calls these `SchedulerOutput` and `ModelRunnerOutput`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ..adapters.adapter import Placement, Upload
@@ -96,10 +96,12 @@ class StepResult:
 
     token_ids: Sequence[int]
     """One for each sample."""
-    logprobs: Sequence[TokenLogprobs] = ()
-    """One for each sample, if any of them asked."""
+    logprobs: Mapping[int, TokenLogprobs] = field(default_factory=dict)
+    """By the index of each sample that asked."""
     prompt_logprobs: Sequence[Sequence[TokenLogprobs]] = ()
     """One list for each prompt score."""
+    void_samples: Mapping[int, float] = field(default_factory=dict)
+    """By index, the samples whose token means nothing, each with its best score: not finite."""
 
 
 class PendingResult(Protocol):

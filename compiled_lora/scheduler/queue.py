@@ -1,82 +1,180 @@
-"""The sequences that wait, and the order in which they get their adapters."""
+"""The sequences that wait, and the order in which they get their turns and their adapters."""
 
-import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from ..adapters.adapter import Mix
 from ..adapters.store.pool_allocator import PoolAllocator
-from ..errors import AdapterError
+from .finish import Finish, failure
 from .sequence import Sequence
 
+_MAX_ACTIVE_LANES = 32
+"""More would be no fairer for long, and would load an adapter for almost every sequence."""
+_BATCHES_PER_ROUND = 2
+"""What the active lanes admit between them, while others stand by, before each has given way."""
 
-@dataclass
-class _Ticket:
-    """A sequence's place in the queue."""
 
-    number: int
-    holds_adapters: bool = False
-    last_to_overtake: int = 0
-    """The newest ticket when this one first found no room: later ones may not overtake it."""
+@dataclass(eq=False)
+class _Request:
+    """The waiting sequences of one request."""
+
+    sequences: OrderedDict[Sequence, None]
+    num_admitted: int = 0
+
+
+@dataclass(eq=False)
+class _Lane:
+    """The waiting requests of one mix, oldest first."""
+
+    mix: Mix
+    requests: OrderedDict[_Request, None] = field(default_factory=OrderedDict)
+    num_admitted: int = 0
+    """Sequences, since it last became active."""
+    has_found_no_room: bool = False
+
+
+class _Ticket(NamedTuple):
+    """Where a sequence waits."""
+
+    lane: _Lane
+    request: _Request
 
 
 class WaitingQueue:
-    """Orders the waiting sequences: first come, first served, but with two exceptions.
+    """Orders the waiting sequences, at a cost that does not depend on how many there are.
 
-    A sequence whose adapters are on their way lets others by. One whose adapters find no room is
-    overtaken only by those that need no more room and were already waiting, so it cannot starve.
+    Preempted sequences go first. The others wait in a lane for each mix, first come, first served.
+    An *active* lane holds its adapters' places in the pool, and active lanes take turns, a sequence
+    each. The rest *stand by* in order, for room or for one of the active lanes to give way, which
+    each does once it has had its share of a round. So none can starve, and an adapter that is
+    loaded serves many sequences before it is evicted.
     """
 
-    def __init__(self, pool: PoolAllocator) -> None:
-        self._pool = pool
-        self._tickets: OrderedDict[Sequence, _Ticket] = OrderedDict()
-        self._num_issued = 0
+    def __init__(
+        self, pool: PoolAllocator, max_num_seqs: int, on_failure: Callable[[Sequence, Finish], None]
+    ) -> None:
+        """`on_failure` must `remove` the sequence, whose adapters could not be fetched."""
+        self.preempted: OrderedDict[Sequence, None] = OrderedDict()
+        """Oldest first. Each still holds its adapters."""
         self.num_waits_for_room = 0
-        self.failed: dict[Sequence, AdapterError] = {}
-        """Sequences whose weights could not be fetched. They stay queued until they are removed."""
+        self._pool = pool
+        self._max_num_seqs = max_num_seqs
+        self._on_failure = on_failure
+        self._tickets: dict[Sequence, _Ticket] = {}
+        self._active: OrderedDict[Mix, _Lane] = OrderedDict()
+        """The first has the next turn."""
+        self._standing_by: OrderedDict[Mix, _Lane] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._tickets) + len(self.preempted)
 
-    def add(self, sequence: Sequence, *, at_front: bool = False) -> None:
-        self._num_issued += 1
-        self._tickets[sequence] = _Ticket(0 if at_front else self._num_issued)
-        self._tickets.move_to_end(sequence, last=not at_front)
+    def add(self, sequences: Collection[Sequence]) -> None:
+        """Queue the sequences of one request."""
+        mix = next(iter(sequences)).mix
+        lane = self._active.get(mix) or self._standing_by.get(mix)
+        if lane is None:
+            lane = self._standing_by[mix] = _Lane(mix)
+            if not mix:  # the base model needs no room
+                self._try_to_activate(lane)
+        request = _Request(OrderedDict.fromkeys(sequences))
+        lane.requests[request] = None
+        self._tickets.update(dict.fromkeys(sequences, _Ticket(lane, request)))
+
+    def add_preempted(self, sequence: Sequence) -> None:
+        """Put a sequence at the very front, with its hold on its adapters."""
+        self.preempted[sequence] = None
+        self.preempted.move_to_end(sequence, last=False)
 
     def remove(self, sequence: Sequence) -> None:
-        """Drop a sequence that will not run, and its hold on its adapters."""
-        self.failed.pop(sequence, None)
-        if self._tickets.pop(sequence).holds_adapters:
+        """Drop a sequence that will not run."""
+        if sequence in self.preempted:
+            del self.preempted[sequence]
             self._pool.release(sequence.mix)
+        else:
+            self._leave_lane(sequence)
 
     def pop(self, sequence: Sequence) -> None:
-        """Hand over a sequence that `ready` gave, with its hold on its adapters."""
-        del self._tickets[sequence]
+        """Hand over a sequence that is ready, with a hold on its adapters."""
+        if sequence in self.preempted:
+            del self.preempted[sequence]
+            return
+        lane, request = self._tickets[sequence]
+        self._pool.acquire(lane.mix)  # its lane holds them, so there is room
+        self._active.move_to_end(lane.mix)
+        lane.num_admitted += 1
+        request.num_admitted += 1
+        if request.num_admitted % self._max_num_seqs == 0:  # a huge `n` lets later requests by
+            lane.requests.move_to_end(request)
+        self._leave_lane(sequence)
 
-    def ready(self, limit: int, *, is_idle: bool) -> Iterator[Sequence]:
-        """Up to `limit` sequences whose adapters are in place. Only idle steps wait for uploads."""
-        return filter(None, itertools.islice(self._holding_adapters(is_idle), limit))
+    def activate_lanes(self) -> None:
+        """Start to load the adapters of the lanes that are next, until one finds no room."""
+        while self._standing_by and len(self._active) < _MAX_ACTIVE_LANES:
+            if not self._try_to_activate(next(iter(self._standing_by.values()))):
+                return
 
-    def _holding_adapters(self, is_idle: bool) -> Iterator[Sequence | None]:
-        """Yields None for one that is not ready yet, which counts towards the limit too."""
-        last_to_overtake = 0
-        for sequence, ticket in list(self._tickets.items()):
-            mix = sequence.mix
-            if not ticket.holds_adapters:
-                if mix and last_to_overtake:
-                    may_overtake = ticket.number <= last_to_overtake and self._pool.is_held(mix)
-                    if not may_overtake:
-                        continue
-                if not self._pool.acquire(mix):
-                    if not ticket.last_to_overtake:
-                        ticket.last_to_overtake = self._num_issued
-                        self.num_waits_for_room += 1
-                    last_to_overtake = ticket.last_to_overtake
-                    continue
-                ticket.holds_adapters = True
-            try:
-                is_ready = self._pool.is_ready(mix, may_wait_for_upload=is_idle)
-            except AdapterError as error:
-                self.failed[sequence] = error
-            else:
-                yield sequence if is_ready else None
+    def ready(self, *, is_idle: bool) -> Iterator[Sequence]:
+        """In turn, the sequences whose adapters are in place. `pop` each before taking the next.
+
+        Those whose adapters are on their way let others by. Only idle steps wait for uploads.
+        """
+        yield from self.ready_among(list(self.preempted), is_idle=is_idle)
+        loading: set[_Lane] = set()
+        while lanes := [lane for lane in self._active.values() if lane not in loading]:
+            for lane in lanes:
+                if self._has_had_its_share(lane):
+                    self._standing_by[lane.mix] = self._active.pop(lane.mix)
+                    self._pool.release(lane.mix)
+                elif self._is_ready(lane.mix, _sequences_of(lane), is_idle):
+                    yield next(_sequences_of(lane))
+                else:
+                    loading.add(lane)
+                self.activate_lanes()
+
+    def ready_among(self, preempted: Iterable[Sequence], *, is_idle: bool) -> Iterator[Sequence]:
+        """Like `ready`, for these preempted sequences alone."""
+        return (each for each in preempted if self._is_ready(each.mix, [each], is_idle))
+
+    def _try_to_activate(self, lane: _Lane) -> bool:
+        if not self._pool.acquire(lane.mix):
+            self.num_waits_for_room += not lane.has_found_no_room
+            lane.has_found_no_room = True
+            return False
+        self._active[lane.mix] = self._standing_by.pop(lane.mix)
+        lane.num_admitted = 0
+        lane.has_found_no_room = False
+        return True
+
+    def _has_had_its_share(self, lane: _Lane) -> bool:
+        if not (lane.mix and self._standing_by):
+            return False
+        return lane.num_admitted * len(self._active) >= _BATCHES_PER_ROUND * self._max_num_seqs
+
+    def _is_ready(self, mix: Mix, sequences: Iterable[Sequence], is_idle: bool) -> bool:
+        """Whether a held mix is in place. If it could not be fetched, these sequences fail."""
+        try:
+            return self._pool.is_ready(mix, may_wait_for_upload=is_idle)
+        except Exception as error:
+            finish = failure("fetching the adapter", error)
+            for sequence in list(sequences):
+                self._on_failure(sequence, finish)
+            return False
+
+    def _leave_lane(self, sequence: Sequence) -> None:
+        lane, request = self._tickets.pop(sequence)
+        del request.sequences[sequence]
+        if not request.sequences:
+            del lane.requests[request]
+        if lane.requests:
+            return
+        if self._active.pop(lane.mix, None):
+            self._pool.release(lane.mix)
+        else:
+            del self._standing_by[lane.mix]
+
+
+def _sequences_of(lane: _Lane) -> Iterator[Sequence]:
+    for request in lane.requests:
+        yield from request.sequences

@@ -1,16 +1,20 @@
 """Continuous batching. Prefill and decode are one rule: run the tokens not yet computed."""
 
+import itertools
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from ..adapters.store.pool_allocator import PoolAllocator
 from ..kv_cache.manager import KVCacheManager
 from .batch import Batch, ScheduledTokens
+from .finish import NOT_FINITE, NOTHING_ALLOWED, Finish
+from .isolation import Isolation
 from .limits import MAX_PADDING, Limits
 from .plan import StepPlan, StepResult
 from .queue import WaitingQueue
-from .sequence import Finish, Sequence
+from .sequence import Sequence
 
 _LARGE_BATCH = 128
 """From here on a place that stands idle for a step costs less than padding does."""
@@ -47,7 +51,7 @@ class Scheduler:
         drafter: Drafter | None = None,
     ) -> None:
         self.kv_cache = kv_cache
-        self.waiting = WaitingQueue(pool)
+        self.waiting = WaitingQueue(pool, limits.max_num_seqs, self.fail)
         self.running: list[Sequence] = []
         """Oldest first."""
         self.num_preemptions = 0
@@ -55,28 +59,74 @@ class Scheduler:
         self._pool = pool
         self._drafter = drafter
         self._in_flight: deque[Batch] = deque()
+        self._isolation = Isolation()
+        self._failed: list[Sequence] = []
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence)
+    def add(self, *sequences: Sequence) -> None:
+        """Queue the sequences of one request."""
+        self.waiting.add(sequences)
 
     def finish(self, sequence: Sequence, finish: Finish) -> None:
         """End a sequence, dropping any token of it that is still on the device."""
         if sequence.finish is None:
             if sequence.page_table.pages:
                 self._stop_running(sequence)
+                self._pool.release(sequence.mix)
             else:
                 self.waiting.remove(sequence)
         sequence.finish = finish
 
+    def fail(self, sequence: Sequence, finish: Finish) -> None:
+        """End a sequence with an error, which `take_failed` will report."""
+        self.finish(sequence, finish)
+        self._failed.append(sequence)
+
+    def take_failed(self) -> list[Sequence]:
+        """The sequences that have ended with an error since the last call."""
+        failed = self._failed
+        self._failed = []
+        return failed
+
+    def recover(self, finish: Finish) -> bool:
+        """Carry on after a step has raised. Returns False if no sequence can have caused that.
+
+        Pages were promised but may not have been written, so every sequence that has started will
+        be recomputed. One that ran alone, on trial, ends with `finish`. Or else trials begin.
+        """
+        for sequence in self.running[::-1]:
+            self._preempt(sequence)
+        for sequence in self.waiting.preempted:
+            sequence.rewind()
+        self.kv_cache.clear()
+        while self._in_flight:
+            self._pool.upload_again(self._in_flight.pop().plan.uploads)
+        if culprit := self._isolation.on_trial:
+            self._isolation.end()
+            if culprit.finish is None:
+                self.fail(culprit, finish)
+            return True
+        self._isolation.begin(self.waiting.preempted)
+        return bool(self.waiting.preempted)
+
     def needs_result(self) -> bool:
-        """Whether `update` must come before the next `schedule`: drafts follow known tokens."""
-        if not (self._drafter and self._in_flight):
+        """Whether `update` must come before the next `schedule`.
+
+        Drafts follow known tokens, and a trial's failure must be its own.
+        """
+        if not self._in_flight:
+            return False
+        if self._isolation.on_trial:
+            return True
+        if not self._drafter:
             return False
         has_drafts = any(sequence.draft_token_ids for sequence in self.running)
         return has_drafts or self._drafter.would_draft(self.running)
 
     def schedule(self) -> StepPlan | None:
         """Plan the next step. At most one earlier plan may still await its `update`."""
+        if self._isolation.on_trial:
+            self._advance_trials()
+        self.waiting.activate_lanes()
         scheduled: ScheduledTokens = {}
         num_preemptions = self.num_preemptions
         budget = self._schedule_running(scheduled, self._limits.max_num_batched_tokens)
@@ -92,25 +142,27 @@ class Scheduler:
         self._in_flight.append(batch)
         return batch.plan
 
-    def finish_failed(self) -> list[Sequence]:
-        """End, and return, the sequences whose adapters' weights could not be fetched."""
-        failed = self.waiting.failed.copy()
-        for sequence, error in failed.items():
-            self.finish(sequence, Finish("error", str(error)))
-        return list(failed)
-
     def update(self, result: StepResult, on_token: Callable[[Sequence], object]) -> None:
-        """Apply the result of the oldest plan in flight. `on_token` may `finish` its sequence."""
+        """Apply the result of the oldest plan in flight. `on_token` may end its sequence."""
         batch = self._in_flight.popleft()
         for sequence, logprobs in zip(batch.scored, result.prompt_logprobs, strict=True):
-            sequence.prompt_logprobs += logprobs
+            if all(math.isfinite(each.logprob) for each in logprobs):
+                sequence.prompt_logprobs += logprobs
+            elif sequence.finish is None:
+                self._fail_or_recompute(sequence)
         first_sample = 0
         for sequence, num_drafts in batch.sampled.items():
-            if sequence.finish is None:
+            if sequence.finish is None and sequence not in batch.withdrawn:
                 num_accepted = self._take_samples(sequence, result, first_sample, on_token)
-                if num_drafts and self._drafter:
+                if sequence.draft_token_ids and self._drafter:
                     self._drafter.settle(sequence, num_accepted)
             first_sample += num_drafts + 1
+
+    def _advance_trials(self) -> None:
+        """Make a sequence that has passed its trial wait until the others have had theirs."""
+        self._isolation.advance()
+        if self.running and self._isolation.on_trial not in (None, self.running[0]):
+            self._preempt(self.running[0])
 
     def _schedule_running(self, scheduled: ScheduledTokens, budget: int) -> int:
         """Continue the running sequences, oldest first. Returns the tokens left in the budget."""
@@ -126,7 +178,7 @@ class Scheduler:
     def _schedule_waiting(self, scheduled: ScheduledTokens, budget: int) -> int:
         """Admit waiting sequences while they fit. Returns the tokens left in the budget."""
         num_places = self._limits.max_num_seqs - len(self.running)
-        for sequence in self.waiting.ready(num_places, is_idle=not scheduled):
+        for sequence in itertools.islice(self._admissible(is_idle=not scheduled), num_places):
             if not self._admit(sequence):
                 break
             num_tokens = scheduled[sequence] = self._num_tokens_to_run(sequence, budget)
@@ -136,16 +188,23 @@ class Scheduler:
                 break
         return budget
 
+    def _admissible(self, *, is_idle: bool) -> Iterator[Sequence]:
+        if suspect := self._isolation.on_trial:
+            return self.waiting.ready_among([] if self.running else [suspect], is_idle=is_idle)
+        return self.waiting.ready(is_idle=is_idle)
+
     def _admit(self, sequence: Sequence) -> bool:
         """Start a sequence from its cached prefix, if all of its tokens will then fit."""
         # A token must run to give logits: the last for a sample, and all for prompt scores.
-        reusable = 0 if sequence.num_unscored_tokens else sequence.num_known_tokens - 1
+        may_reuse = sequence.trusts_prefix_cache and not sequence.num_unscored_tokens
+        reusable = sequence.num_known_tokens - 1 if may_reuse else 0
         num_cached = self.kv_cache.admit(sequence.page_table, len(sequence.token_ids), reusable)
         if num_cached is None:
             return False
         self.waiting.pop(sequence)
         self.running.append(sequence)
         sequence.num_computed_tokens = num_cached
+        sequence.has_cached_prefix = num_cached > 0
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_cached
         return True
@@ -182,8 +241,7 @@ class Scheduler:
         end = sequence.num_computed_tokens + num_tokens
         while not self.kv_cache.allocate_slots(sequence.page_table, end):
             youngest = self.running[-1]
-            self._stop_running(youngest)
-            self.waiting.add(youngest, at_front=True)
+            self._preempt(youngest)
             self.num_preemptions += 1
             if youngest is sequence:
                 return False
@@ -191,10 +249,13 @@ class Scheduler:
         self.kv_cache.publish(sequence.page_table, min(end, sequence.num_known_tokens))
         return True
 
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self.waiting.add_preempted(sequence)
+
     def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.kv_cache.free(sequence.page_table)
-        self._pool.release(sequence.mix)
         sequence.num_computed_tokens = 0
         sequence.num_proposer_tokens = 0
 
@@ -213,9 +274,16 @@ class Scheduler:
         drafts = sequence.draft_token_ids
         num_accepted = 0
         while True:
-            token_id = result.token_ids[first_sample + num_accepted]
+            index = first_sample + num_accepted
+            token_id = result.token_ids[index]
+            if index in result.void_samples:
+                self._take_void_sample(sequence, result.void_samples[index])
+                return num_accepted
+            if error := sequence.check_token(token_id):
+                self.fail(sequence, error)
+                return num_accepted
             if sequence.params.logprobs is not None:
-                sequence.logprobs.append(result.logprobs[first_sample + num_accepted])
+                sequence.logprobs.append(result.logprobs[index])
             if finish := sequence.append_token(token_id):
                 self.finish(sequence, finish)
             on_token(sequence)
@@ -225,3 +293,26 @@ class Scheduler:
             if sequence.finish:
                 return num_accepted
             sequence.accept_draft()
+
+    def _take_void_sample(self, sequence: Sequence, best_score: float) -> None:
+        if best_score == -math.inf and sequence.has_masks:
+            self.fail(sequence, NOTHING_ALLOWED)
+        else:
+            self._fail_or_recompute(sequence)
+
+    def _fail_or_recompute(self, sequence: Sequence) -> None:
+        """End a sequence whose logits are not finite, unless another's pages may be to blame.
+
+        NaN spreads to the earlier rows of its chunk, as 0 x NaN in attention. So it can lie in a
+        prefix that is sound in itself, and that others share, even with the base model.
+        """
+        self.kv_cache.unpublish(sequence.page_table)
+        if not sequence.has_cached_prefix:
+            self.fail(sequence, NOT_FINITE)
+            return
+        if sequence.page_table.pages:
+            self._preempt(sequence)
+        sequence.trusts_prefix_cache = False
+        sequence.rewind()
+        for batch in self._in_flight:
+            batch.withdrawn.add(sequence)

@@ -5,13 +5,13 @@ import random
 from array import array
 from collections import deque
 from collections.abc import Collection, Iterable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ..adapters.adapter import BASE_MODEL, Mix
-from ..api.outputs import FinishReason
 from ..api.sampling_params import SamplingParams
 from ..api.stats import Acceptance
 from ..kv_cache.manager import PageTable
+from .finish import Finish, failure
 from .plan import PromptScore, Sample, TokenLogprobs, placeholder
 
 _NEVER = 2**31 - 1
@@ -29,18 +29,6 @@ class Grammar(Protocol):
 
     def accept(self, token_id: int) -> str | None:
         """Move past a token. Returns the reason, if the answer cannot go on."""
-
-
-class Finish(NamedTuple):
-    """Why a sequence has ended, in the terms of `CompletionOutput`."""
-
-    reason: FinishReason
-    stop_reason: int | str | None = None
-    is_user_error: bool = False
-    """Whether the error lies in what the request asked for, such as its schema or its adapter."""
-
-
-ABORTED = Finish("abort")
 
 
 class Sequence:
@@ -86,6 +74,9 @@ class Sequence:
         """Prompt tokens whose log-probabilities no plan has asked for yet."""
         self.num_deferrals = 0
         """Steps that have run less of its prompt than they could."""
+        self.trusts_prefix_cache = True
+        self.has_cached_prefix = False
+        """Whether it has taken pages from the prefix cache, when it was last admitted."""
 
         self.draft_token_ids: list[int] = []
         """Guesses at the tokens after the known ones, which the current step verifies."""
@@ -95,6 +86,8 @@ class Sequence:
 
         self._eos_token_ids = eos_token_ids
         self._grammar = grammar
+        self._grammar_failure: Finish | None = None
+        """Ends it in place of its next token: the step being planned must still fill its pages."""
         self._draft_bitmasks: list[bytes] = []
         self._random = None if params.is_greedy else random.Random(seed % 2**64)
         self._uniforms: deque[float] = deque()
@@ -118,17 +111,22 @@ class Sequence:
         is_undecided = self.num_placeholders and (self._grammar or self.draft_token_ids)
         return len(self.token_ids) >= self.max_length or bool(is_undecided)
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether any token may be ruled out for it."""
+        return bool(self._grammar or self.params.min_tokens)
+
     def set_drafts(self, token_ids: Iterable[int]) -> None:
         """Keep these guesses, up to the first that could not be drawn."""
         vocab_size = self.mix.vocab_size or _NEVER
         self.draft_token_ids = list(itertools.takewhile(lambda t: t < vocab_size, token_ids))
         if self._grammar:
-            self._draft_bitmasks = self._grammar.bitmasks(self.draft_token_ids)
+            self._draft_bitmasks = self._bitmasks()
             del self.draft_token_ids[len(self._draft_bitmasks) - 1 :]
 
     def request_samples(self, row: int, sample_index: int) -> list[Sample]:
         """Ask for the next token as a plan's `sample_index`, and for the one after each draft."""
-        bitmasks = self._draft_bitmasks or (self._grammar.bitmasks() if self._grammar else [])
+        bitmasks = self._draft_bitmasks or (self._bitmasks() if self._grammar else [])
         self._draft_bitmasks = []
         samples = [
             self._sample(row + num_drafts, num_drafts, bitmasks[num_drafts] if bitmasks else b"")
@@ -148,14 +146,22 @@ class Sequence:
         num_logprobs = self.params.prompt_logprobs or 0
         return PromptScore(row_of_position_zero + first - 1, wanted, num_logprobs)
 
+    def check_token(self, token_id: int) -> Finish | None:
+        """Move the grammar past a sample. Returns the error, if the answer cannot have it."""
+        if self._grammar is None or self._grammar_failure:
+            return self._grammar_failure
+        try:
+            reason = self._grammar.accept(token_id)
+        except Exception as error:
+            return failure("the grammar", error)
+        return Finish("error", reason, is_user_error=True) if reason else None
+
     def append_token(self, token_id: int) -> Finish | None:
         """Put a sample in its placeholder's place. Returns why, if that ends the sequence."""
         self.token_ids[self.num_known_tokens] = token_id
         self.num_placeholders -= 1
         if self._random:
             self._uniforms.popleft()
-        if self._grammar and (fault := self._grammar.accept(token_id)):
-            return Finish("error", fault)
         if token_id in self._eos_token_ids and not self.params.ignore_eos:
             return Finish("stop")
         if token_id in (self.params.stop_token_ids or ()):
@@ -167,6 +173,24 @@ class Sequence:
         self.num_computed_tokens += 1
         self.token_ids.append(placeholder(0))
         self.num_placeholders += 1
+
+    def rewind(self) -> None:
+        """Forget what steps in flight were asked for. Asked again, they draw the same tokens."""
+        del self.token_ids[self.num_known_tokens :]
+        self.num_placeholders = 0
+        self.draft_token_ids = []
+        self._draft_bitmasks = []
+        if self.params.prompt_logprobs is not None:
+            self.num_unscored_tokens = self.num_prompt_tokens - 1 - len(self.prompt_logprobs)
+
+    def _bitmasks(self) -> list[bytes]:
+        """The grammar's masks, or one that is empty, and so masks nothing, if it fails."""
+        assert self._grammar is not None
+        try:
+            return self._grammar.bitmasks(self.draft_token_ids)
+        except Exception as error:
+            self._grammar_failure = failure("the grammar", error)
+            return [b""]
 
     def _sample(self, row: int, num_drafts: int, bitmask: bytes) -> Sample:
         """The sample as it would be, were the first `num_drafts` drafts right."""

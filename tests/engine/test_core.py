@@ -58,8 +58,7 @@ def test_a_batch_with_a_bad_request_holds_nothing(llama, eager):
 
 
 @pytest.mark.parametrize("fault", ["execute", "read_token"])
-@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
-def test_after_a_failed_step_every_request_has_a_last_output(llama, eager, fault, error):
+def test_after_an_interrupted_step_every_request_has_a_last_output(llama, eager, fault):
     llm = eager(max_num_seqs=2)
     engine = llm.llm_engine
     engine.add_lora(llama.loras[1])
@@ -70,13 +69,16 @@ def test_after_a_failed_step_every_request_has_a_last_output(llama, eager, fault
         engine.step()
     assert engine.core.stats().lora_loads_total == 2
     owner = engine.core.executor if fault == "execute" else RequestState
-    with mock.patch.object(owner, fault, side_effect=error("the cause")), pytest.raises(error):
+    with (
+        mock.patch.object(owner, fault, side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         engine.step()
     outputs = engine.step()
     assert [output.request_id for output in outputs] == ["running", "also running", "waiting"]
     for output in outputs:
         assert (output.finished, output.outputs[0].finish_reason) == (True, "error")
-        assert output.outputs[0].stop_reason.endswith(f"failed with {error.__name__}")
+        assert output.outputs[0].stop_reason.endswith("failed with KeyboardInterrupt")
     assert not engine.has_unfinished_requests()
     assert engine.core.stats().lora_loads_total == 3  # the pinned one is loaded anew
     assert engine.remove_lora(1)

@@ -1,3 +1,7 @@
+import itertools
+import math
+from fractions import Fraction
+
 import pytest
 import torch
 
@@ -10,13 +14,18 @@ PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 DRAWS = 2000
 
 
+def bitmask(allowed):
+    return bytes([sum(1 << token for token in allowed)]) if allowed else b""
+
+
 def frequencies(device, previous=(0,), **fields):
     """Evenly spaced random numbers give the distribution itself, to within 1 / DRAWS."""
     history = {f"{name}_token_ids": fields.pop(name, ()) for name in ("banned", "prompt", "output")}
+    history["grammar_bitmask"] = bitmask(fields.pop("allowed", ()))
     params = SamplingParams(**fields)
     samples = [Sample(i, params, (i + 0.5) / DRAWS, **history) for i in range(DRAWS)]
     logits = (PROBABILITIES.log() + 2).to(device).repeat(DRAWS, 1)
-    tokens = sample(logits, samples, torch.tensor(previous, device=device))
+    tokens, _ = sample(logits, samples, torch.tensor(previous, device=device))
     assert torch.equal(logits[0].cpu(), PROBABILITIES.log() + 2), "the raw logits were changed"
     return tokens.cpu().bincount(minlength=5) / DRAWS
 
@@ -35,6 +44,19 @@ def frequencies(device, previous=(0,), **fields):
         ({"top_k": 3, "top_p": 0.75}, [0, 40, 0, 30, 0]),  # top_p is of what top_k leaves
         ({"min_p": 0.2}, [0, 40, 10, 30, 15]),
         ({"logit_bias": {0: 0.693147}, "banned": [1]}, [10, 0, 10, 30, 15]),
+        ({"temperature": 1e39, "allowed": [2, 4]}, [0, 0, 1, 0, 1]),
+        ({"temperature": 10**300, "top_k": 2}, [0, 1, 0, 1, 0]),
+        ({"temperature": 1e9, "min_p": 1}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1e9, "top_p": 0.5}, [0, 1, 0, 1, 1]),
+        ({"temperature": 1e39, "logit_bias": {0: 0.693147e39}}, [2, 1, 1, 1, 1]),
+        ({"temperature": Fraction(1, 2), "top_k": 10**30}, [25, 1600, 100, 900, 225]),
+        ({"logit_bias": dict.fromkeys(range(5), -1e300)}, [5, 40, 10, 30, 15]),
+        ({"logit_bias": {2: -1e39, 4: -1e39}, "allowed": [2, 4]}, [0, 0, 10, 0, 15]),
+        ({"logit_bias": {1: -1e300}}, [5, 0, 10, 30, 15]),
+        ({"logit_bias": {0: 1e39, 2: 1e39, 3: 1e38}}, [5, 0, 10, 0, 0]),
+        ({"logit_bias": {1: 1e300}, "banned": [1]}, [5, 0, 10, 30, 15]),
+        ({"repetition_penalty": 1e-300, "prompt": [3, 4]}, [0, 0, 0, 1, 0]),
+        ({"repetition_penalty": 1e300, "prompt": [0, 2], "allowed": [0, 2]}, [0, 0, 1, 0, 0]),
     ],
     ids=str,
 )
@@ -51,3 +73,37 @@ def test_penalties(device):
     penalties = {"repetition_penalty": 2, "frequency_penalty": 0.3, "presence_penalty": 0.5}
     actual = frequencies(device, previous=(4, 1), prompt=[0], output=[1, -2], **penalties)
     torch.testing.assert_close(actual, logits.softmax(0), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_combination_of_extremes_draws_a_token_that_is_ruled_out(device):
+    extremes = {
+        "temperature": [0, 1e-5, 100, 1.7e308],
+        "repetition_penalty": [5e-324, 0.01, 1, 1.7e308],
+        "logit_bias": [None, {0: 1.7e308, 2: -1.7e308, 4: -1.7e308}, {2: 1.7e308, 4: -100}],
+        "top_p": [5e-324, 1],
+        "min_p": [0, 1],
+    }
+    samples = [
+        Sample(0, SamplingParams(**dict(zip(extremes, values, strict=True))), uniform)._replace(
+            banned_token_ids=[1], prompt_token_ids=[0, 2, 4], grammar_bitmask=bitmask([1, 2, 4])
+        )
+        for values in itertools.product(*extremes.values())
+        for uniform in (0, 1 - 2**-53)
+    ]
+    logits = torch.tensor([9, 9, 0, 9, -3], dtype=torch.half, device=device).repeat(len(samples), 1)
+    drawn = sample(logits, samples, torch.zeros(1, dtype=torch.int64, device=device))
+    assert set(drawn.token_ids.tolist()) == {2, 4}
+    assert drawn.best_scores.isfinite().all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("temperature", [0, 1, 1e39])
+@pytest.mark.parametrize("banned", [(), [3]])
+def test_a_row_that_has_overflowed_is_marked_and_gives_a_valid_input(device, temperature, banned):
+    logits = torch.zeros(4, 5, device=device)
+    logits[1, 3], logits[2, 3], logits[3] = math.nan, math.inf, -math.inf
+    samples = [Sample(0, SamplingParams(temperature=temperature), 0.5, banned)] * 4
+    drawn = sample(logits, samples, torch.zeros(1, dtype=torch.int64, device=device))
+    assert drawn.best_scores.isfinite().tolist() == [True, False, False, False]
+    assert set(drawn.token_ids.tolist()) <= set(range(5))

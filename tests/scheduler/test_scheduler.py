@@ -12,10 +12,11 @@ from compiled_lora.adapters.adapter import Adapter, Mix, PoolLimits, ScaledAdapt
 from compiled_lora.adapters.mixing import check_fits
 from compiled_lora.adapters.store.pool_allocator import PoolAllocator
 from compiled_lora.kv_cache.manager import KVCacheManager
+from compiled_lora.scheduler.finish import Finish
 from compiled_lora.scheduler.limits import Limits
-from compiled_lora.scheduler.plan import StepResult
+from compiled_lora.scheduler.plan import StepResult, TokenLogprobs
 from compiled_lora.scheduler.scheduler import Scheduler
-from compiled_lora.scheduler.sequence import Finish, Sequence
+from compiled_lora.scheduler.sequence import Sequence
 from compiled_lora.speculation.policy import DraftPolicy
 from compiled_lora.speculation.proposer import Draft
 from compiled_lora.speculation.speculator import Speculator
@@ -39,6 +40,10 @@ def mix_of(*adapters):
 
 def next_token(context, keys):
     return zlib.crc32(repr((list(context), keys)).encode()) % 5
+
+
+def scored(token):
+    return TokenLogprobs(-1.0, 1, [token], [-1.0])
 
 
 class Device:
@@ -78,9 +83,8 @@ class Device:
             assert all(written_with == keys for _, written_with in context)
             tokens.append(next_token([token for token, _ in context], keys))
         self.sampled[: len(tokens)] = tokens
-        return StepResult(
-            tokens, prompt_logprobs=[list(s.next_token_ids) for s in plan.prompt_scores]
-        )
+        scores = [[scored(token) for token in s.next_token_ids] for s in plan.prompt_scores]
+        return StepResult(tokens, prompt_logprobs=scores)
 
 
 class Proposer:
@@ -196,7 +200,9 @@ def assert_answered(sequence):
     if sequence.finish.reason not in ("abort", "error"):
         assert len(tokens) == sequence.max_length or tokens[-1] == 0
         if sequence.params.prompt_logprobs is not None:
-            assert sequence.prompt_logprobs == tokens[1 : sequence.num_prompt_tokens]
+            assert sequence.prompt_logprobs == [
+                *map(scored, tokens[1 : sequence.num_prompt_tokens])
+            ]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -225,7 +231,10 @@ def test_random_traffic_is_answered_and_leaves_everything_free(seed):
         if scheduler.needs_result():
             previous = scheduler.update(previous, id)
         plan = scheduler.schedule()
-        scheduler.finish_failed()
+        if plan and seed % 2 and rng.random() < 0.02:  # it fails before it has written anything
+            assert scheduler.recover(Finish("error"))
+            previous = None
+            continue
         result = plan and device.run(plan)
         if previous:
             scheduler.update(previous, id)

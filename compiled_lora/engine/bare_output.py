@@ -1,0 +1,35 @@
+"""The last event of a request whose own output cannot be built: its error, and nothing else."""
+
+from typing import TYPE_CHECKING
+
+from ..api.outputs import CompletionOutput, RequestOutput
+from ..scheduler.finish import Finish
+
+if TYPE_CHECKING:
+    from .request_state import RequestState
+
+
+def bare_output(request: "RequestState", finish: Finish) -> RequestOutput:
+    """An output in which every answer is empty, and has ended like this."""
+    answers = [
+        CompletionOutput(
+            index=index,
+            text="",
+            token_ids=[],
+            cumulative_logprob=None,
+            logprobs=None,
+            finish_reason=finish.reason,
+            stop_reason=finish.stop_reason,
+        )
+        for index in range(len(request.sequences))
+    ]
+    return RequestOutput(
+        request_id=request.request_id,
+        prompt=request.prompt.text,
+        prompt_token_ids=request.prompt.token_ids,
+        prompt_logprobs=None,
+        outputs=answers,
+        finished=True,
+        lora_request=request.lora_request,
+        num_cached_tokens=request.num_cached_tokens,
+    )
