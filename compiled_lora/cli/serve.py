@@ -57,6 +57,7 @@ def run(options: argparse.Namespace) -> None:
     allowed = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower()
     with needing_extra("serve"):
         from ..server.cluster import serve_replicas
+        from ..server.connections import raise_file_limit
         from ..server.run import serve
     template = None if options.chat_template is None else _read_template(options.chat_template)
     config = ServingConfig(
@@ -75,6 +76,7 @@ def run(options: argparse.Namespace) -> None:
         allow_lora_updating=updating,
         max_sequences=options.max_queued_requests,
     )
+    raise_file_limit(http.max_sequences)
     if options.replicas is None:
         serve(config, http)
         return

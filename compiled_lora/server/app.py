@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Final, TypeVar
+from typing import TypeVar, cast
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
@@ -14,9 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from .backend import Backend, JobStream
+from .body import MAX_BODY_BYTES, Body
+from .connections import STALL_SECONDS
 from .messages import ApiError, HttpConfig, ServingConfig
 from .protocol import (
-    Body,
     ChatCompletionRequest,
     CompletionRequest,
     GenerationRequest,
@@ -25,7 +26,6 @@ from .protocol import (
 )
 from .responses import ResponseWriter, error_body
 
-MAX_BODY_BYTES: Final = 2**22
 _B = TypeVar("_B", bound=Body)
 
 
@@ -41,7 +41,7 @@ def make_app(engine: Backend, config: ServingConfig, http: HttpConfig) -> FastAP
     app = FastAPI(openapi_url=None)
     started = int(time.time())
     guarded = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
-    for kind in (ApiError, HTTPException):
+    for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
     @app.get("/health")
@@ -99,7 +99,8 @@ def make_app(engine: Backend, config: ServingConfig, http: HttpConfig) -> FastAP
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
-    assert isinstance(error, ApiError)
+    if not isinstance(error, ApiError):
+        error = ApiError.internal()  # Starlette goes on to log it
     return JSONResponse(error_body(error), error.status)
 
 
@@ -110,36 +111,58 @@ async def _read(request: Request, kind: type[_B]) -> _B:
         raise ApiError(415, "send the header 'Content-Type: application/json'")
     data = bytearray()
     try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise ApiError(413, f"a request's body may have {MAX_BODY_BYTES:,} bytes")
+        async with asyncio.timeout(STALL_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES:
+                    raise ApiError(413, f"a request's body may have {MAX_BODY_BYTES:,} bytes")
+    except TimeoutError:
+        raise ApiError(408, f"a request's body must arrive within {STALL_SECONDS} s") from None
     except ClientDisconnect:
-        raise ApiError(499, "the client has gone") from None
+        raise ApiError.client_gone() from None
     return kind.parse(bytes(data))
 
 
 async def _generate(
     engine: Backend, config: ServingConfig, request: Request, body: GenerationRequest
 ) -> Response:
-    stream = await engine.open(body.job(config))
-    writer = ResponseWriter(body, stream)
+    job = body.job(config)
     cleanup = contextlib.ExitStack()
-    cleanup.callback(asyncio.create_task(_close_on_disconnect(engine, request, stream)).cancel)
-    cleanup.callback(engine.close, stream)
 
-    async def events() -> AsyncIterator[str]:
-        with cleanup:
-            async for event in writer.events():
-                yield event
+    async def open_job() -> JobStream:
+        stream = await engine.open(job)
+        cleanup.callback(engine.close, stream)
+        disconnect.add_done_callback(lambda _: engine.close(stream))
+        return stream
 
-    if body.stream:
-        return StreamingResponse(events(), media_type="text/event-stream")
     with cleanup:
-        return JSONResponse(await writer.whole())
+        # With the body read, all that the next message can say is that the client has gone.
+        disconnect = asyncio.ensure_future(request.receive())
+        opening = asyncio.create_task(open_job())
+        for task in (disconnect, opening):
+            cleanup.callback(task.cancel)
+        await asyncio.wait([disconnect, opening], return_when=asyncio.FIRST_COMPLETED)
+        if not opening.done():  # it waits for its adapter or its template, and holds a place
+            raise ApiError.client_gone()
+        writer = ResponseWriter(body, opening.result())
+        if not body.stream:
+            return await _whole(writer)
+        return StreamingResponse(_events(writer, cleanup.pop_all()), media_type="text/event-stream")
 
 
-async def _close_on_disconnect(engine: Backend, request: Request, stream: JobStream) -> None:
-    """Abort a job whose client goes. With the body read, that is all the next message can say."""
-    await request.receive()
-    engine.close(stream)
+async def _whole(writer: ResponseWriter) -> Response:
+    """Encodes one choice at a time, since all of them at once could hold the loop for seconds."""
+    answer = await writer.whole()
+    choices = []
+    for choice in cast(list[object], answer.pop("choices")):
+        choices.append(JSONResponse(choice).body)
+        await asyncio.sleep(0)
+    other_fields = JSONResponse(answer).body[1:-1]
+    data = b'{%b,"choices":[%b]}' % (other_fields, b",".join(choices))
+    return Response(data, media_type=JSONResponse.media_type)
+
+
+async def _events(writer: ResponseWriter, cleanup: contextlib.ExitStack) -> AsyncIterator[str]:
+    with cleanup:
+        async for event in writer.events():
+            yield event

@@ -6,6 +6,9 @@ from typing import Protocol
 
 from .messages import ApiError, Job, Progress, PromptInfo
 
+_MANY_POSITIONS = 256
+"""Log-probabilities at more positions than this take milliseconds to write out."""
+
 
 class JobStream:
     """A job that an engine has accepted. It holds its place in the queue until it is closed."""
@@ -28,7 +31,13 @@ class JobStream:
                 if delta.finish_reason == "error":
                     raise ApiError(400 if delta.is_user_error else 500, str(delta.stop_reason))
                 self.num_unfinished -= delta.finish_reason is not None
-            yield event
+            num_positions = sum(len(d.logprobs) + len(d.prompt_logprobs) for d in event.deltas)
+            if num_positions <= _MANY_POSITIONS:
+                yield event
+                continue
+            for delta in event.deltas:
+                yield event._replace(deltas=[delta])
+                await asyncio.sleep(0)  # so that other clients are served in between
 
 
 class Backend(Protocol):
@@ -38,7 +47,7 @@ class Backend(Protocol):
     max_model_len: int
 
     async def open(self, job: Job) -> JobStream:
-        """Start a job, once it has been checked."""
+        """Start a job, once it has been checked. Cancelling this aborts it."""
 
     def close(self, stream: JobStream) -> None:
         """Abort what has not finished of a job. Closing twice is harmless."""

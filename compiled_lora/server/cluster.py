@@ -9,13 +9,13 @@ from types import ModuleType
 
 from ..api.config import EngineConfig
 from ..errors import ConfigError
+from .connections import DRAIN_SECONDS
 from .messages import HttpConfig, ServingConfig
 from .run import bind
 
 logger = logging.getLogger(__name__)
 
 _NAME = "compiled_lora"
-_DRAIN_SECONDS = 600
 
 
 def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> None:
@@ -23,6 +23,7 @@ def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> No
     port = http.port
     if not (address := os.environ.get("RAY_ADDRESS")):
         _keep_ray_private()
+    if not (address and port):
         with bind(http.host, port) as listener:
             port = listener.getsockname()[1]
     import ray
@@ -35,7 +36,7 @@ def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> No
     ray.init(address or "local", include_dashboard=False)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     common = {
-        "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
     try:
@@ -55,12 +56,12 @@ def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> No
             max_ongoing_requests=2 * (http.max_sequences + replicas * engine.max_num_seqs),
             **common,
         )
-        serve.start(http_options={"host": http.host, "port": port})
+        host, port = _start_proxy(serve, http.host, port)
         try:
             serve.run(ingress.bind(engines, config, http), name=_NAME)
         except RuntimeError as error:
             raise _start_failure(serve, error) from error
-        logger.info("listening on http://%s:%d", http.host, port)
+        logger.info("listening on http://%s:%d", host, port)
         with contextlib.suppress(KeyboardInterrupt):
             while True:
                 signal.pause()
@@ -80,6 +81,19 @@ def _keep_ray_private() -> None:
         "RAY_USAGE_STATS_ENABLED": "0",
     }.items():
         os.environ.setdefault(name, value)
+
+
+def _start_proxy(serve: ModuleType, host: str, port: int) -> tuple[str, int]:
+    """Where Ray Serve listens: at this address, unless it was running already."""
+    serve.start(http_options={"host": host, "port": port})
+    # Ray has only a private name for this.
+    actual = serve.context._get_global_client().http_config  # noqa: SLF001
+    if (actual.host, actual.port) != (host, port):
+        logger.warning(
+            "Ray Serve already runs on this cluster, so --host and --port have no effect. "
+            "To move it, run `serve shutdown` first"
+        )
+    return actual.host, actual.port
 
 
 def _start_failure(serve: ModuleType, error: RuntimeError) -> Exception:

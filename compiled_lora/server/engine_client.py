@@ -5,6 +5,8 @@ import contextlib
 import itertools
 import logging
 import multiprocessing
+import pickle
+import queue
 import signal
 import threading
 from collections.abc import Callable
@@ -12,7 +14,17 @@ from multiprocessing.connection import Connection
 from typing import cast
 
 from .backend import JobStream
-from .messages import ApiError, Job, Progress, PromptInfo, Ready, RemoteCall, Reply, ServingConfig
+from .messages import (
+    ApiError,
+    Failure,
+    Job,
+    Progress,
+    PromptInfo,
+    Ready,
+    RemoteCall,
+    Reply,
+    ServingConfig,
+)
 
 _DEAD = "the engine has died; the server's log has the cause"
 
@@ -27,6 +39,8 @@ class EngineClient:
         self._process = context.Process(target=_child_main, args=(config, theirs))
         self._process.start()
         theirs.close()
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._write_calls, daemon=True).start()
         self._ids = itertools.count(1)
         self._max_sequences = max_sequences
         self._num_sequences = 0
@@ -65,26 +79,28 @@ class EngineClient:
             raise ApiError(429, "the queue is full: try again later")
         self._num_sequences += stream.num_sequences
         self._streams[stream.job_id] = stream
-        starting = asyncio.create_task(self._start(stream))
         try:
-            await asyncio.shield(starting)
-        except asyncio.CancelledError:
-            # An abort that came before the start would find nothing to abort.
-            starting.add_done_callback(lambda task: task.exception())
-            starting.add_done_callback(lambda _: self.close(stream))
+            stream.prompts = cast(
+                list[PromptInfo], await self._call("generate", stream.job_id, job)
+            )
+        except BaseException:
+            self.close(stream)
             raise
         return stream
 
     def close(self, stream: JobStream) -> None:
         if self._streams.pop(stream.job_id, None):
             self._num_sequences -= stream.num_sequences
-            stream.events.put_nowait(ApiError(499, "the client has gone"))
+            stream.events.put_nowait(ApiError.client_gone())
             if stream.num_unfinished:
-                with contextlib.suppress(ApiError):
-                    self._send("abort", stream.job_id, len(stream.job.prompts))
+                self._send("abort", stream.job_id, len(stream.job.prompts))
 
     async def load_adapter(self, name: str, path: str, inplace: bool) -> None:
         await self._call("load_adapter", name, path, inplace)
+
+    async def follow_adapter(self, name: str, param: str) -> None:
+        """Make a name mean its folder under --lora-root, and read that now."""
+        await self._call("follow_adapter", name, param)
 
     async def unload_adapter(self, name: str) -> None:
         await self._call("unload_adapter", name)
@@ -97,22 +113,13 @@ class EngineClient:
 
     def stop(self) -> None:
         """End the engine's process."""
-        with contextlib.suppress(OSError):
-            self._connection.send(None)
+        self._outbox.put(pickle.dumps(None))
         self._process.join(10)
         self._process.kill()
 
-    async def _start(self, stream: JobStream) -> None:
-        try:
-            stream.prompts = cast(
-                list[PromptInfo], await self._call("generate", stream.job_id, stream.job)
-            )
-        except ApiError:
-            stream.num_unfinished = 0
-            self.close(stream)
-            raise
-
     async def _call(self, method: str, *arguments: object) -> object:
+        if not self.is_alive:
+            raise ApiError(503, _DEAD)
         call_id = self._send(method, *arguments)
         self._replies[call_id] = asyncio.get_running_loop().create_future()
         value = await self._replies[call_id]
@@ -122,25 +129,27 @@ class EngineClient:
 
     def _send(self, method: str, *arguments: object) -> int:
         call = RemoteCall(next(self._ids), method, arguments)
-        try:
-            self._connection.send(call)
-        except OSError:
-            raise ApiError(503, _DEAD) from None
+        self._outbox.put(pickle.dumps(call))
         return call.call_id
 
-    def _deliver(self, message: Reply | list[Progress]) -> None:
+    def _write_calls(self) -> None:
+        """On a thread, since a large job fills the pipe, and would block the event loop."""
+        with contextlib.suppress(OSError):  # the reader tells of the engine's death
+            while True:
+                self._connection.send_bytes(self._outbox.get())
+
+    def _deliver(self, message: Reply | list[Progress | Failure]) -> None:
         if isinstance(message, Reply):
             future = self._replies.pop(message.call_id, None)
             if future and not future.done():
                 future.set_result(message.value)
             return
-        for progress in message:
-            if stream := self._streams.get(progress.job_id):
-                stream.events.put_nowait(progress)
+        for event in message:
+            if stream := self._streams.get(event.job_id):
+                stream.events.put_nowait(event.error if isinstance(event, Failure) else event)
 
     def _fail_all(self, on_death: Callable[[], None]) -> None:
         self.is_alive = False
-        self._connection.close()
         for call_id in list(self._replies):
             self._deliver(Reply(call_id, ApiError(503, _DEAD)))
         for stream in self._streams.values():

@@ -1,25 +1,40 @@
 """The engine's process: an `EngineLoop`, and the calls that the HTTP process makes to it."""
 
+import contextlib
+import functools
 import gc
 import logging
+import pickle
 import queue
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRAMix
-from ..api.request import Request
+from ..api.outputs import CompletionDelta
+from ..api.request import Chat, Request
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
 from ..errors import ConfigError, RankError, UserError
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames
-from .messages import ApiError, Job, Progress, PromptInfo, Ready, RemoteCall, Reply, ServingConfig
+from .adapter_root import canonical_name
+from .lanes import Lanes
+from .messages import (
+    ApiError,
+    Failure,
+    Job,
+    Progress,
+    PromptInfo,
+    Ready,
+    RemoteCall,
+    Reply,
+    ServingConfig,
+)
 from .metrics import Metrics, RequestTimer
 
 if TYPE_CHECKING:
@@ -27,8 +42,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_MAX_CALLS = 64
-"""Calls that may run at once, so that one which reads an adapter holds up no other."""
+_LANE_WIDTH = 4
+"""Calls of one kind, for one adapter, that may run at once."""
+_MAX_THREADS = 1024
+
+_Message: TypeAlias = Ready | Reply | list[Progress | Failure]
 
 
 def run_engine_process(config: ServingConfig, connection: Connection) -> None:
@@ -61,6 +79,8 @@ class _OpenRequest:
     prompt_index: int
     is_streamed: bool
     timer: RequestTimer
+    has_failed: bool = False
+    """Whether its report has, so that it only waits to be aborted."""
 
 
 class EngineProcess:
@@ -71,7 +91,10 @@ class EngineProcess:
         core = start_core(engine_config, CompileStats())
         self._loop = EngineLoop(core, self._report)
         self._connection = connection
-        self._outbox: queue.SimpleQueue[Ready | Reply | list[Progress]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        self._lanes = Lanes(_LANE_WIDTH, _MAX_THREADS)
+        self._unsubmitted: dict[int, Job] = {}
+        """By id, the jobs that have come, and have been neither submitted nor aborted."""
         self._open: dict[str, _OpenRequest] = {}
         self._names = AdapterNames(config, self._loop)
         self._metrics = Metrics(config.model_names[0], core.stats, core.acceptance)
@@ -87,34 +110,36 @@ class EngineProcess:
 
     # The calls.
 
-    def generate(self, job_id: int, job: Job) -> list[PromptInfo]:
-        arrival = time.monotonic()
-        parts = [(self._names.find(each.name, each.param), each.scale) for each in job.adapters]
-        mix = LoRAMix(parts) if parts else None
-        requests = [
-            Request(_request_id(job_id, index), prompt, job.params, mix, job.json_schema)
-            for index, prompt in enumerate(job.prompts)
-        ]
+    def generate(self, job_id: int, arrival: float) -> list[PromptInfo]:
+        if (job := self._unsubmitted.get(job_id)) is None:
+            raise ApiError.client_gone()
         try:
-            prepared = self._loop.prepare(requests)
+            prepared = self._prepare(job_id, job)
+            for index, state in enumerate(prepared):
+                timer = RequestTimer(self._metrics, arrival)
+                self._open[state.request_id] = _OpenRequest(state, job_id, index, job.stream, timer)
+            self._loop.submit(prepared)
         finally:
-            self._names.remove_if_stale([lora for lora, _ in parts])
-        for index, state in enumerate(prepared):
-            timer = RequestTimer(self._metrics, arrival)
-            self._open[state.request_id] = _OpenRequest(state, job_id, index, job.stream, timer)
-        self._loop.submit(prepared)
+            # Of this and `abort`, whichever comes second ends the requests.
+            is_aborted = self._unsubmitted.pop(job_id, None) is None
+        if is_aborted:
+            self._loop.abort(prepared)
         return [
             PromptInfo(len(state.prompt.token_ids), state.prompt_text() if job.echo else "")
             for state in prepared
         ]
 
     def abort(self, job_id: int, num_prompts: int) -> None:
-        found = (self._open.get(_request_id(job_id, index)) for index in range(num_prompts))
-        self._loop.abort([request.state for request in found if request])
+        if self._unsubmitted.pop(job_id, None) is None:
+            found = (self._open.get(_request_id(job_id, index)) for index in range(num_prompts))
+            self._loop.abort([request.state for request in found if request])
 
     def load_adapter(self, name: str, path: str, inplace: bool) -> None:
         self._names.load(name, path, inplace)
         logger.info("loaded the adapter %r from %r", name, path)
+
+    def follow_adapter(self, name: str, param: str) -> None:
+        self._names.follow(name, param)
 
     def unload_adapter(self, name: str) -> None:
         self._names.unload(name)
@@ -126,20 +151,65 @@ class EngineProcess:
     def metrics(self) -> bytes:
         return self._loop.call(self._metrics.render).result()
 
+    # Their parts.
+
+    def _prepare(self, job_id: int, job: Job) -> list["RequestState"]:
+        with contextlib.ExitStack() as held:
+            parts = [
+                (held.enter_context(self._names.holding(name, param)), scale)
+                for name, scale, param in job.adapters
+            ]
+            mix = LoRAMix(parts) if parts else None
+            requests = [
+                Request(_request_id(job_id, index), prompt, job.params, mix, job.json_schema)
+                for index, prompt in enumerate(job.prompts)
+            ]
+            return self._loop.prepare(requests)
+
     def _report(self, advanced: Sequence["RequestState"]) -> None:
         """Send one message with all that a step's requests have gained."""
         now = time.monotonic()
-        message = []
+        message: list[Progress | Failure] = []
         for state in advanced:
             request = self._open[state.request_id]
-            request.timer.observe(state, now)
-            if request.is_streamed or state.finished:
-                message.append(Progress(request.job_id, request.prompt_index, state.take_deltas()))
-        if message:
-            self._outbox.put(message)
-        for state in advanced:
             if state.finished:
                 del self._open[state.request_id]
+            if request.has_failed:
+                continue
+            try:
+                request.timer.observe(state, now)
+                if request.is_streamed or state.finished:
+                    deltas = [self._for_client(delta, state) for delta in state.take_deltas()]
+                    message.append(Progress(request.job_id, request.prompt_index, deltas))
+            except Exception:
+                logger.exception("request %r could not be reported", state.request_id)
+                request.has_failed = True
+                message.append(Failure(request.job_id, ApiError.internal()))
+        if message:
+            self._outbox.put(message)
+
+    def _for_client(self, delta: CompletionDelta, state: "RequestState") -> CompletionDelta:
+        """Equal adapters share their weights, so an error about a file may be about another's."""
+        if delta.finish_reason != "error" or not self._names.mentions_root(str(delta.stop_reason)):
+            return delta
+        names = " + ".join(sorted(map(repr, state.adapter_names())))
+        reason = f"the files of {names} could not be read again; the server's log has the cause"
+        return delta._replace(stop_reason=reason)
+
+    def _dispatch(self, call: RemoteCall) -> None:
+        """Give a call its lane. Those that wait for the same thing share one."""
+        lane: Hashable
+        match call.method, call.arguments:
+            case "abort", _:
+                self._answer(call)  # at once, and so never before its job has come
+                return
+            case "generate", (int(job_id), Job() as job):
+                self._unsubmitted[job_id] = job
+                call = call._replace(arguments=(job_id, time.monotonic()))
+                lane = _lane_of(job)
+            case method, arguments:
+                lane = (method, *arguments[:1])  # an adapter's name, if it takes one
+        self._lanes.submit(lane, functools.partial(self._answer, call))
 
     def _answer(self, call: RemoteCall) -> None:
         value: object
@@ -151,14 +221,13 @@ class EngineProcess:
             value = ApiError(400, str(error), error.param)
         except Exception:
             logger.exception("%s failed", call.method)
-            value = ApiError(500, "the request failed; the server's log has the cause")
+            value = ApiError.internal()
         self._outbox.put(Reply(call.call_id, value))
 
     def _read_calls(self) -> None:
-        pool = ThreadPoolExecutor(_MAX_CALLS, "compiled_lora-call")
         try:
             while call := self._connection.recv():
-                pool.submit(self._answer, call)
+                self._dispatch(call)
         except (EOFError, OSError):
             logger.error("the HTTP process has gone")
         finally:
@@ -167,9 +236,36 @@ class EngineProcess:
     def _write_messages(self) -> None:
         try:
             while True:
-                self._connection.send(self._outbox.get())
+                self._connection.send_bytes(_pickled(self._outbox.get()))
         except OSError:
             self._loop.stop()
+
+
+def _lane_of(job: Job) -> Hashable:
+    """What may make a job slow to prepare: its adapter, a chat template and a schema."""
+    # Mixes share their lanes, or one slow adapter could fill any number.
+    adapter = canonical_name(job.adapters[0].name) if len(job.adapters) == 1 else len(job.adapters)
+    return adapter, isinstance(job.prompts[0], Chat), job.json_schema is not None
+
+
+def _pickled(message: _Message) -> bytes:
+    """A message's bytes, with an error in the place of any part that has none."""
+    try:
+        return pickle.dumps(message)
+    except Exception:
+        logger.exception("a message could not be pickled")
+    if isinstance(message, Reply):
+        return pickle.dumps(Reply(message.call_id, ApiError.internal()))
+    assert isinstance(message, list)
+    return pickle.dumps(list(map(_picklable, message)))
+
+
+def _picklable(event: Progress | Failure) -> Progress | Failure:
+    try:
+        pickle.dumps(event)
+    except Exception:
+        return Failure(event.job_id, ApiError.internal())
+    return event
 
 
 def _request_id(job_id: int, prompt_index: int) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -12,9 +13,10 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 
+from .adapter_root import AdapterRoot, canonical_name
 from .app import make_app
 from .backend import JobStream
-from .messages import ApiError, HttpConfig, Job, NamedAdapter, PromptInfo, ServingConfig
+from .messages import ApiError, HttpConfig, Job, NamedAdapter, PromptInfo, ServingConfig, quote
 from .replica import AdapterVersion
 
 _BROADCAST_SECONDS = 5
@@ -30,14 +32,14 @@ class Ingress:
         self, replicas: DeploymentHandle, config: ServingConfig, http: HttpConfig
     ) -> None:
         self._replicas = replicas
-        self._config = config
         self._adapters = {
             name: AdapterVersion(name, path, 0) for name, path in config.adapters.items()
         }
         self._relays: dict[JobStream, asyncio.Task[None]] = {}
-        self._changing = asyncio.Lock()
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._last_unload = time.time_ns()
         self.max_model_len: int = await replicas.max_model_len.remote()
+        self._root = AdapterRoot(config.lora_root) if config.lora_root else None
         self._app = make_app(self, config, http)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -64,14 +66,16 @@ class Ingress:
     def close(self, stream: JobStream) -> None:
         if relay := self._relays.pop(stream, None):
             relay.cancel()
-            stream.events.put_nowait(ApiError(499, "the client has gone"))
+            stream.events.put_nowait(ApiError.client_gone())
 
     async def load_adapter(self, name: str, path: str, inplace: bool) -> None:
         """Have one replica check an adapter now. Others load it when they are first sent it."""
-        async with self._changing:
+        async with self._lock_for(name):
             if name in self._adapters and not inplace:
                 advice = "set load_inplace to replace it"
                 raise ApiError(400, f"the name {name!r} is taken: {advice}", "lora_name")
+            if self._root:
+                path = self._root.relative(path) or path  # as /v1/models may show it
             adapter = AdapterVersion(name, path, time.time_ns())
             try:
                 error = await self._holder_of(adapter).load.remote(adapter)
@@ -82,14 +86,15 @@ class Ingress:
             self._adapters[name] = adapter
 
     async def unload_adapter(self, name: str) -> None:
-        async with self._changing:
+        name = self._key(name)
+        async with self._lock_for(name):
             if (adapter := self._adapters.pop(name, None)) is None:
-                raise ApiError(404, f"no adapter is named {name!r}", "lora_name")
+                raise ApiError(404, f"no adapter is named {quote(name)}", "lora_name")
             self._last_unload = time.time_ns()
             await self._ask_all("unload", adapter)
 
     async def list_adapters(self) -> dict[str, str]:
-        return {name: adapter.path for name, adapter in self._adapters.items()}
+        return await asyncio.to_thread(self._paths, list(self._adapters.values()))
 
     async def metrics(self) -> bytes:
         return generate_latest(_MergedMetrics(await self._ask_all("metrics")))
@@ -99,11 +104,27 @@ class Ingress:
 
     def _find(self, named: NamedAdapter) -> AdapterVersion:
         """The adapter of a name. Whether the root has one shows when a replica tries to load it."""
-        if named.name in self._adapters:
-            return self._adapters[named.name]
-        if not self._config.lora_root or named.name.startswith("/"):
-            raise ApiError(404, f"no model or adapter is named {named.name!r}", named.param)
-        return AdapterVersion(named.name, named.name, self._last_unload)
+        name = self._key(named.name)
+        if name in self._adapters:
+            return self._adapters[name]
+        if not (self._root and canonical_name(name)):
+            raise ApiError(404, f"no model or adapter is named {quote(named.name)}", named.param)
+        return AdapterVersion(name, None, self._last_unload)
+
+    def _key(self, name: str) -> str:
+        """The one name of all that spell a folder under the root."""
+        return name if name in self._adapters or not self._root else canonical_name(name) or name
+
+    def _paths(self, adapters: Sequence[AdapterVersion]) -> dict[str, str]:
+        """Leaves out those whose folders under the root have gone."""
+        return {
+            adapter.name: adapter.path or adapter.name
+            for adapter in adapters
+            if adapter.path or (self._root and self._root.has_adapter(adapter.name))
+        }
+
+    def _lock_for(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
 
     async def _ask_all(self, method: str, *arguments: object) -> list[Any]:
         """The answers of the replicas that live."""

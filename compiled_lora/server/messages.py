@@ -1,12 +1,22 @@
 """What passes between the HTTP process and the engine's."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from ..api.outputs import CompletionDelta
 from ..api.request import Chat, JsonSchema, Prompt
 from ..api.sampling_params import SamplingParams
+
+_MAX_MESSAGE: Final = 4096
+_QUOTER = reprlib.Repr()
+_QUOTER.maxstring = 100
+
+
+def quote(text: str) -> str:
+    """A client's text as an error may repeat it: escaped, and without its middle if it is long."""
+    return _QUOTER.repr(text)
 
 
 @dataclass
@@ -16,6 +26,20 @@ class ApiError(Exception):
     status: int
     message: str
     param: str | None = None
+
+    def __post_init__(self) -> None:
+        # Whatever it quotes, it can be sent: a lone surrogate has no UTF-8.
+        self.message = self.message[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
+
+    @classmethod
+    def internal(cls) -> "ApiError":
+        """A fault of ours, whose details are not for clients."""
+        return cls(500, "the request failed; the server's log has the cause")
+
+    @classmethod
+    def client_gone(cls) -> "ApiError":
+        """Ends the work for a client that has disconnected. Nobody reads it."""
+        return cls(499, "the client has gone")
 
     def __reduce__(self) -> tuple[type["ApiError"], tuple[int, str, str | None]]:
         return ApiError, (self.status, self.message, self.param)
@@ -102,3 +126,10 @@ class Progress(NamedTuple):
     job_id: int
     prompt_index: int
     deltas: Sequence[CompletionDelta]
+
+
+class Failure(NamedTuple):
+    """Takes the place of a job's progress that could not be reported, and ends the job."""
+
+    job_id: int
+    error: ApiError

@@ -3,35 +3,25 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Final, Literal, Self
+from typing import Annotated, ClassVar, Final, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import AfterValidator, Field, StrictInt, Tag
+from pydantic_core import PydanticCustomError
 
 from ..api.request import Chat, JsonSchema, Prompt
 from ..api.sampling_params import SamplingParams
 from ..errors import RequestError
+from .body import Body, ListOf, at_most, chosen_by
 from .messages import ApiError, Job, NamedAdapter, ServingConfig
 
 MAX_N: Final = 128
 MAX_LOGPROBS: Final = 20
 MAX_STOPS: Final = 64
+MAX_STOP_LENGTH: Final = 4096
 MAX_MIX: Final = 32
+MAX_ENTRIES: Final = 1024
+"""Of `logit_bias`, and of `chat_template_kwargs`."""
 
-_ANY_VALUE = {"user", "metadata", "store", "service_tier", "safety_identifier"}
-_ANY_VALUE |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-# Fields that we lack, with the values at which they ask for nothing.
-_IDLE_VALUES: dict[str, list[object]] = {
-    "best_of": [1],
-    "tools": [[]],
-    "functions": [[]],
-    "tool_choice": ["none", "auto"],
-    "function_call": ["none", "auto"],
-    "include_obfuscation": [False],
-    "parallel_tool_calls": [True, False],
-    "modalities": [["text"]],
-    "suffix": [""],
-    "use_beam_search": [False],
-}
 _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "max_tokens",
     "logprobs",
@@ -40,29 +30,55 @@ _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {
 _ENDINGS = {"add_generation_prompt", "continue_final_message"}
 
 
-class Body(BaseModel):
-    """A JSON object of a request, which refuses any unknown field that asks for something."""
+def _text_or_list(value: object) -> str | None:
+    if isinstance(value, str):
+        return "<text>"
+    return "<list>" if isinstance(value, list) else None
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    def model_post_init(self, _: object) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if (
-                value is not None
-                and name not in _ANY_VALUE
-                and value not in _IDLE_VALUES.get(name, ())
-            ):
-                raise ApiError(400, f"the field {name!r} is not supported", name)
+def _form_of_prompt(value: object) -> str | None:
+    """A list's first item says what the rest must be."""
+    match value:
+        case str():
+            return "<text>"
+        case [str(), *_]:
+            return "<texts>"
+        case [list(), *_]:
+            return "<lists of ids>"
+        case [] | [int() | float(), *_]:
+            return "<ids>"
+    return None
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            return cls.model_validate_json(data)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"])) or "the body"
-            param = str(first["loc"][0]) if first["loc"] else None
-            raise ApiError(400, f"{where}: {first['msg']}", param) from None
+
+def _check_scalar(value: object) -> object:
+    if isinstance(value, list | dict):
+        raise PydanticCustomError("scalar_type", "Input should be a number, a boolean or text")
+    return value
+
+
+_Prompts: TypeAlias = Annotated[
+    Annotated[str, Tag("<text>")]
+    | Annotated[ListOf[StrictInt], Tag("<ids>")]
+    | Annotated[ListOf[str], Tag("<texts>")]
+    | Annotated[ListOf[ListOf[StrictInt]], Tag("<lists of ids>")],
+    chosen_by(_form_of_prompt, "text, token ids, or a list of either"),
+]
+_Stop: TypeAlias = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_Stops: TypeAlias = Annotated[
+    Annotated[_Stop, Tag("<text>")]
+    | Annotated[ListOf[_Stop], Field(max_length=MAX_STOPS), Tag("<list>")],
+    chosen_by(_text_or_list, "text or a list of texts"),
+]
+_Content: TypeAlias = Annotated[
+    Annotated[str, Tag("<text>")] | Annotated[ListOf[dict[str, object]], Tag("<list>")],
+    chosen_by(_text_or_list, "text or a list of parts"),
+]
+_LogitBias: TypeAlias = Annotated[
+    dict[int, Annotated[float, Field(ge=-100, le=100)]], at_most(MAX_ENTRIES)
+]
+_TemplateVariables: TypeAlias = Annotated[
+    dict[str, Annotated[object, AfterValidator(_check_scalar)]], at_most(MAX_ENTRIES)
+]
 
 
 class LoadAdapterRequest(Body):
@@ -114,7 +130,7 @@ class GenerationRequest(Body):
     is_chat: ClassVar[bool] = False
 
     model: str | None = None
-    adapters: list[_ScaledAdapter] | None = Field(None, max_length=MAX_MIX)
+    adapters: ListOf[_ScaledAdapter] | None = Field(None, max_length=MAX_MIX)
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     response_format: _ResponseFormat | None = None
@@ -126,15 +142,13 @@ class GenerationRequest(Body):
     min_p: float | None = None
     seed: int | None = None
     min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[StrictInt] | None = Field(None, max_length=MAX_STOPS)
+    stop: _Stops | None = None
+    stop_token_ids: ListOf[StrictInt] | None = Field(None, max_length=MAX_STOPS)
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
-        None, max_length=1024
-    )
+    logit_bias: _LogitBias | None = None
     skip_special_tokens: bool | None = None
 
     @abc.abstractmethod
@@ -150,11 +164,10 @@ class GenerationRequest(Body):
         logprobs: int | None,
         echo: bool = False,
     ) -> Job:
-        if isinstance(self.stop, list) and len(self.stop) > MAX_STOPS:
-            raise ApiError(400, f"stop may hold {MAX_STOPS} strings", "stop")
+        given = {name: value for name, value in self if name in _SAMPLING and value is not None}
         try:
             params = SamplingParams(
-                **self.model_dump(include=_SAMPLING, exclude_none=True),
+                **given,
                 max_tokens=max_tokens,
                 logprobs=logprobs,
                 prompt_logprobs=logprobs if echo else None,
@@ -189,7 +202,7 @@ class GenerationRequest(Body):
 class CompletionRequest(GenerationRequest):
     """The body of /v1/completions."""
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: _Prompts
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool | None = None
@@ -207,27 +220,19 @@ class CompletionRequest(GenerationRequest):
         )
 
 
-class _TextPart(Body):
-    """One part of a message's content."""
-
-    type: Literal["text"]
-    text: str
-
-
 class _Message(Body):
     """An entry of `messages`."""
 
     role: str
-    content: str | list[_TextPart]
+    content: _Content
     name: str | None = None
     annotations: list[object] | None = None
     tool_calls: list[object] | None = Field(None, max_length=0)
 
-    def plain(self) -> dict[str, str]:
-        """The message as chat templates take it."""
-        parts = self.content
-        text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-        return {"role": self.role, "content": text} | ({"name": self.name} if self.name else {})
+    def plain(self) -> dict[str, object]:
+        """The message as the engine takes it, which is where its parts are checked."""
+        named = {"name": self.name} if self.name else {}
+        return {"role": self.role, "content": self.content, **named}
 
 
 class ChatCompletionRequest(GenerationRequest):
@@ -235,13 +240,13 @@ class ChatCompletionRequest(GenerationRequest):
 
     is_chat = True
 
-    messages: list[_Message] = Field(min_length=1)
+    messages: ListOf[_Message] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
+    chat_template_kwargs: _TemplateVariables | None = None
 
     def job(self, config: ServingConfig) -> Job:
         if self.top_logprobs and not self.logprobs:

@@ -22,7 +22,8 @@ class AdapterVersion(NamedTuple):
     """All that a replica needs to load an adapter, and so its id for multiplexing."""
 
     name: str
-    path: str
+    path: str | None
+    """None if it follows the folder of its name under --lora-root."""
     version: int
     """Rises with each load. Every replica starts with the adapters of version 0."""
 
@@ -43,6 +44,9 @@ class Replica:
         # Ray replaces a replica that has gone, and stops sending it requests at once.
         self._engine.listen(on_death=lambda: os._exit(1))
         self._versions = dict.fromkeys(config.adapters, 0)
+        self._held: weakref.WeakValueDictionary[AdapterVersion, _Held]
+        self._held = weakref.WeakValueDictionary()
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._loop = asyncio.get_running_loop()
 
     async def max_model_len(self) -> int:
@@ -53,16 +57,14 @@ class Replica:
 
     async def load(self, adapter: AdapterVersion) -> ApiError | None:
         try:
-            await self._hold(adapter.model_id)
+            await self._acquire(adapter, "lora_name")
         except ApiError as error:
             return error
         return None
 
     async def unload(self, adapter: AdapterVersion) -> None:
-        if self._versions.get(adapter.name, adapter.version + 1) <= adapter.version:
-            del self._versions[adapter.name]
-            with contextlib.suppress(ApiError):
-                await self._engine.unload_adapter(adapter.name)
+        async with self._lock_for(adapter):
+            await self._unload(adapter)
 
     async def generate(
         self, job: Job, adapters: Sequence[AdapterVersion]
@@ -70,7 +72,8 @@ class Replica:
         """Run a job. Yields its prompts and then its progress, or an error."""
         stream: JobStream | None = None
         try:
-            held = [await self._hold(adapter.model_id) for adapter in adapters]
+            params = (named.param for named in job.adapters)
+            held = [await self._acquire(*each) for each in zip(adapters, params, strict=True)]
             stream = await self._engine.open(job)
             del held
             yield stream.prompts
@@ -82,15 +85,40 @@ class Replica:
             if stream:
                 self._engine.close(stream)
 
-    @serve.multiplexed(max_num_models_per_replica=MAX_ADAPTERS)
-    async def _hold(self, model_id: str) -> _Held:
-        adapter = AdapterVersion(*json.loads(model_id))
-        held = _Held()
-        if adapter.version > self._versions.get(adapter.name, -1):
-            await self._engine.load_adapter(adapter.name, adapter.path, inplace=True)
-            self._versions[adapter.name] = adapter.version
-            weakref.finalize(held, self._unload_soon, adapter).atexit = False
+    async def _acquire(self, adapter: AdapterVersion, param: str) -> _Held:
+        """Load an adapter, unless this version or a later one is loaded, and tell Ray of it."""
+        async with self._lock_for(adapter):
+            if adapter.version > self._versions.get(adapter.name, -1):
+                if adapter.path is None:
+                    await self._engine.follow_adapter(adapter.name, param)
+                else:
+                    await self._engine.load_adapter(adapter.name, adapter.path, inplace=True)
+                self._versions[adapter.name] = adapter.version
+            if (held := self._held.get(adapter)) is None:
+                held = self._held[adapter] = _Held()
+                if adapter.version:
+                    weakref.finalize(held, self._release_soon, adapter).atexit = False
+        await self._hold(adapter.model_id)
         return held
 
-    def _unload_soon(self, adapter: AdapterVersion) -> None:
-        asyncio.run_coroutine_threadsafe(self.unload(adapter), self._loop)
+    @serve.multiplexed(max_num_models_per_replica=MAX_ADAPTERS)
+    async def _hold(self, model_id: str) -> _Held:
+        """Ray runs one of these at a time, so it only hands over what has been loaded."""
+        return self._held[AdapterVersion(*json.loads(model_id))]
+
+    def _release_soon(self, adapter: AdapterVersion) -> None:
+        asyncio.run_coroutine_threadsafe(self._release(adapter), self._loop)
+
+    async def _release(self, adapter: AdapterVersion) -> None:
+        async with self._lock_for(adapter):
+            if adapter not in self._held:  # or a request has come for it meanwhile
+                await self._unload(adapter)
+
+    async def _unload(self, adapter: AdapterVersion) -> None:
+        if self._versions.get(adapter.name, adapter.version + 1) <= adapter.version:
+            del self._versions[adapter.name]
+            with contextlib.suppress(ApiError):
+                await self._engine.unload_adapter(adapter.name)
+
+    def _lock_for(self, adapter: AdapterVersion) -> asyncio.Lock:
+        return self._locks.setdefault(adapter.name, asyncio.Lock())

@@ -10,6 +10,7 @@ import uvicorn
 
 from ..errors import ConfigError
 from .app import make_app
+from .connections import DRAIN_SECONDS, drop_stalled_clients
 from .engine_client import EngineClient
 from .messages import HttpConfig, ServingConfig
 
@@ -36,7 +37,15 @@ def serve(config: ServingConfig, http: HttpConfig) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     engine = EngineClient(config, http.max_sequences)
     app = make_app(engine, config, http)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app,
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+    )
 
     def stop(*_: object) -> None:
         server.should_exit = True
@@ -45,7 +54,9 @@ def serve(config: ServingConfig, http: HttpConfig) -> None:
         engine.listen(on_death=stop)
         listener.listen(server.config.backlog)
         logger.info("listening on http://%s:%d", *listener.getsockname()[:2])
+        watchdog = asyncio.create_task(drop_stalled_clients(server))
         await server.serve([listener])
+        watchdog.cancel()
 
     # uvicorn drains on these signals, and then hands them on.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,6 +1,8 @@
 import contextlib
+import json
 import re
 import shutil
+import socket
 import threading
 import time
 
@@ -30,6 +32,31 @@ def offline(text_model):
     return LLM(text_model, compile=False, device="cpu")
 
 
+def raw_completion(**body):
+    """The bytes of a request."""
+    data = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
+    head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
+    return (head + data).encode()
+
+
+def send(port, request):
+    """A connection on which these bytes have been sent. It takes little before it must be read."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(60)
+    connection.connect(("127.0.0.1", port))
+    connection.sendall(request)
+    return connection
+
+
+def wait_for(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 class Server:
     """A real `compiled-lora serve`, on a free port of the loopback address."""
 
@@ -48,6 +75,9 @@ class Server:
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", json=body)
+
+    def send(self, request):
+        return send(self.http.base_url.port, request)
 
     def metrics(self):
         """By name, but the counts of ended sequences by their reason."""

@@ -1,49 +1,118 @@
 """The engine's side of the pipe, under faults that no request can cause."""
 
 import gc
+import itertools
 import multiprocessing
+import shutil
 import threading
 from unittest import mock
 
 import pytest
 
 from compiled_lora import SamplingParams
+from compiled_lora.adapters.loader import AdapterLoader
+from compiled_lora.api.request import Chat
 from compiled_lora.engine.input_processor import InputProcessor
+from compiled_lora.engine.request_state import RequestState
 from compiled_lora.runner.executor import Executor
+from compiled_lora.server import adapter_names, adapter_root
 from compiled_lora.server.engine_process import EngineProcess
-from compiled_lora.server.messages import Job, Ready, RemoteCall, Reply, ServingConfig
+from compiled_lora.server.messages import (
+    ApiError,
+    Failure,
+    Job,
+    NamedAdapter,
+    Ready,
+    RemoteCall,
+    Reply,
+    ServingConfig,
+)
 from tests.conftest import CPU
-from tests.models import VOCAB
+from tests.models import VOCAB, WEIGHTS
+
+
+class Pipe:
+    """The HTTP process's end. A job has the id of the call that starts it."""
+
+    def __init__(self, connection):
+        self.connection, self.ids, self.replies, self.events = (
+            connection,
+            itertools.count(1),
+            {},
+            {},
+        )
+
+    def start(self, prompt=5, adapters=()):
+        params = SamplingParams(max_tokens=2, ignore_eos=True, temperature=0, logprobs=0)
+        prompt = prompt if isinstance(prompt, Chat) else {"prompt_token_ids": [prompt]}
+        named, job_id = [NamedAdapter(name, 1, "model") for name in adapters], next(self.ids)
+        job = Job([prompt], params, "base", named, None, False, False)
+        self.connection.send(RemoteCall(job_id, "generate", (job_id, job)))
+        return job_id
+
+    def result(self, job_id):
+        """The error that ends a job, or else its last delta."""
+        if isinstance(reply := self.await_in(self.replies, job_id), ApiError):
+            return reply
+        event = self.await_in(self.events, job_id)
+        return event.error if isinstance(event, Failure) else event.deltas[-1]
+
+    def generate(self, prompt=5, adapters=()):
+        return self.result(self.start(prompt, adapters))
+
+    def call(self, method, *arguments):
+        self.connection.send(RemoteCall(call_id := next(self.ids), method, arguments))
+        return self.await_in(self.replies, call_id)
+
+    def await_in(self, table, key):
+        while key not in table:
+            assert self.connection.poll(20)
+            if isinstance(message := self.connection.recv(), Reply):
+                self.replies[message.call_id] = message.value
+            else:
+                self.events |= {event.job_id: event for event in message}
+        return table[key]
 
 
 @pytest.fixture
-def generate(llama):
-    """generate(token): the error that refuses a job for this prompt, or else its last delta."""
+def root(llama, tmp_path, monkeypatch):
+    """Two adapters, whose folders are looked at for every request, and with no wait."""
+    monkeypatch.setattr(adapter_names, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(adapter_root, "SETTLE_SECONDS", 0)
+    for name, lora in zip("ab", llama.loras, strict=False):
+        shutil.copytree(lora.lora_path, tmp_path / name)
+    return tmp_path
+
+
+@pytest.fixture
+def engine(llama, root, request):
     ours, theirs = multiprocessing.Pipe()
-    config = ServingConfig(str(llama.model), CPU | {"compile": False}, ["base"], {}, None, None)
+    settings = CPU | {"compile": False} | getattr(request, "param", {})
+    config = ServingConfig(str(llama.model), settings, ["base"], {}, str(root), None)
     thread = threading.Thread(target=EngineProcess(config, theirs).run)
     thread.start()
     assert ours.recv() == Ready(512)
-
-    def receive():
-        assert ours.poll(60)
-        return ours.recv()
-
-    def generate(token):
-        params = SamplingParams(max_tokens=2, ignore_eos=True)
-        job = Job([{"prompt_token_ids": [token]}], params, "base", [], None, False, False)
-        ours.send(RemoteCall(1, "generate", (1, job)))
-        first = receive()
-        if isinstance(first, Reply) and isinstance(first.value, Exception):
-            return first.value
-        ((progress,),) = (message for message in (first, receive()) if isinstance(message, list))
-        return progress.deltas[-1]
-
-    yield generate
+    yield Pipe(ours)
     ours.send(None)
     thread.join(60)
     gc.unfreeze()
     assert not thread.is_alive()
+
+
+@pytest.fixture
+def generate(engine):
+    return engine.generate
+
+
+def before(owner, method, action):
+    """Patches a method so that `action` is first given its arguments."""
+    original = getattr(owner, method)
+
+    def patched(self, *arguments, **options):
+        action(*arguments)
+        return original(self, *arguments, **options)
+
+    return mock.patch.object(owner, method, patched)
 
 
 def test_only_the_users_own_mistake_is_a_400(generate, caplog):
@@ -63,3 +132,107 @@ def test_a_failed_step_is_its_requests_last_event_and_not_the_servers(generate):
     assert failed.stop_reason.startswith("the engine's step failed with")
     assert "no room" not in failed.stop_reason
     assert generate(5).finish_reason == "length"
+
+
+@pytest.mark.parametrize("fault", ["reporting", "pickling"])
+def test_a_fault_in_one_requests_report_ends_only_that_request(engine, fault, caplog):
+    take_deltas = RequestState.take_deltas
+
+    def faulty(state):
+        if state.prompt.token_ids != [7]:
+            return take_deltas(state)
+        if fault == "reporting":
+            raise ValueError("a fault of ours")
+        return [delta._replace(text=threading.Lock()) for delta in take_deltas(state)]
+
+    with mock.patch.object(RequestState, "take_deltas", faulty):
+        results = list(map(engine.result, [engine.start(token) for token in (5, 7, 6, 7, 8)]))
+    assert [result.finish_reason for result in results[::2]] == ["length"] * 3
+    assert results[1::2] == [ApiError.internal()] * 2
+    assert "Traceback" in caplog.text
+
+
+def test_a_reply_that_cannot_be_pickled_is_a_500(engine):
+    with mock.patch.object(EngineProcess, "list_adapters", return_value=threading.Lock()):
+        assert engine.call("list_adapters") == ApiError.internal()
+    assert engine.call("list_adapters") == {}
+
+
+@pytest.mark.parametrize("slow", ["read", "read in mixes", "template"])
+def test_requests_that_wait_for_one_slow_thing_hold_up_no_others(engine, slow, monkeypatch):
+    monkeypatch.setattr(adapter_names, "RECHECK_SECONDS", 60)
+    release, chat = threading.Event(), Chat([], None, {})
+    patch = before(AdapterLoader, "load", lambda lora: lora.lora_name == "a" and release.wait(60))
+    if slow == "template":
+        patch = before(
+            InputProcessor, "process", lambda r, _: r.prompt == chat and release.wait(60)
+        )
+    with patch:
+        try:
+            spellings = ["./" * (index % 100) + "a" for index in range(1100)]
+            if slow == "read in mixes":
+                waiting = [engine.start(5, [name, "b"]) for name in spellings]
+            else:
+                waiting = [engine.start(chat if slow == "template" else 5, [n]) for n in spellings]
+            assert engine.generate(5).finish_reason == "length"
+            assert engine.generate(5, ["b"]).finish_reason == "length"
+            assert b"num_requests_running" in engine.call("metrics")
+            for job_id in waiting[1:]:
+                engine.call("abort", job_id, 1)
+            assert not engine.replies.keys() & waiting
+        finally:
+            release.set()
+        first, *_, last = results = list(map(engine.result, waiting))
+    assert last == ApiError.client_gone()
+    if slow != "template":  # which this engine has no tokenizer for
+        assert (first.finish_reason, results[1].finish_reason) == ("length", "abort")
+
+
+def test_files_that_change_while_they_are_read_are_not_served(engine, root):
+    def score(name):
+        result = engine.generate(5, [name])
+        return result if isinstance(result, ApiError) else result.logprobs
+
+    def finish_copy(_):
+        shutil.copytree(root / "b", root / "a", dirs_exist_ok=True)
+
+    old, new = score("a"), score("b")
+    shutil.copy(root / "b" / "adapter_config.json", root / "a")
+    with before(AdapterLoader, "load", finish_copy):
+        assert score("a") == old
+    assert score("a") == new != old
+
+    engine.call("unload_adapter", "a")
+    with before(AdapterLoader, "load", finish_copy):
+        assert score("a").status == 409
+    assert b'lora_adapters{model_name="base"} 1.0' in engine.call("metrics")
+
+
+def test_a_request_keeps_the_adapter_that_it_found(engine, root):
+    """Between its finding one adapter and its next, the first is unloaded and deleted."""
+    found, release = threading.Event(), threading.Event()
+    engine.generate(5, ["a"])
+    with before(AdapterLoader, "load", lambda _: (found.set(), release.wait(20))):
+        job_id = engine.start(5, ["a", "b"])
+        assert found.wait(20)
+        assert engine.call("unload_adapter", "a") is None
+        shutil.rmtree(root / "a")
+        release.set()
+        assert engine.result(job_id).finish_reason == "length"
+
+
+TINY_TIERS = {"max_loras": 1, "max_lora_rank": 48, "max_cpu_loras": 1, "lora_disk_bytes": 0}
+
+
+@pytest.mark.parametrize("engine", [TINY_TIERS], indirect=True)
+def test_an_error_that_ends_an_answer_shows_no_path_and_no_other_name(engine, root):
+    shutil.copytree(root / "a", root / "twin")
+    for name, path in (("mine", "a"), ("theirs", "twin"), ("large", "b")):
+        assert engine.call("load_adapter", name, path, False) is None
+    engine.generate(5, ["large"])
+    for folder in ("a", "twin"):
+        (root / folder / WEIGHTS).unlink()
+    failed = engine.generate(5, ["mine"])
+    assert failed.finish_reason == "error"
+    assert "'mine'" in failed.stop_reason
+    assert [word for word in (str(root), "theirs", "twin") if word in failed.stop_reason] == []

@@ -1,8 +1,12 @@
 """Two replicas on a local Ray cluster."""
 
+import asyncio
+import contextlib
 import re
 import shutil
+import signal
 import time
+from unittest import mock
 
 import openai
 import psutil
@@ -10,21 +14,29 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import SamplingParams
+from compiled_lora.server.adapter_names import RECHECK_SECONDS
+from compiled_lora.server.messages import ServingConfig
+from compiled_lora.server.run import bind
 from tests.distributed.conftest import is_running
 from tests.processes import spawn
-from tests.server.conftest import serving
+from tests.server.conftest import serving, wait_for
 
-pytestmark = pytest.mark.slow
+pytest.importorskip("ray")
+pytestmark = pytest.mark.filterwarnings(r"ignore::DeprecationWarning:ray\..*")
 PROMPT = [5, 6, 7, 8]
 
 
 @pytest.fixture(scope="module")
-def server(text_model, tiny, tmp_path_factory):
-    pytest.importorskip("ray")
+def root(tiny, tmp_path_factory):
     root = tmp_path_factory.mktemp("root")
     for lora in tiny().loras:
         shutil.copytree(lora.lora_path, root / lora.lora_name)
-    flags = ["--replicas", 2, "--compile", "--lora-root", root, "--allow-runtime-lora-updating"]
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(text_model, tiny, root):
+    flags = ["--replicas", 2, "--lora-root", root, "--allow-runtime-lora-updating"]
     flags += ["--lora-modules", f"fixed={tiny().loras[1].lora_path}"]
     with serving(text_model, *flags) as server:
         yield server
@@ -58,13 +70,7 @@ def expected(offline, llama):
     return {name: output.outputs[0].text for name, output in zip(loras, outputs, strict=True)}
 
 
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
+@pytest.mark.slow
 def test_requests_go_to_the_replica_that_holds_their_adapter(server, expected):
     for name in expected.keys() - {"base"}:
         assert text(server, name) == expected[name]
@@ -100,22 +106,97 @@ def test_the_routes_are_those_of_one_server(server, expected):
     assert sum(by_replica(server, "generation_tokens_total").values()) < 16 * 500
 
 
-def test_a_lost_replica_is_replaced_warm_while_the_other_serves(server, expected):
-    assert server.post("load_lora_adapter", lora_name="y", lora_path="r8").status_code == 200
-    expected["y"], before = expected["r8"], by_replica(server, "lora_adapters").keys()
-    children = psutil.Process(server.process.pid).children(recursive=True)
-    victim = next(child for child in children if re.search(r":Replica\b", str(child.cmdline())))
-    victim.kill()
-    wait_for(lambda: not is_running(victim))
-    assert {name: text(server, name) for name in expected} == expected
-    wait_for(lambda: len(by_replica(server, "lora_adapters")) == 2)
-    assert len(by_replica(server, "lora_adapters").keys() & before) == 1
-    assert {name: text(server, name) for name in expected} == expected
-    assert "".join(server.log).count("compile cache miss") <= 1
+def test_requests_follow_a_folder_by_any_spelling(server, root, expected):
+    def listed():
+        return {card.id: card.root for card in server.client.models.list()}
+
+    before = listed()
+    shutil.copytree(root / "r8", root / "new")
+    assert {text(server, name) for name in ("new", "./new", "new/")} == {expected["r8"]}
+    assert listed() == before | {"new": "new"}
+    shutil.copytree(root / "r40-rslora", root / "new", dirs_exist_ok=True)
+    time.sleep(RECHECK_SECONDS)
+    assert text(server, "new") == expected["r40-rslora"] != expected["r8"]
+    shutil.rmtree(root / "new")
+    time.sleep(RECHECK_SECONDS)
+    error = server.post("completions", model="new", prompt=PROMPT).json()["error"]
+    assert (error["code"], error["param"]) == (404, "model")
+    assert listed() == before
 
 
+def test_a_replica_loads_adapters_side_by_side():
+    from ray.serve import multiplex
+
+    from compiled_lora.server import replica
+
+    async def load_both():
+        both_are_loading = asyncio.Barrier(2)
+
+        async def load_adapter(*_, **__):
+            await both_are_loading.wait()
+
+        engine = mock.Mock(load_adapter=load_adapter, unload_adapter=mock.AsyncMock())
+        one = object.__new__(replica.Replica)
+        with mock.patch.object(replica, "EngineClient", return_value=engine):
+            await one.__init__(ServingConfig("m", {}, [], {}, None, None), 8)
+        loads = (one.load(replica.AdapterVersion(name, name, 1)) for name in "ab")
+        assert await asyncio.wait_for(asyncio.gather(*loads), 5) == [None, None]
+        engine.unload_adapter.assert_not_called()
+
+    # Ray's own multiplexing, but for what it tells a cluster.
+    cut_off = ["_get_internal_replica_context", "MetricsPusher", "metrics", "ServeUsageTag"]
+    with mock.patch.multiple(multiplex, **dict.fromkeys(cut_off, mock.DEFAULT)):
+        asyncio.run(load_both())
+
+
+@pytest.mark.slow
+def test_a_lost_replica_is_replaced_warm_while_the_other_serves(text_model, root, expected):
+    del expected["fixed"]
+    flags = ["--replicas", 2, "--compile", "--lora-root", root, "--allow-runtime-lora-updating"]
+    with serving(text_model, *flags) as server:
+        assert server.post("load_lora_adapter", lora_name="y", lora_path="r8").status_code == 200
+        expected["y"], before = expected["r8"], by_replica(server, "lora_adapters").keys()
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        victim = next(child for child in children if re.search(r":Replica\b", str(child.cmdline())))
+        victim.kill()
+        wait_for(lambda: not is_running(victim))
+        assert {name: text(server, name) for name in expected} == expected
+        wait_for(lambda: len(by_replica(server, "lora_adapters")) == 2, 120)
+        assert len(by_replica(server, "lora_adapters").keys() & before) == 1
+        assert {name: text(server, name) for name in expected} == expected
+        assert "".join(server.log).count("compile cache miss") <= 1
+
+
+@pytest.mark.slow
 def test_replicas_that_cannot_start_say_why():
-    pytest.importorskip("ray")
     process = spawn("-m", "compiled_lora", "serve", "./nowhere", "--replicas", 2, "--port", 0)
     errors = process.communicate(timeout=120)[1]
     assert "error: the replicas did not start: cannot load the model './nowhere'" in errors
+
+
+CLUSTER = """
+import sys, time, ray, ray.serve
+cluster = ray.init("local", include_dashboard=False)
+ray.serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
+print("address", cluster.address_info["gcs_address"], flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_the_address_is_the_real_one_if_serve_already_runs(text_model, monkeypatch):
+    with bind("127.0.0.1", 0) as listener:
+        port = listener.getsockname()[1]
+    private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    for name, value in (private | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "test"}).items():
+        monkeypatch.setenv(name, value)
+    cluster = spawn("-c", CLUSTER, port)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(cluster.communicate, timeout=60)
+        cleanup.callback(cluster.send_signal, signal.SIGINT)
+        found = next(line for line in cluster.stdout if line.startswith("address "))
+        monkeypatch.setenv("RAY_ADDRESS", found.split()[1])
+        with serving(text_model, "--replicas", 1) as server:
+            assert server.url == f"http://127.0.0.1:{port}"
+            assert answer(server, "base").usage.completion_tokens == 8
+    assert "--host and --port have no effect" in "".join(server.log)

@@ -1,0 +1,100 @@
+"""Parses a request's JSON at a bounded cost, and names the first thing that is wrong with it."""
+
+from collections.abc import Callable, Sized
+from typing import Annotated, Final, Self, TypeAlias, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, ValidationError
+from pydantic_core import PydanticKnownError, from_json
+
+from .messages import ApiError, quote
+
+MAX_BODY_BYTES: Final = 2**22
+MAX_ITEMS: Final = 100_000
+"""Most strings, lists and objects in a body. Each costs far more than the bytes that spell it."""
+
+_ANY_VALUE = {"user", "metadata", "store", "service_tier", "safety_identifier"}
+_ANY_VALUE |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+# Fields that we lack, with the values at which they ask for nothing.
+_IDLE_VALUES: dict[str, list[object]] = {
+    "best_of": [1],
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "include_obfuscation": [False],
+    "parallel_tool_calls": [True, False],
+    "modalities": [["text"]],
+    "suffix": [""],
+    "use_beam_search": [False],
+}
+_MAX_PARAM = 100
+
+_T = TypeVar("_T")
+ListOf: TypeAlias = Annotated[list[_T], Field(fail_fast=True)]
+"""A list that is refused at its first bad item. A plain one builds an error for each."""
+
+
+def at_most(count: int) -> BeforeValidator:
+    """Limits an object's entries before they are checked, where `max_length` does so after."""
+
+    def check(value: object) -> object:
+        if isinstance(value, Sized) and len(value) > count:
+            context = {"field_type": "Object", "max_length": count, "actual_length": len(value)}
+            raise PydanticKnownError("too_long", context)
+        return value
+
+    return BeforeValidator(check)
+
+
+def chosen_by(tag_of: Callable[[object], str | None], expected: str) -> Discriminator:
+    """Makes a union try one branch, so that its error is the real cause. Tags are `<bracketed>`."""
+    message = f"Input should be {expected}"
+    return Discriminator(tag_of, custom_error_type="no_branch", custom_error_message=message)
+
+
+class Body(BaseModel):
+    """A JSON object of a request, which refuses any unknown field that asks for something."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    def model_post_init(self, _: object) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if (
+                value is not None
+                and name not in _ANY_VALUE
+                and value not in _IDLE_VALUES.get(name, ())
+            ):
+                raise ApiError(400, f"the field {quote(name)} is not supported", name[:_MAX_PARAM])
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """The body that these bytes spell. Raises ApiError."""
+        if _has_too_many_items(data):
+            raise ApiError(400, f"a body may hold {MAX_ITEMS:,} strings, lists and objects")
+        try:
+            fields = from_json(data)  # refuses lone surrogates, deep nesting and giant numbers
+        except ValueError as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _first_fault(error) from None
+
+
+def _has_too_many_items(data: bytes) -> bool:
+    """Count by punctuation alone, with a few passes over the bytes."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    num_strings = unescaped.count(b'"') // 2
+    if num_strings > MAX_ITEMS:
+        return True
+    between_strings = b"".join(unescaped.split(b'"')[::2])
+    return num_strings + between_strings.count(b"[") + between_strings.count(b"{") > MAX_ITEMS
+
+
+def _first_fault(error: ValidationError) -> ApiError:
+    first = error.errors(include_input=False)[0]
+    steps = [str(step)[:_MAX_PARAM] for step in first["loc"]]
+    path = [step for step in steps if not step.startswith("<")]
+    # pydantic's own words for this name our class.
+    cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+    return ApiError(400, f"{'.'.join(path) or 'the body'}: {cause}", path[0] if path else None)

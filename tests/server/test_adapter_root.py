@@ -1,0 +1,134 @@
+"""Adapters under --lora-root: their names, their bounds, and changes to their folders."""
+
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from compiled_lora.server.adapter_names import RECHECK_SECONDS
+from compiled_lora.server.adapter_root import SETTLE_SECONDS, AdapterRoot
+from tests.models import WEIGHTS, edit_config
+from tests.server.conftest import serving
+
+FOLDERS = ["one", "spelt", "replaced", "deleted", "halved", "cut", "linked", "team/secret", "bad"]
+
+
+@pytest.fixture(scope="module")
+def root(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("outside") / "root"
+    for name in FOLDERS:
+        shutil.copytree(tiny().loras[0].lora_path, root / name)
+    shutil.copytree(tiny().loras[1].lora_path, root / "two")
+    (root / "bad" / WEIGHTS).write_bytes(b"")
+    (root / "latest").symlink_to("one")
+    (root.parent / "present").mkdir()
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(text_model, root):
+    with serving(text_model, "--lora-root", root, "--allow-runtime-lora-updating") as server:
+        yield server
+    assert "Traceback" not in "".join(server.log)
+
+
+def ask(server, model):
+    return server.post("completions", model=model, prompt="hi", temperature=0, logprobs=0)
+
+
+def scores(server, model):
+    """What tells one adapter's weights from another's, or else the status of the refusal."""
+    answer = ask(server, model)
+    if answer.is_error:
+        return answer.status_code
+    return pytest.approx(answer.json()["choices"][0]["logprobs"]["token_logprobs"], abs=1e-4)
+
+
+def listed(server):
+    return {card.id: card.root for card in server.client.models.list().data[1:]}
+
+
+def test_new_requests_follow_the_folder(server, root):
+    one, two = scores(server, "one"), scores(server, "two").expected
+    names = ["replaced", "latest", "deleted", "cut", "linked"]
+    assert [scores(server, name).expected for name in names] == [one] * 5 != [two] * 5
+    assert server.post("load_lora_adapter", lora_name="kept", lora_path="deleted").is_success
+
+    shutil.copytree(root / "two", root / "replaced", dirs_exist_ok=True)
+    (root / "latest").unlink()
+    (root / "latest").symlink_to("two")
+    shutil.rmtree(root / "deleted")
+    (root / "cut" / WEIGHTS).write_bytes((root / "two" / WEIGHTS).read_bytes()[:-1])
+    (root / "linked" / "additional_chat_templates").mkdir()
+    (root / "linked" / "additional_chat_templates" / "default.jinja").symlink_to(__file__)
+    time.sleep(RECHECK_SECONDS)
+
+    assert "deleted" not in listed(server)
+    assert [scores(server, name) for name in names] == [two, two, 404, 400, 404]
+    assert scores(server, "kept").expected == one
+    assert server.metrics()["lora_adapters"] == len(listed(server))
+
+
+def test_a_new_config_is_not_served_with_the_old_weights(server, root):
+    old = scores(server, "halved")
+    time.sleep(RECHECK_SECONDS)
+    edit_config(root / "halved", lora_alpha=64)
+    with ThreadPoolExecutor() as client:
+        during = client.submit(scores, server, "halved")
+        time.sleep(SETTLE_SECONDS / 3)
+        shutil.copytree(root / "two", root / "halved", dirs_exist_ok=True)
+    assert during.result().expected == old
+    time.sleep(RECHECK_SECONDS)
+    assert scores(server, "halved").expected == scores(server, "two")
+
+
+def test_each_spelling_of_a_folder_is_one_adapter(server, root):
+    before = listed(server)
+    for name in ("spelt/", "./spelt", "spelt/../spelt", "nowhere/../spelt", "spelt//.", "spelt"):
+        assert ask(server, name).json()["model"] == name
+    assert listed(server) == before | {"spelt": "spelt"}
+    assert server.post("unload_lora_adapter", lora_name="./spelt/").is_success
+    assert server.post("load_lora_adapter", lora_name="x", lora_path=str(root / "one")).is_success
+    assert listed(server) == before | {"x": "one"}
+
+
+def test_errors_tell_nothing_of_what_is_elsewhere(server, root):
+    def errors(path):
+        answers = [
+            ask(server, path),
+            server.post("load_lora_adapter", lora_name="y", lora_path=path),
+        ]
+        return [(answer.status_code, answer.text.replace(path, "PATH")) for answer in answers]
+
+    missing = errors("missing")
+    assert [status for status, _ in missing] == [404, 404]
+    for path in ("../present/../root/one", "../absent/../root/one", "../present", "team", "."):
+        assert errors(path) == missing
+    for status, text in errors("bad"):
+        assert (status, f"PATH/{WEIGHTS}" in text, str(root.parent) in text) == (400, True, False)
+
+
+def test_links_may_lead_anywhere_inside_the_root_and_nowhere_else(adapter_copy, tmp_path_factory):
+    root, shared = AdapterRoot(str(adapter_copy.parent)), adapter_copy.parent / "shared"
+    shared.mkdir()
+    (adapter_copy / "templates").symlink_to(shared)
+    (shared / "loop").symlink_to(adapter_copy)
+    (shared / "itself").symlink_to(shared / "itself")
+    assert root.snapshot("adapter").folder == adapter_copy
+    for outside in (tmp_path_factory.mktemp("present"), "/absent"):
+        (shared / "out").symlink_to(outside)
+        assert root.snapshot("adapter") is None
+        (shared / "out").unlink()
+
+
+def test_a_trainers_logs_are_no_change(adapter_copy):
+    root = AdapterRoot(str(adapter_copy.parent))
+    (adapter_copy / "runs").mkdir()
+    (adapter_copy / "train.log").touch()
+    before = root.snapshot("adapter")
+    for name in ("train.log", "runs/events.json"):
+        (adapter_copy / name).write_text("more")
+    assert root.snapshot("adapter") == before
+    (adapter_copy / "runs" / "default.jinja").touch()
+    assert root.snapshot("adapter") != before
