@@ -26,7 +26,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,serve]'
+	$(BIN)/pip install --quiet --editable '.[dev,ray]'
 	touch $@
 
 .venv-oldest/installed: .venv/installed
