@@ -6,7 +6,8 @@ from typing import Annotated, Final, Self, TypeAlias, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, ValidationError
 from pydantic_core import PydanticKnownError, from_json
 
-from .messages import ApiError, quote
+from ..errors import quote
+from .messages import ApiError
 
 MAX_BODY_BYTES: Final = 2**22
 MAX_ITEMS: Final = 100_000

@@ -44,6 +44,7 @@ logger = logging.getLogger(__name__)
 
 _LANE_WIDTH = 4
 """Calls of one kind, for one adapter, that may run at once."""
+_NUM_SHARED_LANES = 16
 _MAX_THREADS = 1024
 
 _Message: TypeAlias = Ready | Reply | list[Progress | Failure]
@@ -243,9 +244,13 @@ class EngineProcess:
 
 def _lane_of(job: Job) -> Hashable:
     """What may make a job slow to prepare: its adapter, a chat template and a schema."""
-    # Mixes share their lanes, or one slow adapter could fill any number.
-    adapter = canonical_name(job.adapters[0].name) if len(job.adapters) == 1 else len(job.adapters)
-    return adapter, isinstance(job.prompts[0], Chat), job.json_schema is not None
+    names = tuple(canonical_name(adapter.name) for adapter in job.adapters)
+    is_chat = isinstance(job.prompts[0], Chat)
+    if len(names) <= 1 and job.json_schema is None:
+        return names, is_chat
+    # A client can make up mixes and schemas without end, so they share a fixed number of lanes.
+    shared_lane = hash((names, repr(job.json_schema))) % _NUM_SHARED_LANES
+    return names if len(names) <= 1 else "mix", is_chat, shared_lane
 
 
 def _pickled(message: _Message) -> bytes:

@@ -13,10 +13,11 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 
+from ..errors import quote
 from .adapter_root import AdapterRoot, canonical_name
 from .app import make_app
 from .backend import JobStream
-from .messages import ApiError, HttpConfig, Job, NamedAdapter, PromptInfo, ServingConfig, quote
+from .messages import ApiError, HttpConfig, Job, NamedAdapter, PromptInfo, ServingConfig
 from .replica import AdapterVersion
 
 _BROADCAST_SECONDS = 5

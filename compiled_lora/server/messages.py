@@ -1,6 +1,5 @@
 """What passes between the HTTP process and the engine's."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
@@ -10,13 +9,6 @@ from ..api.request import Chat, JsonSchema, Prompt
 from ..api.sampling_params import SamplingParams
 
 _MAX_MESSAGE: Final = 4096
-_QUOTER = reprlib.Repr()
-_QUOTER.maxstring = 100
-
-
-def quote(text: str) -> str:
-    """A client's text as an error may repeat it: escaped, and without its middle if it is long."""
-    return _QUOTER.repr(text)
 
 
 @dataclass
