@@ -6,20 +6,22 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from .api.config import EngineConfig
-from .api.lora_request import LoRAChoice, LoRARequest
+from .api.lora_request import LoRAChoice, LoRARequest, parts_of
 from .api.outputs import RequestOutput
 from .api.request import Prompt, Request
 from .api.sampling_params import SamplingParams
 from .api.stats import CompileStats
 from .engine.loop import EngineLoop, start_core
 from .errors import RequestError
+from .utils.lanes import Lanes
 
 if TYPE_CHECKING:
+    from .engine.core import EngineCore
     from .engine.request_state import RequestState
     from .model.hf.tokenizer import Tokenizer
 
@@ -27,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _MAX_PREPARING = 64
-"""Requests that may tokenise or read adapters at once, so that a slow one holds up no other."""
+_MAX_PREPARING_FOR_A_MIX = 4
+"""Requests that may tokenise or read adapters at once: those of a slow one hold up no others."""
 
 
 class AsyncLLM:
@@ -41,9 +44,9 @@ class AsyncLLM:
         core = start_core(EngineConfig.from_arguments(model, settings), self.compile_stats)
         self._submitted: dict[str, Future[RequestState]] = {}
         """By id, each open request, once it has been prepared and handed to the loop."""
-        self._router = _OutputRouter()
-        self._loop = EngineLoop(core, self._router.deliver)
-        self._preparers = ThreadPoolExecutor(_MAX_PREPARING, "compiled_lora-prepare")
+        self._router = _OutputRouter(core)
+        self._loop = self._router.loop
+        self._preparers = Lanes(_MAX_PREPARING_FOR_A_MIX, _MAX_PREPARING)
         arguments = (self._loop, self._router, self._preparers)
         self._thread = threading.Thread(
             target=_run, args=arguments, name="compiled_lora-step", daemon=True
@@ -67,7 +70,9 @@ class AsyncLLM:
             raise RequestError(f"request {request_id!r} is already running", "request_id")
         stream = _OutputStream()
         request = Request(request_id, prompt, sampling_params, lora_request)
-        submitted = self._submitted[request_id] = self._in_thread(self._submit, request, stream)
+        lane = tuple(part.lora.lora_int_id for part in parts_of(lora_request))
+        submitted = self._in_thread(lane, self._submit, request, stream)
+        self._submitted[request_id] = submitted
         try:
             await asyncio.wrap_future(submitted)
             while not (output := await stream.newest()).finished:
@@ -88,7 +93,9 @@ class AsyncLLM:
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now. Returns False if its id is known, so nothing was read."""
-        return await asyncio.wrap_future(self._in_thread(self._loop.add_lora, lora_request))
+        own_lane = object()
+        adding = self._in_thread(own_lane, self._loop.add_lora, lora_request)
+        return await asyncio.wrap_future(adding)
 
     async def remove_lora(self, lora_id: int) -> bool:
         """Forget an id, if it is known. Its memory is freed when its last request has ended."""
@@ -116,9 +123,11 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _in_thread(self, function: Callable[..., _T], *arguments: object) -> "Future[_T]":
+    def _in_thread(
+        self, lane: Hashable, function: Callable[..., _T], *arguments: object
+    ) -> "Future[_T]":
         self._loop.check_running()
-        return self._preparers.submit(function, *arguments)
+        return self._preparers.submit(lane, function, *arguments)
 
     def _submit(self, request: Request, stream: "_OutputStream") -> "RequestState":
         (prepared,) = self._loop.prepare([request])
@@ -154,11 +163,12 @@ class _OutputStream:
 class _OutputRouter:
     """Carries outputs from the thread that steps to their streams, with one wake-up a step."""
 
-    def __init__(self) -> None:
+    def __init__(self, core: "EngineCore") -> None:
+        self.loop = EngineLoop(core, self._deliver)
         self.streams: dict[RequestState, _OutputStream] = {}
 
-    def deliver(self, requests: Sequence["RequestState"]) -> None:
-        outputs = {self.streams[request]: request.output() for request in requests}
+    def _deliver(self, requests: Sequence["RequestState"]) -> None:
+        outputs = {self.streams[request]: self.loop.output(request) for request in requests}
         for request in requests:
             if request.finished:
                 del self.streams[request]
@@ -180,7 +190,7 @@ def _put_soon(outputs: Mapping[_OutputStream, RequestOutput | Exception]) -> Non
             event_loop.call_soon_threadsafe(put, event_loop)
 
 
-def _run(loop: EngineLoop, router: _OutputRouter, preparers: ThreadPoolExecutor) -> None:
+def _run(loop: EngineLoop, router: _OutputRouter, preparers: Lanes) -> None:
     try:
         loop.run()
     except Exception as error:

@@ -2,10 +2,9 @@
 
 import functools
 import os
-import reprlib
 from typing import Final
 
-from ..errors import ConfigError
+from ..errors import ConfigError, quote
 
 VARIABLE: Final = "COMPILED_LORA_DEPENDENT_LAUNCH"
 
@@ -15,5 +14,5 @@ def is_allowed() -> bool:
     """Whether kernels may overlap where a card can. Read once, so they match the cache's key."""
     value = os.environ.get(VARIABLE) or "1"
     if value not in ("0", "1"):
-        raise ConfigError(f"{VARIABLE} must be 0 or 1, not {reprlib.repr(value)}")
+        raise ConfigError(f"{VARIABLE} must be 0 or 1, not {quote(value)}")
     return value == "1"

@@ -220,15 +220,37 @@ def test_a_lost_engine_ends_its_requests_and_refuses_more(run, error):
     run(scenario)
 
 
-def test_an_output_that_cannot_be_built_is_raised_and_not_waited_for(run):
-    async def scenario(engine):
-        with (
-            mock.patch.object(RequestState, "output", side_effect=KeyError("a fault of ours")),
-            pytest.raises(KeyError, match="a fault of ours"),
-        ):
-            await collect(engine.generate(PROMPT, LONG, "a"))
+def test_an_output_that_cannot_be_built_ends_only_its_request(run):
+    build = RequestState.output
 
-    run(scenario)
+    def output(request):
+        return 1 / 0 if request.request_id == "bad" else build(request)
+
+    async def scenario(engine):
+        with mock.patch.object(RequestState, "output", output):
+            each = (engine.generate(PROMPT, scored(), name) for name in ("bad", "good"))
+            return await asyncio.gather(*map(last_answer, each))
+
+    bad, good = run(scenario)
+    assert bad.stop_reason == "building the output failed with ZeroDivisionError"
+    assert good.finish_reason == "length"
+
+
+def test_requests_that_wait_for_a_slow_adapter_hold_up_no_others(llama, run, monkeypatch):
+    may_read, read = threading.Event(), files.read_tensors
+    monkeypatch.setattr(files, "read_tensors", lambda path: may_read.wait(60) and read(path))
+
+    async def scenario(engine):
+        each = (engine.generate(PROMPT, scored(1), str(i), llama.loras[0]) for i in range(70))
+        waiting = asyncio.gather(*map(last_answer, each))
+        await asyncio.sleep(0.2)
+        try:
+            await asyncio.wait_for(last_answer(engine.generate(PROMPT, scored(), "base")), 30)
+        finally:
+            may_read.set()
+        return await waiting
+
+    assert {answer.finish_reason for answer in run(scenario)} == {"length"}
 
 
 def test_closing_ends_the_open_requests(run):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final, Literal, NamedTuple
 
-from ..utils.first_fit import Region
+from ..utils.arena import Region
 
 if TYPE_CHECKING:
     import numpy as np

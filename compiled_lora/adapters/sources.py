@@ -15,6 +15,10 @@ from .peft import files
 from .peft.files import UnreadableError
 
 
+class NoSuchAdapterError(UnreadableError):
+    """Neither this machine nor the Hub has anything at a path."""
+
+
 class AdapterSource(ABC):
     """Gives an adapter as PEFT saves it. An evicted adapter is read from here again."""
 
@@ -63,19 +67,19 @@ def open_source(location: str | os.PathLike[str]) -> AdapterSource:
         return FolderSource(path.parent)
     on_hub = hub.HubLocation.parse(os.fspath(location))
     if on_hub is None:
-        raise UnreadableError(f"there is no folder {path}")
+        raise NoSuchAdapterError(f"there is no folder {path}")
     try:
         return FolderSource(hub.download(on_hub))
     except UnreadableError:
         raise
     except HFValidationError:
-        raise UnreadableError(f"there is no folder {path}") from None
+        raise NoSuchAdapterError(f"there is no folder {path}") from None
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         of_system = error.strerror if isinstance(error, OSError) else None  # such as a full disk
         if cause := hub_failure(error) or of_system:
             raise UnreadableError(f"{path} cannot be downloaded: {cause}") from error
         cause = str(error).strip().partition("\n")[0]
-        raise UnreadableError(
+        raise NoSuchAdapterError(
             f"there is no folder {path}, and the Hub gave no adapter of that name: check the name, "
             f"and set HF_TOKEN if it is private ({cause})"
         ) from error

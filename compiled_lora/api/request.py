@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Final, NamedTuple, TypeAlias
 
 from .lora_request import LoRAChoice
 from .sampling_params import SamplingParams
@@ -14,6 +14,9 @@ Conversation: TypeAlias = Sequence[Mapping[str, object]]
 """Messages, each with a role and its content."""
 
 JsonSchema: TypeAlias = Mapping[str, object]
+
+LONG_CONVERSATION: Final = 256
+"""In messages. Some real templates, such as Gemma 4's, take time by the square of their number."""
 
 
 class Chat(NamedTuple):
@@ -27,6 +30,11 @@ class Chat(NamedTuple):
     @property
     def continues_final_message(self) -> bool:
         return bool(self.template_kwargs.get("continue_final_message"))
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it may be slow to render, and must not keep short ones waiting."""
+        return len(self.messages) > LONG_CONVERSATION
 
 
 class Request(NamedTuple):

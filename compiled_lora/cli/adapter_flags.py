@@ -2,10 +2,9 @@
 
 import argparse
 import os
-import reprlib
 from collections.abc import Sequence
 
-from ..errors import ConfigError
+from ..errors import ConfigError, quote
 from ..utils.strict_json import parse_json
 
 
@@ -28,14 +27,14 @@ def parse_adapters(entries: Sequence[str], taken: Sequence[str]) -> dict[str, st
             _from_json(entry) if entry.lstrip().startswith("{") else entry.partition("=")[::2]
         )
         if not (name and path and isinstance(name, str) and isinstance(path, str)):
-            raise ConfigError(f"--lora-modules takes NAME=PATH, not {reprlib.repr(entry)}")
+            raise ConfigError(f"--lora-modules takes NAME=PATH, not {quote(entry)}")
         try:
             name.encode()
             os.fsencode(path)
         except UnicodeError as error:
-            raise ConfigError(f"--lora-modules {reprlib.repr(entry)}: {error}") from None
+            raise ConfigError(f"--lora-modules {quote(entry)}: {error}") from None
         if name in adapters or name in taken:
-            raise ConfigError(f"the name {reprlib.repr(name)} in --lora-modules is taken")
+            raise ConfigError(f"the name {quote(name)} in --lora-modules is taken")
         adapters[name] = path
     return adapters
 
@@ -44,10 +43,10 @@ def _from_json(entry: str) -> tuple[object, object]:
     try:
         fields = parse_json(entry)
     except ValueError as error:
-        raise ConfigError(f"--lora-modules {reprlib.repr(entry)} is not JSON: {error}") from None
+        raise ConfigError(f"--lora-modules {quote(entry)} is not JSON: {error}") from None
     assert isinstance(fields, dict)  # it starts with a brace
     # There is one base model, so its name says nothing.
     if unknown := fields.keys() - {"name", "path", "base_model_name"}:
-        listed = reprlib.repr(sorted(unknown))
+        listed = quote(sorted(unknown))
         raise ConfigError(f"--lora-modules has fields that are not supported: {listed}")
     return fields.get("name"), fields.get("path")

@@ -2,12 +2,12 @@
 
 import argparse
 import dataclasses
-import json
 import typing
 from typing import Any, Protocol
 
 from ..api.config import EngineConfig
 from ..llm import LLM
+from ..utils.strict_json import parse_json
 
 _FIELDS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
 
@@ -43,7 +43,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def _json(text: str) -> object:
     try:
-        return json.loads(text)
+        return parse_json(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import reprlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from ..api.lora_request import LoRARequest
 from ..api.outputs import CompletionOutput
 from ..api.sampling_params import SamplingParams
-from ..errors import ConfigError, RequestError
+from ..errors import ConfigError, RequestError, quote
 from ..utils.strict_json import parse_json
 from .adapter_flags import add_adapter_flags, parse_adapters
 from .flags import Subcommands, add_engine_flags, start_llm
@@ -79,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
         answer = output.outputs[0]
         print(show(job, answer))
         if answer.finish_reason == "error":
-            prompt = reprlib.repr(job.prompt)
+            prompt = quote(job.prompt)
             failures.append(f"error: [{job.adapter}] failed on {prompt}: {answer.stop_reason}")
     if failures:
         sys.exit("\n".join(failures))
@@ -124,11 +123,11 @@ def _parse_line(line: str, names: Sequence[str]) -> list[_Job]:
     if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
         raise RequestError('expected an object with text under "prompt"')
     if unknown := fields.keys() - {"prompt", "adapter"}:
-        raise RequestError(f"fields that are not supported: {reprlib.repr(sorted(unknown))}")
+        raise RequestError(f"fields that are not supported: {quote(sorted(unknown))}")
     fields["prompt"].encode()  # JSON can spell half of a surrogate pair, which is not text
     if "adapter" not in fields:
         return [_Job(fields["prompt"], name) for name in names]
     name = _BASE if fields["adapter"] is None else fields["adapter"]
     if name not in names:
-        raise RequestError(f"--lora-modules names no adapter {reprlib.repr(name)}")
+        raise RequestError(f"--lora-modules names no adapter {quote(name)}")
     return [_Job(fields["prompt"], name)]

@@ -2,8 +2,8 @@
 
 import argparse
 import os
-from pathlib import Path
 
+from ..api.chat_template import read_chat_template
 from ..api.config import EngineConfig
 from ..errors import ConfigError
 from ..server.messages import HttpConfig, ServingConfig
@@ -59,7 +59,8 @@ def run(options: argparse.Namespace) -> None:
         from ..server.cluster import serve_replicas
         from ..server.connections import raise_file_limit
         from ..server.run import serve
-    template = None if options.chat_template is None else _read_template(options.chat_template)
+    given = options.chat_template
+    template = None if given is None else read_chat_template(given, ConfigError)
     config = ServingConfig(
         model=options.model,
         engine_settings=settings,
@@ -83,15 +84,3 @@ def run(options: argparse.Namespace) -> None:
     _check.integer("--replicas", options.replicas, 1)
     with needing_extra("ray"):
         serve_replicas(config, http, options.replicas)
-
-
-def _read_template(given: str) -> str:
-    try:
-        text = given if "{" in given else Path(given).expanduser().read_text(encoding="utf-8")
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(
-            f"--chat-template is neither Jinja nor a readable file: {error}"
-        ) from None
-    if "{" not in text:
-        raise ConfigError(f"--chat-template {given} holds no Jinja")
-    return text

@@ -15,8 +15,6 @@ from ..utils.sandbox import Sandbox, SandboxError
 MAX_TEMPLATE_CHARACTERS: Final = 2**20
 MAX_SECONDS: Final = 5
 MAX_SECONDS_IF_LONG: Final = 60
-LONG_CONVERSATION: Final = 256
-"""In messages. Some real templates, such as Gemma 4's, take time by the square of their number."""
 
 
 class ChatRenderer:
@@ -35,12 +33,11 @@ class ChatRenderer:
         # OpenAI's newer name for the system role.
         aliases = {} if "developer" in template else {"developer": "system"}
         messages = [_normalized(message, aliases) for message in chat.messages]
-        max_seconds = MAX_SECONDS_IF_LONG if len(messages) > LONG_CONVERSATION else MAX_SECONDS
         try:
             return self.sandbox.call(
                 TemplateCall(template, messages, variables),
-                program=(template, max_seconds),  # so that short ones never wait for long ones
-                max_seconds=max_seconds,
+                program=(template, chat.is_long),
+                max_seconds=MAX_SECONDS_IF_LONG if chat.is_long else MAX_SECONDS,
             )
         except SandboxError as error:
             raise RequestError(

@@ -1,7 +1,7 @@
 """From a prompt in any of its forms to token ids that the model can take."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import NamedTuple
 
@@ -141,7 +141,7 @@ class PromptTokenizer:
 
 
 def _token_ids_of(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
-    encode = without_panics(tokenizer.encode)
+    encode: Callable[..., list[int]] = without_panics(tokenizer.encode)
     try:
         return encode(text, add_special_tokens=add_special_tokens, verbose=False)
     except Exception as error:  # `tokenizers` raises nothing narrower

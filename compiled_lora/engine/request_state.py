@@ -16,8 +16,9 @@ from ..api.outputs import (
 )
 from ..api.request import Request
 from ..model.hf.tokenizer import Tokenizer
+from ..scheduler.finish import Finish
 from ..scheduler.plan import TokenLogprobs
-from ..scheduler.sequence import Finish, Sequence
+from ..scheduler.sequence import Sequence
 from .detokenizer import Detokenizer, last_shown_token
 from .prompts import TokenizedPrompt
 from .token_text import token_texts

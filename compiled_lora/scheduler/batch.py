@@ -25,8 +25,6 @@ class Batch:
         """In the order of the plan's samples, each with its number of drafts."""
         self.scored: list[Sequence] = []
         """In the order of the plan's prompt scores."""
-        self.withdrawn: set[Sequence] = set()
-        """Those that have since been rewound, and want nothing of the result."""
         self._chunks: list[Chunk] = []
         self._samples: list[Sample] = []
         self._prompt_scores: list[PromptScore] = []

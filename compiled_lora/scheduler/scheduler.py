@@ -149,10 +149,10 @@ class Scheduler:
             if all(math.isfinite(each.logprob) for each in logprobs):
                 sequence.prompt_logprobs += logprobs
             elif sequence.finish is None:
-                self._fail_or_recompute(sequence)
+                self._fail_on_overflow(sequence)
         first_sample = 0
         for sequence, num_drafts in batch.sampled.items():
-            if sequence.finish is None and sequence not in batch.withdrawn:
+            if sequence.finish is None:
                 num_accepted = self._take_samples(sequence, result, first_sample, on_token)
                 if sequence.draft_token_ids and self._drafter:
                     self._drafter.settle(sequence, num_accepted)
@@ -196,15 +196,13 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> bool:
         """Start a sequence from its cached prefix, if all of its tokens will then fit."""
         # A token must run to give logits: the last for a sample, and all for prompt scores.
-        may_reuse = sequence.trusts_prefix_cache and not sequence.num_unscored_tokens
-        reusable = sequence.num_known_tokens - 1 if may_reuse else 0
+        reusable = 0 if sequence.num_unscored_tokens else sequence.num_known_tokens - 1
         num_cached = self.kv_cache.admit(sequence.page_table, len(sequence.token_ids), reusable)
         if num_cached is None:
             return False
         self.waiting.pop(sequence)
         self.running.append(sequence)
         sequence.num_computed_tokens = num_cached
-        sequence.has_cached_prefix = num_cached > 0
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_cached
         return True
@@ -298,21 +296,9 @@ class Scheduler:
         if best_score == -math.inf and sequence.has_masks:
             self.fail(sequence, NOTHING_ALLOWED)
         else:
-            self._fail_or_recompute(sequence)
+            self._fail_on_overflow(sequence)
 
-    def _fail_or_recompute(self, sequence: Sequence) -> None:
-        """End a sequence whose logits are not finite, unless another's pages may be to blame.
-
-        NaN spreads to the earlier rows of its chunk, as 0 x NaN in attention. So it can lie in a
-        prefix that is sound in itself, and that others share, even with the base model.
-        """
+    def _fail_on_overflow(self, sequence: Sequence) -> None:
+        # Whether a value overflows may depend on rounding, so another batch deserves its own try.
         self.kv_cache.unpublish(sequence.page_table)
-        if not sequence.has_cached_prefix:
-            self.fail(sequence, NOT_FINITE)
-            return
-        if sequence.page_table.pages:
-            self._preempt(sequence)
-        sequence.trusts_prefix_cache = False
-        sequence.rewind()
-        for batch in self._in_flight:
-            batch.withdrawn.add(sequence)
+        self.fail(sequence, NOT_FINITE)

@@ -74,9 +74,6 @@ class Sequence:
         """Prompt tokens whose log-probabilities no plan has asked for yet."""
         self.num_deferrals = 0
         """Steps that have run less of its prompt than they could."""
-        self.trusts_prefix_cache = True
-        self.has_cached_prefix = False
-        """Whether it has taken pages from the prefix cache, when it was last admitted."""
 
         self.draft_token_ids: list[int] = []
         """Guesses at the tokens after the known ones, which the current step verifies."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import threading
 import time
 import weakref
@@ -188,13 +187,13 @@ class AdapterNames:
         """Have the engine read an adapter, under a new id with one reference."""
         # These import torch, which the engine's start must be the first to do.
         from ..adapters.peft.files import UnreadableError
-        from ..adapters.sources import open_source
+        from ..adapters.sources import NoSuchAdapterError, open_source
 
         with self._reads:
             try:
                 open_source(path)
             except UnreadableError as error:
-                status = 400 if os.path.exists(path) else 404  # noqa: PTH110
+                status = 404 if isinstance(error, NoSuchAdapterError) else 400
                 raise ApiError(status, str(error), "lora_path") from error
             lora = LoRARequest(name, next(self._ids), path)
             self._engine.add_lora(lora)

@@ -157,7 +157,7 @@ async def _whole(writer: ResponseWriter) -> Response:
     for choice in cast(list[object], answer.pop("choices")):
         choices.append(JSONResponse(choice).body)
         await asyncio.sleep(0)
-    other_fields = JSONResponse(answer).body[1:-1]
+    other_fields = bytes(JSONResponse(answer).body)[1:-1]
     data = b'{%b,"choices":[%b]}' % (other_fields, b",".join(choices))
     return Response(data, media_type=JSONResponse.media_type)
 

@@ -1,7 +1,6 @@
 """The engine's process: an `EngineLoop`, and the calls that the HTTP process makes to it."""
 
 import contextlib
-import functools
 import gc
 import logging
 import pickle
@@ -20,10 +19,10 @@ from ..api.request import Chat, Request
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
 from ..errors import ConfigError, RankError, UserError
+from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames
 from .adapter_root import canonical_name
-from .lanes import Lanes
 from .messages import (
     ApiError,
     Failure,
@@ -90,6 +89,7 @@ class EngineProcess:
     def __init__(self, config: ServingConfig, connection: Connection) -> None:
         engine_config = EngineConfig.from_arguments(config.model, config.engine_settings)
         core = start_core(engine_config, CompileStats())
+        core.input_processor.start_sandboxes()
         self._loop = EngineLoop(core, self._report)
         self._connection = connection
         self._outbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
@@ -210,7 +210,7 @@ class EngineProcess:
                 lane = _lane_of(job)
             case method, arguments:
                 lane = (method, *arguments[:1])  # an adapter's name, if it takes one
-        self._lanes.submit(lane, functools.partial(self._answer, call))
+        self._lanes.submit(lane, self._answer, call)
 
     def _answer(self, call: RemoteCall) -> None:
         value: object
@@ -245,12 +245,13 @@ class EngineProcess:
 def _lane_of(job: Job) -> Hashable:
     """What may make a job slow to prepare: its adapter, a chat template and a schema."""
     names = tuple(canonical_name(adapter.name) for adapter in job.adapters)
-    is_chat = isinstance(job.prompts[0], Chat)
+    prompt = job.prompts[0]
+    kind = ("long chat" if prompt.is_long else "chat") if isinstance(prompt, Chat) else "completion"
     if len(names) <= 1 and job.json_schema is None:
-        return names, is_chat
+        return names, kind
     # A client can make up mixes and schemas without end, so they share a fixed number of lanes.
     shared_lane = hash((names, repr(job.json_schema))) % _NUM_SHARED_LANES
-    return names if len(names) <= 1 else "mix", is_chat, shared_lane
+    return names if len(names) <= 1 else "mix", kind, shared_lane
 
 
 def _pickled(message: _Message) -> bytes:

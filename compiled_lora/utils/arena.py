@@ -2,11 +2,23 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
-from typing import Generic, TypeVar
-
-from .first_fit import Region
+from typing import Generic, NamedTuple, TypeVar
 
 _Owner = TypeVar("_Owner", bound=Hashable)
+
+
+class Region(NamedTuple):
+    """Consecutive elements of a buffer."""
+
+    start: int
+    size: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
+    def overlaps(self, other: "Region") -> bool:
+        return self.start < other.stop and other.start < self.stop
 
 
 class Arena(Generic[_Owner]):

@@ -2,7 +2,8 @@
 
 import collections
 import json
-import reprlib
+
+from ..errors import quote
 
 
 def parse_json(text: str | bytes) -> object:
@@ -17,5 +18,5 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {reprlib.repr(key)} is given twice")
+        raise ValueError(f"the key {quote(key)} is given twice")
     return fields

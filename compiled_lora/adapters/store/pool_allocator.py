@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent import futures
 from typing import TYPE_CHECKING, TypeAlias
 
-from ...utils.arena import Arena
-from ...utils.first_fit import Region
+from ...utils.arena import Arena, Region
 from ..adapter import Adapter, Mix, Placement, PoolLimits, Upload
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
-from ...utils.first_fit import Region
+from ...utils.arena import Region
 from ..adapter import Adapter
 
 logger = logging.getLogger(__name__)

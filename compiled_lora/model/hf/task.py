@@ -6,14 +6,13 @@ classifier or an embedding model would load without complaint, and generate nons
 
 import contextlib
 import re
-import reprlib
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from ...api.config import EngineConfig
-from ...errors import UnsupportedModelError
+from ...errors import UnsupportedModelError, quote
 from .checkpoint import Checkpoint
 
 _GENERATING_CLASS = re.compile("CausalLM|LMHead|DoubleHeads|Generation|Text2Text|MultimodalLM")
@@ -55,7 +54,7 @@ def _other_task(
     heads = _TASK_HEADS if has_own_head else _TASK_HEADS | {"a value model": _VALUE_HEAD}
     for task, pattern in heads.items():
         if key := min(filter(pattern.match, checkpoint.unused), default=None):
-            return f"{reprlib.repr(key)} is the head of {task}"
+            return f"{quote(key)} is the head of {task}"
     if has_own_head and not checkpoint.unused:
         return None  # its tensors are exactly a language model's, whatever its config says
     own_class = type(model).__name__
