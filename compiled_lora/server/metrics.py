@@ -29,7 +29,7 @@ _ENGINE_STATS = {
     "lora_host_bytes": "Host memory that holds adapters.",
     "lora_loads_total": "Adapters given a place in the device pool.",
     "lora_evictions_total": "Adapters evicted from the device pool.",
-    "lora_waits_total": "Sequences that had to wait for room for their adapters.",
+    "lora_waits_total": "Times that a mix of adapters had to wait for room in the pool.",
 }
 _SPECULATION = {
     "num_drafts": "Times that a request's drafts were verified.",
