@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,10 +59,8 @@ def paged_attention(
     for batch in _batches(segments, window):
         out[batch.rows] = result = _attend(q, keys, values, pages, batch, softmax)
         if batch.segments[0].num_rows > 1 and not result.sum(dtype=torch.float32).isfinite():
-            # A mask's zero weight does not hide NaN, so the rows before it attend again, alone.
-            for segment in _before_non_finite(batch.segments, keys, values, pages):
-                alone = _batch([segment], window)
-                out[alone.rows] = _attend(q, keys, values, pages, alone, softmax)
+            for segment in batch.segments:
+                _mend_first_rows(out, q, keys, values, pages, segment, softmax)
 
 
 @paged_attention.register_fake
@@ -121,18 +119,27 @@ def _batch(segments: Sequence[Segment], window: int) -> _Batch:
     )
 
 
-def _before_non_finite(
-    segments: Sequence[Segment], keys: Tensor, values: Tensor, pages: Tensor
-) -> Iterator[Segment]:
-    """Of each segment that has a key or value that is not finite, the rows before the first."""
-    for segment in segments:
-        positions = segment.first_position + torch.arange(segment.num_rows)
-        page = pages[segment.first_page + positions // PAGE_SIZE]
-        slots = (positions % PAGE_SIZE).add(page, alpha=PAGE_SIZE)
-        is_finite = (keys[slots].isfinite() & values[slots].isfinite()).flatten(1).all(1)
-        num_rows = int(is_finite.cumprod(0).sum())
-        if 0 < num_rows < segment.num_rows:
-            yield segment._replace(num_rows=num_rows)
+def _mend_first_rows(
+    out: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pages: Tensor,
+    segment: Segment,
+    softmax: Softmax,
+) -> None:
+    """Attend again for the rows before a token that overflows, whose NaN a mask does not hide."""
+    if out[segment.first_row : segment.first_row + segment.num_rows].isfinite().all():
+        return
+    most_that_work, fewest_that_fail = 0, segment.num_rows
+    while (num_rows := (most_that_work + fewest_that_fail) // 2) > most_that_work:
+        first_rows = _batch([segment._replace(num_rows=num_rows)], softmax.window)
+        result = _attend(q, keys, values, pages, first_rows, softmax)
+        if result.isfinite().all():
+            out[first_rows.rows] = result
+            most_that_work = num_rows
+        else:
+            fewest_that_fail = num_rows
 
 
 def _attend(

@@ -55,6 +55,12 @@ def test_only_a_reply_loses_its_first_space(llm):
     assert text_of(llm.chat(CHAT, params, chat_template_kwargs=continued)) == " a a"
 
 
+def test_a_chat_takes_text_parts(llm):
+    parts = [{"type": "text", "text": text} for text in ("one", "two")]
+    (output,) = llm.chat([CHAT[0] | {"content": parts}], forcing("a"))
+    assert output.prompt == "<user>one\ntwo<assistant>"
+
+
 def test_a_special_token_as_a_stop_string(llm):
     (answer,) = llm.generate("hi", forcing("<|end|>", stop=["<|end|>"]))[0].outputs
     assert (answer.text, answer.stop_reason, len(answer.token_ids)) == ("", "<|end|>", 1)
@@ -114,6 +120,7 @@ def test_a_tokenizer_that_fails_or_panics_harms_only_its_own_request(llm, adapte
     while engine.has_unfinished_requests():
         last |= {output.request_id: output.outputs[0] for output in engine.step()}
     assert (last["panics"].finish_reason, last["other"].finish_reason) == ("error", "length")
+    assert "the tokenizer cannot decode the ids [2]" in last["panics"].stop_reason
 
 
 def test_the_cost_of_many_answers_is_linear(llm):

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import huggingface_hub
 
-from ..model.hf.tokenizer import TOKENIZER_FILES
+from ..model.hf import tokenizer_files
 from .peft import files
 
 _REPO = r"(?P<repo>\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)"
@@ -48,7 +48,8 @@ class HubLocation(NamedTuple):
 def download(location: HubLocation) -> Path:
     """The adapter's folder in the Hub's cache. Raises whatever the Hub's client does."""
     safetensors = [name for name in files.WEIGHTS if ".safetensors" in name]
-    snapshot = _download(location, [files.CONFIG, *safetensors, *TOKENIZER_FILES])
+    tokenizer = [tokenizer_files.BACKEND, *tokenizer_files.BESIDE_THE_VOCABULARY]
+    snapshot = _download(location, [files.CONFIG, *safetensors, *tokenizer])
     location = location._replace(revision=snapshot.name)  # the commit, even if the branch moves
     folder = snapshot / location.folder
     if not (folder / files.CONFIG).exists():
@@ -56,6 +57,8 @@ def download(location: HubLocation) -> Path:
             f"{location.repo_id} on the Hub has no {str(Path(location.folder, files.CONFIG))!r}: "
             "name an adapter in a subfolder as org/repo/folder"
         )
+    if not (folder / tokenizer_files.BACKEND).exists():
+        _download(location, tokenizer_files.SLOW_VOCABULARIES)
     if files.find_weights(folder) is None:
         _download(location, files.WEIGHTS)
     weights = files.find_weights(folder)
@@ -65,8 +68,11 @@ def download(location: HubLocation) -> Path:
 
 
 def _download(location: HubLocation, patterns: Iterable[str]) -> Path:
-    wanted = [str(Path(glob.escape(location.folder), pattern)) for pattern in patterns]
+    folder = glob.escape(location.folder)
     snapshot = huggingface_hub.snapshot_download(
-        location.repo_id, revision=location.revision, allow_patterns=wanted
+        location.repo_id,
+        revision=location.revision,
+        allow_patterns=[str(Path(folder, pattern)) for pattern in patterns],
+        ignore_patterns=str(Path(folder, "*/*.model")),  # here a `*` matches slashes too
     )
     return Path(snapshot)

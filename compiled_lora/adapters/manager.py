@@ -212,6 +212,7 @@ class AdapterManager:
     def _read(self, request: LoRARequest, held: list[Adapter]) -> Registration:
         """Load an adapter into host memory, with a reference that is noted in `held`."""
         loaded = self._loader.load(request)
+        path = os.fspath(request.lora_path)
         with refusing_failures(request):
             adds_tokens = (loaded.adapter.vocab_size or 0) > self._vocab_size
             tokenizer = self._tokenizers.find(loaded.source, is_required=adds_tokens)
@@ -219,11 +220,11 @@ class AdapterManager:
                 adapter = self._by_hash.setdefault(loaded.adapter.content_hash, loaded.adapter)
                 self._hold(adapter, held)
             reload = functools.partial(self._loader.reload, request, loaded.source, adapter)
-            self.host_cache.add(adapter, loaded.values, reload)
+            self.host_cache.add(adapter, loaded.values, path, reload)
         if adapter is loaded.adapter:  # and not one that was loaded before
             for warning in loaded.warnings:
                 logger.warning("the adapter %r: %s", request.lora_name, warning)
-        return Registration(adapter, tokenizer, os.fspath(request.lora_path))
+        return Registration(adapter, tokenizer, path)
 
     def _warn_of_another_path(self, request: LoRARequest, known: Registration) -> None:
         """Say once that a request does not get the adapter that its path names."""

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from torch import Tensor
 
 from ..model.hf.hub import hub_failure
@@ -17,6 +17,10 @@ from .peft.files import UnreadableError
 
 class NoSuchAdapterError(UnreadableError):
     """Neither this machine nor the Hub has anything at a path."""
+
+
+class HubUnavailableError(UnreadableError):
+    """The Hub is down or limits our rate, so the same path may serve later."""
 
 
 class AdapterSource(ABC):
@@ -75,11 +79,19 @@ def open_source(location: str | os.PathLike[str]) -> AdapterSource:
     except HFValidationError:
         raise NoSuchAdapterError(f"there is no folder {path}") from None
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
-        of_system = error.strerror if isinstance(error, OSError) else None  # such as a full disk
-        if cause := hub_failure(error) or of_system:
-            raise UnreadableError(f"{path} cannot be downloaded: {cause}") from error
-        cause = str(error).strip().partition("\n")[0]
-        raise NoSuchAdapterError(
-            f"there is no folder {path}, and the Hub gave no adapter of that name: check the name, "
-            f"and set HF_TOKEN if it is private ({cause})"
-        ) from error
+        raise _download_error(path, error) from error
+
+
+def _download_error(path: Path, error: Exception) -> UnreadableError:
+    if failure := hub_failure(error):
+        if failure.status is None and isinstance(error, LocalEntryNotFoundError):
+            return NoSuchAdapterError(f"there is no folder {path}, and {failure.cause}")
+        kind = HubUnavailableError if failure.is_transient else UnreadableError
+        return kind(f"{path} cannot be downloaded: {failure.cause}")
+    if isinstance(error, OSError) and error.strerror:  # such as a full disk
+        return UnreadableError(f"{path} cannot be downloaded: {error.strerror}")
+    cause = str(error).strip().partition("\n")[0]
+    return NoSuchAdapterError(
+        f"there is no folder {path}, and the Hub gave no adapter of that name: check the name, "
+        f"and set HF_TOKEN if it is private ({cause})"
+    )

@@ -4,11 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Final
 
+import jinja2
+
 from ..api.chat_template import read_chat_template
 from ..api.request import Chat
 from ..errors import RequestError, quote, shorten
 from ..model.hf import chat_template
-from ..model.hf.chat_template import TemplateCall, TextParts
+from ..model.hf.chat_template import Message, Part, TemplateCall, TextParts
 from ..model.hf.tokenizer import Tokenizer
 from ..utils.sandbox import Sandbox, SandboxError
 
@@ -30,19 +32,19 @@ class ChatRenderer:
         if len(template) > MAX_TEMPLATE_CHARACTERS:
             message = f"a chat template may have {MAX_TEMPLATE_CHARACTERS:,} characters"
             raise RequestError(f"{message}, not {len(template):,}", "chat_template")
-        # OpenAI's newer name for the system role.
-        aliases = {} if "developer" in template else {"developer": "system"}
-        messages = [_normalized(message, aliases) for message in chat.messages]
+        messages = [_normalized(message, template) for message in chat.messages]
+        call = TemplateCall(template, messages, variables)
         try:
+            if chat_template.has_own_rendering(tokenizer):  # which needs the whole tokenizer
+                return chat_template.render(call, tokenizer)
             return self.sandbox.call(
-                TemplateCall(template, messages, variables),
+                call,
                 program=(template, chat.is_long),
                 max_seconds=MAX_SECONDS_IF_LONG if chat.is_long else MAX_SECONDS,
             )
-        except SandboxError as error:
-            raise RequestError(
-                f"the chat template refused the messages: {error}", "messages"
-            ) from error
+        except (SandboxError, jinja2.TemplateError, TypeError, ValueError) as error:
+            message = f"the chat template refused the messages: {shorten(str(error))}"
+            raise RequestError(message, "messages") from error
 
 
 def _variables(chat: Chat) -> dict[str, object]:
@@ -78,24 +80,29 @@ def _choose_template(chat: Chat, tokenizer: Tokenizer) -> str:
     return named["default"]
 
 
-def _normalized(message: Mapping[str, object], aliases: Mapping[str, str]) -> dict[str, object]:
+def _normalized(message: Message, template: str) -> Message:
     if not isinstance(role := message["role"], str):
         raise RequestError(f"a message's role must be text, not {quote(role)}", "messages")
-    normalized = {**message, "role": aliases.get(role, role)}
+    if role == "developer" and role not in template:  # OpenAI's newer name for it
+        role = "system"
+    normalized = {**message, "role": role}
     if isinstance(content := message.get("content"), list | tuple):
         has_parts = any(isinstance(item, Mapping) and "type" in item for item in content)
         if has_parts or role not in ("tool", "ipython"):  # a tool's result may be any list
-            normalized["content"] = TextParts(map(_text_of, content))
+            normalized["content"] = TextParts(_text_part(part, template) for part in content) or ""
     return normalized
 
 
-def _text_of(part: object) -> str:
+def _text_part(part: object, template: str) -> Part:
     match part:
         case {"type": "text", "text": str(text), **others}:
-            if unknown := [name for name, value in others.items() if value is not None]:
-                problem = f"a text part's field {quote(unknown[0])} is not supported"
+            given = {str(name): value for name, value in others.items() if value is not None}
+            if unread := [name for name in given if name not in template]:
+                problem = (
+                    f"a text part's field {quote(unread[0])} is not one that the template reads"
+                )
                 raise RequestError(problem, "messages")
-            return text
+            return {"type": "text", "text": text, **given}
         case {"type": str(kind)} if kind != "text":
             problem = f"content of type {quote(kind)} is not supported: only text is"
             raise RequestError(problem, "messages")

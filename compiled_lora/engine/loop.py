@@ -70,6 +70,11 @@ class EngineLoop:
         with self._changing_adapters():
             return self.core.prepare(requests)
 
+    def discard(self, requests: Sequence["RequestState"]) -> None:
+        """Let go of prepared requests that will not be submitted."""
+        with self._changing_adapters():
+            self.core.discard(requests)
+
     def submit(self, requests: Sequence["RequestState"]) -> None:
         """Queue prepared requests for the next step."""
         self._post(functools.partial(self._submit, requests))

@@ -1,5 +1,6 @@
 """Watches a growing text for stop strings."""
 
+import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class StopStrings:
     """Keeps the longest end of a text that may still become a stop string, and nothing more."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._tail = ""
         self._offsets: list[int] = []
         """For each character of the tail, its place in the answer's text."""
@@ -38,7 +39,8 @@ class StopStrings:
             for stop in self._stops
             if (start := tail.find(stop, max(len(self._tail) - len(stop) + 1, 0))) >= 0
         ]
-        start = min(_start_of_overlap(tail, stop) for stop in self._stops)
+        # Each character is passed over only once, however many stops there are.
+        start = next(each for each in range(len(tail) + 1) if self._starts_a_stop(tail[each:]))
         self._tail = tail[start:]
         del self._offsets[:start]
         return min(found, default=None)
@@ -48,11 +50,7 @@ class StopStrings:
         self._offsets = [each for each in self._offsets if each < offset]
         self._tail = self._tail[: len(self._offsets)]
 
-
-def _start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest end of `text` starts that is also a start of `stop`, but not all of it."""
-    start = max(len(text) - len(stop), -1)
-    while (start := text.find(stop[0], start + 1)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
-    return len(text)
+    def _starts_a_stop(self, text: str) -> bool:
+        """Whether a stop string starts with this text, and goes on."""
+        index = bisect.bisect_right(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -2,8 +2,10 @@
 
 import re
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
+from ..errors import RequestError, shorten
 from ..model.hf.tokenizer import Tokenizer, without_panics
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -32,16 +34,21 @@ class TokenTexts(dict[int, TokenText | None]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.backend_tokenizer
+        self._decode: Callable[..., str] = without_panics(self._backend.decode)
 
     def __missing__(self, token_id: int) -> TokenText | None:
         name = self._backend.id_to_token(token_id)
         found = self[token_id] = None if name is None else self._describe(token_id, name)
         return found
 
-    @without_panics
     def decode(self, *token_ids: int, skip_special: bool = False) -> str:
-        text: str = self._backend.decode(token_ids, skip_special_tokens=skip_special)
-        return text
+        try:
+            return self._decode(token_ids, skip_special_tokens=skip_special)
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            message = (
+                f"the tokenizer cannot decode the ids {list(token_ids)}: {shorten(str(error))}"
+            )
+            raise RequestError(message) from error
 
     def _describe(self, token_id: int, name: str) -> TokenText:
         alone = self.decode(token_id)

@@ -13,6 +13,9 @@ class Isolation:
 
     The youngest is tried first, since most faults show in a request's first step. If all pass and
     then fail together again, as for lack of memory, their trials double in length. So they do end.
+
+    Once the culprit is found, the other suspects gain their tokens together before anything new
+    starts, so that a stream of bad requests cannot starve them.
     """
 
     def __init__(self) -> None:
@@ -23,8 +26,12 @@ class Isolation:
         self._trial_tokens = _FIRST_TRIAL_TOKENS
 
     @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
+
+    @property
     def on_trial(self) -> Sequence | None:
-        return self._suspects[-1][0] if self._suspects else None
+        return self._suspects[-1][0] if self._suspects and self._tried else None
 
     def begin(self, sequences: Iterable[Sequence]) -> None:
         """Suspect these sequences, which are given oldest first."""
@@ -43,6 +50,5 @@ class Isolation:
             self._suspects.pop()
 
     def end(self) -> None:
-        """Clear every suspect, since the culprit has been found."""
-        self._suspects.clear()
+        """End the trials, since the culprit has been found."""
         self._tried.clear()

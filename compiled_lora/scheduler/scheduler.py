@@ -124,7 +124,7 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """Plan the next step. At most one earlier plan may still await its `update`."""
-        if self._isolation.on_trial:
+        if self._isolation.has_suspects:
             self._advance_trials()
         self.waiting.activate_lanes()
         scheduled: ScheduledTokens = {}
@@ -191,6 +191,8 @@ class Scheduler:
     def _admissible(self, *, is_idle: bool) -> Iterator[Sequence]:
         if suspect := self._isolation.on_trial:
             return self.waiting.ready_among([] if self.running else [suspect], is_idle=is_idle)
+        if self._isolation.has_suspects:
+            return self.waiting.ready_among(list(self.waiting.preempted), is_idle=is_idle)
         return self.waiting.ready(is_idle=is_idle)
 
     def _admit(self, sequence: Sequence) -> bool:

@@ -66,15 +66,16 @@ class AdapterNames:
             self._replace(name, _Entry(self._read(name, path), path))
 
     def paths(self) -> dict[str, str]:
-        """By name, as clients may see them. Those whose folders have gone are left out."""
-        return {
-            name: entry.shown_path
-            for name, entry in self._entries.copy().items()
-            if entry.snapshot is None or (self._root and self._root.has_adapter(name))
-        }
+        """By name, as clients may see them."""
+        for name in self._entries.copy():
+            if self._is_deleted(name):
+                with self._lock_for(name):
+                    self._forget_if_deleted(name)
+        return {name: entry.shown_path for name, entry in self._entries.copy().items()}
 
     def load(self, name: str, path: str, inplace: bool) -> None:
         with self._lock_for(name):
+            self._forget_if_deleted(name)
             self._check_name(name, may_exist=inplace)
             if self._root is None:
                 self._replace(name, _Entry(self._read(name, path), path))
@@ -123,6 +124,15 @@ class AdapterNames:
     def _lock_for(self, name: str) -> threading.Semaphore:
         with self._lock:
             return self._name_locks.setdefault(name, threading.Semaphore())
+
+    def _is_deleted(self, name: str) -> bool:
+        """Whether a name follows a folder that has gone."""
+        entry = self._entries.get(name)
+        return bool(self._root and entry and entry.snapshot and not self._root.has_adapter(name))
+
+    def _forget_if_deleted(self, name: str) -> None:
+        if self._is_deleted(name):
+            self._replace(name, None)
 
     def _check_name(self, name: str, *, may_exist: bool) -> None:
         if not (0 < len(name) <= MAX_NAME and name.isprintable()):
@@ -187,13 +197,13 @@ class AdapterNames:
         """Have the engine read an adapter, under a new id with one reference."""
         # These import torch, which the engine's start must be the first to do.
         from ..adapters.peft.files import UnreadableError
-        from ..adapters.sources import NoSuchAdapterError, open_source
+        from ..adapters.sources import HubUnavailableError, NoSuchAdapterError, open_source
 
         with self._reads:
             try:
                 open_source(path)
             except UnreadableError as error:
-                status = 404 if isinstance(error, NoSuchAdapterError) else 400
+                status = {NoSuchAdapterError: 404, HubUnavailableError: 503}.get(type(error), 400)
                 raise ApiError(status, str(error), "lora_path") from error
             lora = LoRARequest(name, next(self._ids), path)
             self._engine.add_lora(lora)

@@ -1,21 +1,23 @@
 """The folder of --lora-root: what lies inside it, and whether that has changed."""
 
+import contextlib
+import glob
 import os
 import posixpath
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Final, NamedTuple
 
 from ..errors import ConfigError
+from ..model.hf import tokenizer_files
 
 MAX_NAME: Final = 256
 SETTLE_SECONDS: Final = 1
 """How long an adapter's files must have been left alone to be taken as completely written."""
 
 _CONFIG = "adapter_config.json"
-# Not every file, so that a trainer may go on writing its logs and checkpoints beside an adapter.
-_WATCHED = ("adapter_*", "*.safetensors", "*.bin", "*.json", "*.model", "vocab.txt", "merges.txt")
 
 
 def canonical_name(name: str) -> str | None:
@@ -69,39 +71,35 @@ class AdapterRoot:
         return os.path.isfile(self._real / relative / _CONFIG)  # noqa: PTH113
 
     def snapshot(self, relative: str) -> Snapshot | None:
-        """The adapter at this path. None if there is none, or a link anywhere in it leads out."""
+        """The adapter at this path. None if there is none, or a file that it needs lies outside.
+
+        Other files do not count, so a trainer may keep its logs and checkpoints beside it.
+        """
+        from ..adapters.peft import files  # which needs torch, and so the engine's process
+
         try:
             folder = self._resolve(self._real / relative)
-            if not self.has_adapter(relative):
-                return None
-            watched = [path for path in self._walk(folder) if _is_watched(path.relative_to(folder))]
+            paths = {
+                folder / name: self._resolve(folder / name)
+                for pattern in (files.CONFIG, *files.WEIGHTS, *tokenizer_files.ALL)
+                for name in glob.glob(pattern, root_dir=folder, include_hidden=True)  # noqa: PTH207
+            }
+            with contextlib.suppress(files.UnreadableError):  # which loading it will report
+                if weights := files.find_weights(folder):
+                    shards = {folder / name for name in files.read_index(weights).values()}
+                    paths |= {shard: self._resolve(shard) for shard in shards}
         except (OSError, ValueError):
             return None
-        # The folders too, whose stamps change when a file is added or removed.
-        paths = {*watched, *(path.parent for path in watched)}
-        stamps = {path: stamp for path in paths if (stamp := _stamp(path))}
-        return Snapshot(folder, stamps) if stamps else None
+        stamps = {path: stamp for path, real in paths.items() if (stamp := _stamp(real))}
+        return Snapshot(folder, stamps) if stamps and self.has_adapter(relative) else None
 
     def is_mentioned(self, text: str) -> bool:
         return str(self._real) in text
 
     def hide(self, text: str) -> str:
         """A message with its paths made relative to the root."""
-        return text.replace(f"{self._real}/", "").replace(str(self._real), ".")
-
-    def _walk(self, folder: Path) -> Iterator[Path]:
-        """Every entry at any depth, through links. Raises ValueError at one that leads out."""
-        seen = {folder}
-        unread = [folder]
-        while unread:
-            for entry in _entries(unread.pop()):
-                path = Path(entry.path)
-                yield path
-                if entry.is_symlink() or entry.is_dir():
-                    real = self._resolve(path)
-                    if real not in seen and real.is_dir():
-                        seen.add(real)
-                        unread.append(path)
+        root = rf"(?<![\w./-]){re.escape(str(self._real))}(/|(?![\w.-]))"
+        return re.sub(root, lambda found: "" if found[1] else ".", text)
 
     def _resolve(self, path: Path) -> Path:
         # Not strict, so that a link is judged alike whether or not its target exists.
@@ -114,19 +112,6 @@ class AdapterRoot:
 def _normal_form(path: str) -> str | None:
     normal = posixpath.normpath(path)
     return None if normal.partition("/")[0] in ("", "..") else normal
-
-
-def _is_watched(path: PurePath) -> bool:
-    """Whether loading the adapter may read the entry at this path in its folder."""
-    is_at_top = len(path.parts) == 1
-    return path.suffix == ".jinja" or (is_at_top and any(map(path.match, _WATCHED)))
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(folder))
-    except FileNotFoundError:  # such as a checkpoint that its trainer has just removed
-        return []
 
 
 def _stamp(path: Path) -> _Stamp | None:

@@ -53,6 +53,11 @@ def chosen_by(tag_of: Callable[[object], str | None], expected: str) -> Discrimi
     return Discriminator(tag_of, custom_error_type="no_branch", custom_error_message=message)
 
 
+def asks_for_something(name: str, value: object) -> bool:
+    """Whether a field that we lack would change the answer, with this value."""
+    return value is not None and name not in _ANY_VALUE and value not in _IDLE_VALUES.get(name, ())
+
+
 class Body(BaseModel):
     """A JSON object of a request, which refuses any unknown field that asks for something."""
 
@@ -60,11 +65,7 @@ class Body(BaseModel):
 
     def model_post_init(self, _: object) -> None:
         for name, value in (self.model_extra or {}).items():
-            if (
-                value is not None
-                and name not in _ANY_VALUE
-                and value not in _IDLE_VALUES.get(name, ())
-            ):
+            if asks_for_something(name, value):
                 raise ApiError(400, f"the field {quote(name)} is not supported", name[:_MAX_PARAM])
 
     @classmethod

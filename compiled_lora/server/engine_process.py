@@ -116,6 +116,7 @@ class EngineProcess:
             raise ApiError.client_gone()
         try:
             prepared = self._prepare(job_id, job)
+            prompts = self._describe_prompts(prepared, job)
             for index, state in enumerate(prepared):
                 timer = RequestTimer(self._metrics, arrival)
                 self._open[state.request_id] = _OpenRequest(state, job_id, index, job.stream, timer)
@@ -125,10 +126,7 @@ class EngineProcess:
             is_aborted = self._unsubmitted.pop(job_id, None) is None
         if is_aborted:
             self._loop.abort(prepared)
-        return [
-            PromptInfo(len(state.prompt.token_ids), state.prompt_text() if job.echo else "")
-            for state in prepared
-        ]
+        return prompts
 
     def abort(self, job_id: int, num_prompts: int) -> None:
         if self._unsubmitted.pop(job_id, None) is None:
@@ -166,6 +164,16 @@ class EngineProcess:
                 for index, prompt in enumerate(job.prompts)
             ]
             return self._loop.prepare(requests)
+
+    def _describe_prompts(self, prepared: Sequence["RequestState"], job: Job) -> list[PromptInfo]:
+        try:
+            return [
+                PromptInfo(len(state.prompt.token_ids), state.prompt_text() if job.echo else "")
+                for state in prepared
+            ]
+        except Exception:
+            self._loop.discard(prepared)
+            raise
 
     def _report(self, advanced: Sequence["RequestState"]) -> None:
         """Send one message with all that a step's requests have gained."""

@@ -11,7 +11,7 @@ from pydantic_core import PydanticCustomError
 from ..api.request import Chat, JsonSchema, Prompt
 from ..api.sampling_params import SamplingParams
 from ..errors import RequestError
-from .body import Body, ListOf, at_most, chosen_by
+from .body import Body, ListOf, asks_for_something, at_most, chosen_by
 from .messages import ApiError, Job, NamedAdapter, ServingConfig
 
 MAX_N: Final = 128
@@ -232,7 +232,12 @@ class _Message(Body):
     def plain(self) -> dict[str, object]:
         """The message as the engine takes it, which is where its parts are checked."""
         named = {"name": self.name} if self.name else {}
-        return {"role": self.role, "content": self.content, **named}
+        content = self.content
+        if not isinstance(content, str):
+            content = [
+                {k: v for k, v in part.items() if asks_for_something(k, v)} for part in content
+            ]
+        return {"role": self.role, "content": content, **named}
 
 
 class ChatCompletionRequest(GenerationRequest):

@@ -18,14 +18,18 @@ class _CgroupVersion(NamedTuple):
     """Its name in /proc/self/cgroup. Version 2 has one hierarchy for all, which has none."""
     limit: str
     usage: str
-    reclaimable: str
-    """A line of memory.stat."""
+    page_cache: tuple[str, ...]
+    """Lines of memory.stat. What they count is given up on demand."""
 
 
 _CGROUP_VERSIONS = (
-    _CgroupVersion("cgroup2", "", "memory.max", "memory.current", "inactive_file"),
+    _CgroupVersion("cgroup2", "", "memory.max", "memory.current", ("active_file", "inactive_file")),
     _CgroupVersion(
-        "cgroup", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+        "cgroup",
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
     ),
 )
 
@@ -35,11 +39,12 @@ def available_memory() -> int:
     available: int = psutil.virtual_memory().available
     for version in _CGROUP_VERSIONS:
         for folder in _cgroup_folders(version):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # no such account, or no limit
+            with contextlib.suppress(OSError, ValueError):  # no such account, or no limit
                 limit = int((folder / version.limit).read_text())
                 usage = int((folder / version.usage).read_text())
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                available = min(available, limit - usage + int(counts[version.reclaimable]))
+                page_cache = sum(int(counts.get(name, 0)) for name in version.page_cache)
+                available = min(available, limit - usage + page_cache)
     return max(available, 0)
 
 

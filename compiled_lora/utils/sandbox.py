@@ -18,6 +18,7 @@ from collections.abc import Callable, Hashable
 from multiprocessing.connection import Connection
 from typing import Final, Generic, NamedTuple, NoReturn, TypeVar, cast
 
+import cloudpickle
 import psutil
 
 from ..errors import shorten
@@ -67,7 +68,7 @@ class Sandbox(Generic[_Argument, _Result]):
     def call(self, argument: _Argument, *, program: Hashable, max_seconds: int) -> _Result:
         """The function's result. `program` identifies the user's code that the call runs."""
         try:
-            message = pickle.dumps(argument)
+            message = cloudpickle.dumps(argument)  # which takes a script's own classes too
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise SandboxError(f"its input is not plain data: {shorten(str(error))}") from error
         with self._lock:
@@ -94,14 +95,15 @@ class _ForkServer:
     def __init__(self, module: str, function: str) -> None:
         self._owner = os.getpid()
         self._idle: list[Connection] = []
-        self._control, theirs = socket.socketpair()
+        self._control, theirs = _socket_pair()
         # Not multiprocessing's, whose children run the user's main script again.
         main = f"from {__name__} import run_fork_server as run; run({module!r}, {function!r})"
+        path = os.pathsep.join(map(str, sys.path))
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", main],
                 stdin=theirs.fileno(),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
                 process_group=0,  # which Ctrl-C does not reach, so that a server can still drain
             )
 
@@ -137,7 +139,7 @@ class _ForkServer:
         return worker
 
     def _fork_worker(self) -> Connection:
-        ours, theirs = socket.socketpair()
+        ours, theirs = _socket_pair()
         worker = Connection(ours.detach())
         try:
             with theirs:
@@ -146,6 +148,13 @@ class _ForkServer:
         except (EOFError, ConnectionError) as error:
             raise ChildProcessError("the sandbox's process has not started") from error
         return worker
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)  # whatever `socket.setdefaulttimeout` was given
+    return pair
 
 
 def run_fork_server(module: str, name: str) -> None:

@@ -165,6 +165,7 @@ REFUSED = {
     "given twice": with_tensors(
         lambda t: t | {f"{Q_PROJ}.lora_A.default.weight": torch.ones(8, 64)}
     ),
+    r"is \[0\], not \[\d+, \d+\]": with_tensors(lambda t: {key: torch.ones(0) for key in t}),
     "floating point": with_tensors(lambda t: {key: tensor.int() for key, tensor in t.items()}),
     "does not ask for": with_tensors(lambda t: t | {f"{Q_PROJ}.lora_B.bias": torch.ones(64)}),
     "lack their lora_magnitude_vector": configured(use_dora=True),
@@ -260,7 +261,7 @@ def test_other_names_of_the_head(llama, read, tmp_path, name):
 
 def test_patterns_have_a_time_limit_in_all(read, adapter_copy, monkeypatch):
     monkeypatch.setattr("compiled_lora.adapters.peft.patterns.MAX_TOTAL_SECONDS", 0.001)
-    edit_config(adapter_copy, alpha_pattern={f"other{i}": 1 for i in range(300)})
+    edit_config(adapter_copy, alpha_pattern={f"other{i}+": 1 for i in range(300)})
     with pytest.raises(AdapterError, match="alpha_pattern takes too long"):
         read(adapter_copy)
 

@@ -12,12 +12,12 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file
 
 from compiled_lora import LLM, AdapterError, ConfigError
-from compiled_lora.adapters import hub as adapters_hub
 from compiled_lora.adapters.hub import HubLocation
+from compiled_lora.adapters.sources import HubUnavailableError, NoSuchAdapterError
 from tests.models import WEIGHTS, save_in_shards
 
 
@@ -130,7 +130,6 @@ def test_a_subfolder_and_a_revision(llama, read, hub, tmp_path):
 
 @pytest.mark.parametrize("form", ["both", "bin", "safetensors shards", "bin shards"])
 def test_only_what_is_read_is_fetched(read, hub, adapter_copy, monkeypatch, form):
-    monkeypatch.setattr(adapters_hub, "TOKENIZER_FILES", ("templates/*.jinja",))
     expected = read(adapter_copy).content_hash
     tensors = {key: t.clone() for key, t in load_file(adapter_copy / WEIGHTS).items()}
     (adapter_copy / "README.md").unlink()
@@ -139,16 +138,25 @@ def test_only_what_is_read_is_fetched(read, hub, adapter_copy, monkeypatch, form
         torch.save(tensors, adapter_copy / "adapter_model.bin")
     elif form != "both":
         save_in_shards(adapter_copy, form.split()[0])
-    wanted = {path.name for path in adapter_copy.iterdir()} | {"templates/tools.jinja"}
+    tokenizer = {"additional_chat_templates/tools.jinja", "tokenizer.model"}
+    wanted = {path.name for path in adapter_copy.iterdir()} | tokenizer
     if "bin" not in form:
         torch.save(tensors, adapter_copy / "adapter_model.bin")
-    for name in ("templates/tools.jinja", "optimizer.pt", f"checkpoint-1/{WEIGHTS}"):
+    for name in (*tokenizer, "optimizer.pt", f"step-1/{WEIGHTS}", "step-1/tokenizer.model"):
         (adapter_copy / name).parent.mkdir(exist_ok=True)
         (adapter_copy / name).write_text("x")
     assert read("org/repo").content_hash == expected
     assert hub.fetched == wanted
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert read("org/repo").content_hash == expected
+
+
+def test_a_cache_without_the_slow_vocabulary_serves_offline(read, hub, adapter_copy, monkeypatch):
+    for name in ("tokenizer.json", "tokenizer.model", "vocab.json"):
+        (adapter_copy / name).write_text("{}")
+    snapshot_download("org/repo", allow_patterns=["adapter_*", "tokenizer.json"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert read("org/repo").content_hash == read(adapter_copy).content_hash
 
 
 @pytest.mark.parametrize(
@@ -167,6 +175,7 @@ def test_a_refusal_is_named(read, hub, failure, fails_api, message):
     with pytest.raises(AdapterError, match=message) as refusal:
         read("org/repo")
     assert "no folder" not in str(refusal.value)
+    assert isinstance(refusal.value.__cause__, HubUnavailableError) == (failure[0] in (429, 503))
 
 
 def test_a_hub_that_has_no_such_name_or_is_out_of_reach(read, hub, monkeypatch):
@@ -178,8 +187,9 @@ def test_a_hub_that_has_no_such_name_or_is_out_of_reach(read, hub, monkeypatch):
             read("org/repo")
     hub.server.shutdown()
     hub.server.server_close()
-    with pytest.raises(AdapterError, match="the Hub cannot be reached"):
+    with pytest.raises(AdapterError, match="no folder org/repo, and the Hub cannot be") as refusal:
         read("org/repo")
+    assert isinstance(refusal.value.__cause__, NoSuchAdapterError)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ KINDS = {
     "embedding and head": {"target_modules": TABLES, "r": 5},
     "tables with dora": {"target_modules": TABLES, "use_dora": True},
     "tables kept tied": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "tied at a rank of their own": {"target_modules": TABLES, "ensure_weight_tying": True}
+    | {"rank_pattern": {"embed_tokens": 3}},
     "saved norms": Q | {"modules_to_save": ["norm"]},
     "saved embedding": Q | {"modules_to_save": ["embed_tokens"]},
     "saved head": Q | {"modules_to_save": ["lm_head"]},

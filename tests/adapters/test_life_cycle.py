@@ -14,7 +14,7 @@ from compiled_lora import AdapterError, LoRARequest, RequestError, SamplingParam
 from compiled_lora.adapters.peft import files
 from tests.adapters.conftest import variants
 from tests.devices import DEVICES
-from tests.models import WEIGHTS, edit_config, generate, ours, random_prompt, scored
+from tests.models import WEIGHTS, edit_config, generate, make_adapter, ours, random_prompt, scored
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=2)
 SMALL = {"gpu_memory_utilization": 0.03}
@@ -141,6 +141,25 @@ def test_changed_files_are_never_served_under_a_known_id(llama, eager, adapter_c
     else:
         assert changed.outputs[0].finish_reason == "error"
         assert "files have changed" in changed.outputs[0].stop_reason
+
+
+def test_an_equal_adapters_deleted_folder_does_no_harm(llama, eager, adapter_copy):
+    llm, (kept, other, *_) = eager(max_cpu_loras=1, lora_disk_bytes=0), llama.loras
+    for lora in (kept, LoRARequest("copy", 9, adapter_copy), other):
+        llm.llm_engine.add_lora(lora)
+    shutil.rmtree(adapter_copy)
+    llama.oracle.assert_matches(*generate(llm, [kept], [9]))
+
+
+@pytest.mark.gpu
+def test_reads_take_no_more_of_the_device_when_there_are_more(llama, eager, tmp_path):
+    """cuBLAS keeps a workspace of up to 32 MiB for each stream that it meets."""
+    dora = make_adapter(llama.model, tmp_path, target_modules=["q_proj"], use_dora=True)
+    engine, allocated = eager(device="cuda", **SMALL).llm_engine, []
+    for _ in range(12):
+        engine.add_lora(LoRARequest("dora", 1, dora, load_inplace=True))
+        allocated.append(torch.cuda.memory_allocated())
+    assert allocated[-1] - allocated[0] < 4 * 2**25
 
 
 @pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EIO, "I/O"), ZeroDivisionError()])

@@ -1,6 +1,9 @@
 """Conversations through templates of every kind, and templates that must be stopped."""
 
+import dataclasses
+import enum
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,6 +46,8 @@ def for_each(body):
         (LOOP, "[hi]", "[one][two]"),
         ("{{ m.content | selectattr('type') | join(attribute='text') }}", "hi", "onetwo"),
         ("{{ m.content[0].text }}", "hi", "one\ntwo"),
+        (LOOP.replace("p.text", "p.text | upper | indent"), "[HI]", "[ONE][TWO]"),
+        ("{{ m.content[:2] }}", "hi", "on"),
         (f"{{{{ m.content if m.content is string }}}}{LOOP}", "hi", "[one][two]"),
     ],
 )
@@ -56,6 +61,55 @@ def test_each_role_has_its_own_shape_and_a_strict_order_is_kept(render):
     body = f"{{% if m.role == 'system' %}}{{{{ m.content + '.' }}}}{{% else %}}{LOOP}{{% endif %}}"
     before = [{"role": "developer", "content": PARTS}, {"role": "user", "content": "q"}]
     assert render(strict + for_each(body), "a", "assistant", before=before) == "one\ntwo.[q][a]"
+
+
+@pytest.mark.parametrize("as_parts", [False, True])
+@pytest.mark.parametrize(
+    "passes",
+    [
+        "messages[0].role == 'system'",
+        "messages[-1].role == 'user'",
+        "tools[0].name",
+        "messages | selectattr('role', 'eq', 'tool') | rejectattr('tool_call_id') | list == []",
+    ],
+)
+def test_a_templates_own_checks_hide_no_content(render, passes, as_parts):
+    def content(text):
+        return [{"type": "text", "text": text}] if as_parts else text
+
+    template = f"{{{{ raise_exception('no') if not ({passes}) }}}}{for_each(LOOP)}"
+    roles = ["system", "user", "assistant", "tool", "assistant"]
+    before = [{"role": role, "content": content(role[0]), "tool_call_id": "1"} for role in roles]
+    text = render(template, content("?"), before=before, tools=[{"name": "f"}])
+    assert text == "[s][u][a][t][a][?]"
+
+
+def test_a_later_message_keeps_all_of_its_parts(render):
+    before = [{"role": "user", "content": PARTS[:1]}]
+    assert render(for_each("[{{ m.content[0].text }}]"), PARTS, before=before) == "[one][one\ntwo]"
+
+
+def test_a_parts_field_that_the_template_reads(render):
+    template = "{% set part = messages[0].content[0] %}{{ part.language }}: {{ part.text }}"
+    assert render(template, [PARTS[0] | {"language": "en"}]) == "en: one"
+
+
+def test_a_programs_own_types(render):
+    role = enum.StrEnum("Role", ["user"]).user
+    book = dataclasses.make_dataclass("Book", ["title"])("Emma")
+    assert render("{{ messages[0].role }} {{ book.title }}", role=role, book=book) == "user Emma"
+
+
+def test_a_tokenizer_that_renders_in_its_own_way(render):
+    class Own(type(pieces())):
+        def apply_chat_template(self, *arguments, **options):
+            return super().apply_chat_template(*arguments, **options, opening=len(self))
+
+    tokenizer = pieces()
+    tokenizer.__class__ = Own
+    assert render(None, PARTS, tokenizer=tokenizer) == "<user>one\ntwo<assistant>320"
+    with pytest.raises(RequestError, match="refused the messages: no"):
+        render("{{ raise_exception('no') }}", tokenizer=tokenizer)
 
 
 def test_tools_and_their_results_reach_the_template(render):
@@ -97,9 +151,9 @@ def test_a_template_by_its_file_or_its_name(render, tmp_path):
         ({"template": "{{ 'xx' * (2**24 + add_generation_prompt) }}"}, "33,554,432 characters"),
         ({"content": [{"type": "image_url", "image_url": {}}]}, "type 'image_url' is not"),
         ({"content": [{"type": "text"}]}, "a content part must be"),
-        ({"content": [PARTS[0] | {"cache": 1}]}, "field 'cache' is not"),
+        ({"content": [PARTS[0] | {"cache": 1}]}, "field 'cache' is not one that"),
         ({"role": ["user"]}, "role must be text"),
-        ({"opening": lambda: 0}, "not plain data"),
+        ({"opening": threading.Lock()}, "not plain data"),
         ({"tools": [lambda: 0]}, "a tool cannot be described"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -10,6 +10,7 @@ import transformers
 from tokenizers import decoders
 
 from compiled_lora.engine.detokenizer import Detokenizer, last_shown_token
+from compiled_lora.engine.stop_strings import StopStrings
 from compiled_lora.engine.token_text import token_texts
 from tests.models import REAL_MODEL
 from tests.tiny_tokenizers import byte_level, pieces, save_slow_pieces
@@ -178,6 +179,20 @@ def test_the_cost_is_linear(make, names):
 
     token_ids = tokenizer.convert_tokens_to_ids(names)
     assert seconds(40_000) < 20 * 3 * seconds(2000)
+
+
+def test_text_that_one_stop_holds_back_costs_the_others_nothing():
+    def seconds(stops):
+        watcher, start = StopStrings(stops), time.thread_time()
+        for offset in range(0, 8000, 8):
+            assert watcher.feed("-" * 8, range(offset, offset + 8)) is None
+        assert watcher.held_from == 8000 - 4095
+        return time.thread_time() - start
+
+    holding = "-" * 4095 + "z"
+    assert seconds([holding, *(f"-{index}" * 1000 for index in range(63))]) < 100 * seconds(
+        [holding]
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

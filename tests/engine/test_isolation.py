@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from unittest import mock
 
 import pytest
@@ -107,7 +108,7 @@ def test_a_fault_ends_all_of_one_requests_answers(
 
 
 @pytest.mark.parametrize("is_at_once", [False, True])
-def test_a_fetch_that_fails_ends_only_its_adapters_requests(llama, eager, caplog, is_at_once):
+def test_a_fetch_that_fails_ends_only_its_adapters_requests(llama, eager, is_at_once):
     llm, lora = eager(max_cpu_loras=1), llama.loras[2]
     for each in llama.loras[::-1]:
         llm.llm_engine.add_lora(each)
@@ -116,7 +117,9 @@ def test_a_fetch_that_fails_ends_only_its_adapters_requests(llama, eager, caplog
     with failing(HostCache, "fetch" if is_at_once else "_read", lambda _, a, *__: a is lost):
         core.reset()  # the pool binds `fetch`
         answers = run_beside_others(llm, llama.loras, lora=lora)
-    assert_failed(answers, "fetching the adapter", caplog)
+    (answer,) = answers
+    assert answer.finish_reason == "error"
+    assert re.search("(fetching the adapter|reading it back) failed with Zero", answer.stop_reason)
 
 
 @pytest.mark.parametrize("speculation", [None, NGRAM])
@@ -161,6 +164,17 @@ def test_requests_that_fail_only_together_are_all_answered(llama, eager, caplog)
     (answer,) = run_beside_others(eager(), llama.loras, fault=fault)
     assert answer.finish_reason == "length"
     assert 1 <= caplog.text.count("a step failed") <= 6
+
+
+def test_a_stream_of_requests_that_fail_starves_no_other(eager):
+    engine, ends = eager().llm_engine, {}
+    engine.add_request("good", random_prompt(5), SEEDED)
+    with failing(Executor, "execute", at_position(0)):
+        for index in range(100):
+            engine.add_request(str(index), MARKED, dataclasses.replace(SEEDED, logprobs=7))
+            for output in engine.step() + engine.step():
+                ends[output.request_id] = output.outputs[0].finish_reason
+    assert ends["good"] == "length"
 
 
 def test_generate_raises_a_fault_that_leaves_it_no_answer(eager):
@@ -249,8 +263,10 @@ def test_an_overflow_does_not_reach_those_that_share_its_prefix(llama, eager, tm
     while engine.has_unfinished_requests():
         outputs |= {output.request_id: output for output in engine.step()}
     (later,) = llm.generate({"prompt_token_ids": prefix}, params)
+    # Pages are withdrawn from the prefix cache once their overflow has been seen.
+    assert (outputs["base"].num_cached_tokens, later.num_cached_tokens) == (64, 64 * is_aborted)
     for output in (outputs["base"], later):
-        assert (output.outputs[0].finish_reason, output.num_cached_tokens) == ("length", 64)
+        assert output.outputs[0].finish_reason == "length"
         llama.oracle.assert_matches(output)
 
 

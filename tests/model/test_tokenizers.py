@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 import transformers
 
 from compiled_lora import ConfigError
@@ -106,6 +107,60 @@ def test_a_trainers_settings_do_not_change_prompts(model, tmp_path, new_eos):
     if not new_eos:  # as when the adapter has been merged
         trainers.save_pretrained(model)
         assert loader_of(model).base.encode(TEXT) == loader.base.encode(TEXT)
+
+
+def test_all_that_comes_before_a_prompt_stays_when_the_eos_goes(tmp_path):
+    tokenizer = byte_level()
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<pad> <s> $A </s>", special_tokens=[("<pad>", 0), ("<s>", 1), ("</s>", 2)]
+    )
+    for saved in (tokenizer, transformers.LlamaConfig()):
+        saved.save_pretrained(tmp_path)
+    assert loader_of(tmp_path).base.encode("a") == [0, 1, *byte_level().encode("a")]
+
+
+def test_a_tokenizer_of_another_model_is_the_adapters_too(tmp_path):
+    transformers.Qwen2Config().save_pretrained(tmp_path / "model")
+    pieces().save_pretrained(tmp_path / "tokenizer")
+    config = EngineConfig(model=str(tmp_path / "model"), tokenizer=str(tmp_path / "tokenizer"))
+    loader = TokenizerLoader(config, load_hf_config(config))
+    own = of_adapter(loader, write(tmp_path / "a", {"tokenizer_config.json": {"pad_token": "<s>"}}))
+    assert own.encode(TEXT) == loader.base.encode(TEXT) == pieces().encode(TEXT)
+
+
+@pytest.mark.parametrize("others", [{}, {"added_tokens.json": {"<new>": VOCAB}}], ids=len)
+def test_adapters_that_differ_in_their_templates_share_a_vocabulary(model, tmp_path, others):
+    loader = loader_of(model)
+    find = AdapterTokenizers(loader).find
+    first, second = (
+        find(
+            FolderSource(write(tmp_path / name, others | {"chat_template.jinja": name})),
+            is_required=True,
+        )
+        for name in "ab"
+    )
+    assert (first.chat_template, second.chat_template) == ("a", "b")
+    assert first.backend_tokenizer is second.backend_tokenizer
+    assert (first.backend_tokenizer is loader.base.backend_tokenizer) == (not others)
+    assert loader.base.chat_template in (None, TEMPLATE)
+
+
+def test_a_vocabulary_that_fails_takes_no_template_or_setting_with_it(model, tmp_path, caplog):
+    files = {"tokenizer.json": "version https://git-lfs.github.com/spec/v1"}
+    files |= {"chat_template.jinja": "own", "tokenizer_config.json": {"eos_token": "<s>"}}
+    source = FolderSource(write(tmp_path / "a", files))
+    own = AdapterTokenizers(loader_of(model)).find(source, is_required=False)
+    assert (own.chat_template, own.eos_token_id) == ("own", 1)
+    assert "the model's is used" in caplog.text
+
+
+@pytest.mark.parametrize("stage", ["normalizer", "decoder"])
+def test_a_tokenizer_that_multiplies_text_is_refused(model, tmp_path, stage):
+    step = {"type": "Replace", "pattern": {"String": "a"}, "content": "a" * 100}
+    description = json.loads(pieces().backend_tokenizer.to_str())
+    description[stage] = {"type": "Sequence", f"{stage}s": [step] * 2}
+    with pytest.raises(UnreadableError, match=f"its {stage} could make a text over 1,024 times"):
+        of_adapter(loader_of(model), write(tmp_path / "a", {"tokenizer.json": description}))
 
 
 NAMED = [{"name": "default", "template": "{{ 1 }}"}, {"name": "rag", "template": "{{ 2 }}"}]

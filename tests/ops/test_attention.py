@@ -5,7 +5,7 @@ import torch
 
 from compiled_lora.ops.attention import paged_attention
 from tests.devices import DEVICES
-from tests.ops.cases import TOLERANCE, attention_case
+from tests.ops.cases import TOLERANCE, assert_close, attention_case
 
 BATCHES = {
     "one long decode": [(2500, 1)],
@@ -42,3 +42,11 @@ def test_opcheck(device):
     for cache in arguments[2:4]:
         cache.nan_to_num_()
     torch.library.opcheck(paged_attention, arguments)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_key_whose_scores_overflow_spoils_no_earlier_row(device):
+    case = attention_case([(30, 50)], dtype=torch.float32, device=device)
+    _, q, keys, *_ = case.arguments
+    keys[case.slots[40]] = q[0, 0].sign() * torch.finfo(keys.dtype).max
+    assert_close(case.run(None)[:40], case.expected[:40])

@@ -129,6 +129,39 @@ def test_a_load_costs_no_more_when_more_adapters_are_resident(pinned_fraction):
     assert cost(2000) < 4 * cost(40)
 
 
+@pytest.mark.parametrize("pin_spacing", [None, 2])
+def test_finding_no_room_costs_no_more_when_more_adapters_are_resident(pin_spacing):
+    def cost(num_resident):
+        tenants = mixes(num_resident)
+        pinned = set()
+        pool = PoolAllocator(PoolLimits(num_resident, 2048, 8), at_once, pinned)
+        for mix in tenants:
+            assert pool.acquire(mix)
+            pool.take_uploads()
+            pool.release(mix)
+        pinned.update(mix.adapters[0] for mix in (tenants[::pin_spacing] if pin_spacing else ()))
+        pool.place_pinned()
+        assert all(map(pool.acquire, tenants[:: num_resident // 40]))
+        large = mix_of(Adapter(b"large", num_resident // 8, 1, None))
+
+        def look():
+            pool.release(tenants[0])
+            assert pool.acquire(tenants[0])
+            assert not pool.acquire(large)
+
+        return cpu_seconds(look)
+
+    assert cost(2000) < 3 * cost(200)
+
+
+def test_each_wait_for_room_counts_once():
+    scheduler, _ = start(size=1)
+    for mix in mixes(3):
+        submit(scheduler, mix, n=2)
+    admissions(scheduler)
+    assert scheduler.waiting.num_waits_for_room == 2
+
+
 def test_a_pinned_adapter_is_moved_if_it_alone_is_in_the_way():
     first, middle, large = mixes(3, sizes=(4, 2, 8))
     pinned = set()

@@ -161,7 +161,7 @@ class Host:
 
 def fits(mix, pinned):
     try:
-        check_fits(mix.adapters, "", POOL, pinned)
+        check_fits(mix.adapters, "", POOL, sum(a.size for a in pinned - {*mix.adapters}))
     except AdapterError:
         return False
     return True

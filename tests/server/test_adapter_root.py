@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 
 from compiled_lora.server.adapter_names import RECHECK_SECONDS
 from compiled_lora.server.adapter_root import SETTLE_SECONDS, AdapterRoot
@@ -109,26 +110,55 @@ def test_errors_tell_nothing_of_what_is_elsewhere(server, root):
         assert (status, f"PATH/{WEIGHTS}" in text, str(root.parent) in text) == (400, True, False)
 
 
-def test_links_may_lead_anywhere_inside_the_root_and_nowhere_else(adapter_copy, tmp_path_factory):
+@pytest.mark.parametrize("name", ["templates/rag.jinja", "tokenizer.model", "shard.bin"])
+def test_what_is_read_may_lie_anywhere_inside_the_root(adapter_copy, tmp_path_factory, name):
     root, shared = AdapterRoot(str(adapter_copy.parent)), adapter_copy.parent / "shared"
     shared.mkdir()
     (adapter_copy / "templates").symlink_to(shared)
-    (shared / "loop").symlink_to(adapter_copy)
-    (shared / "itself").symlink_to(shared / "itself")
-    assert root.snapshot("adapter").folder == adapter_copy
-    for outside in (tmp_path_factory.mktemp("present"), "/absent"):
-        (shared / "out").symlink_to(outside)
-        assert root.snapshot("adapter") is None
-        (shared / "out").unlink()
+    (adapter_copy / "additional_chat_templates").symlink_to("templates")
+    (adapter_copy / WEIGHTS).rename(shared / WEIGHTS)
+    (adapter_copy / f"{WEIGHTS}.index.json").write_text('{"weight_map": {"a": "shard.bin"}}')
+    present = tmp_path_factory.mktemp("outside") / "present"
+    present.touch()
+    for target, is_served in ((shared / WEIGHTS, True), (present, False), ("/absent", False)):
+        (adapter_copy / name).symlink_to(target)
+        assert (root.snapshot("adapter") is not None) == is_served
+        (adapter_copy / name).unlink()
 
 
-def test_a_trainers_logs_are_no_change(adapter_copy):
+def test_a_trainers_logs_and_checkpoints_are_no_change(adapter_copy):
     root = AdapterRoot(str(adapter_copy.parent))
-    (adapter_copy / "runs").mkdir()
-    (adapter_copy / "train.log").touch()
     before = root.snapshot("adapter")
-    for name in ("train.log", "runs/events.json"):
+    shutil.copytree(adapter_copy, adapter_copy / "checkpoint-5")
+    for name in ("trainer_state.json", "training_args.bin", "checkpoint-5/chat_template.jinja"):
         (adapter_copy / name).write_text("more")
-    assert root.snapshot("adapter") == before
-    (adapter_copy / "runs" / "default.jinja").touch()
+    (adapter_copy / "debug.log").symlink_to(__file__)
+    assert root.snapshot("adapter") == before is not None
+    (adapter_copy / "chat_template.jinja").touch()
     assert root.snapshot("adapter") != before
+
+
+def test_only_the_root_is_hidden(tmp_path):
+    text = f"{tmp_path}/a{tmp_path}/b is not in {tmp_path}, nor in {tmp_path}-1"
+    hidden = AdapterRoot(str(tmp_path)).hide(text)
+    assert hidden == f"a{tmp_path}/b is not in ., nor in {tmp_path}-1"
+
+
+def test_a_deleted_folder_gives_up_its_name_and_its_memory(server, root):
+    for name in ("rotated", "forgotten"):
+        shutil.copytree(root / "one", root / name)
+        assert ask(server, name).is_success
+        shutil.rmtree(root / name)
+    assert server.post("load_lora_adapter", lora_name="rotated", lora_path="two").is_success
+    assert len(listed(server)) == server.metrics()["lora_adapters"]
+
+
+def test_an_echo_that_cannot_be_decoded(server, root):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, " ": 2}, "a"))
+    backend.decoder = tokenizers.decoders.Strip(" ", 1, 1)  # which panics on a lone space
+    backend.save(str(shutil.copytree(root / "one", root / "panics") / "tokenizer.json"))
+    answer = server.post("completions", model="panics", prompt=[2, 1], echo=True)
+    assert (answer.status_code, "cannot decode the ids" in answer.text) == (400, True)
+    held = server.metrics()["lora_adapters"]
+    assert server.post("unload_lora_adapter", lora_name="panics").is_success
+    server.wait_until(num_requests_running=0, lora_adapters=held - 1)

@@ -118,7 +118,7 @@ def test_only_clients_that_have_stalled_are_dropped(monkeypatch, protocol):
 @pytest.mark.parametrize("stream", [False, True])
 def test_others_get_turns_while_a_large_answer_is_written(stream):
     entry = Logprob(-1.0, 1, "a")
-    scored = [ScoredToken(entry, {5: entry})] * 300
+    scored = [ScoredToken(entry, {5: entry}, 0)] * 300
     config = ServingConfig("base", {}, ["base"], {}, None, None)
     turns = 0
 
@@ -144,3 +144,19 @@ def test_others_get_turns_while_a_large_answer_is_written(stream):
 
     assert asyncio.run(ask()).text.count('"finish_reason"') == 100
     assert turns > 100
+
+
+def test_a_body_that_never_ends_gets_a_408(monkeypatch):
+    async def body():
+        yield b"{"
+        await asyncio.sleep(60)
+
+    async def ask():
+        config = ServingConfig("base", {}, ["base"], {}, None, None)
+        app = make_app(mock.Mock(), config, HttpConfig("", 0, [], False, 128))
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            headers = {"Content-Type": "application/json"}
+            return await client.post("http://test/v1/completions", content=body(), headers=headers)
+
+    monkeypatch.setattr("compiled_lora.server.app.STALL_SECONDS", 0.1)
+    assert asyncio.run(ask()).status_code == 408

@@ -1,5 +1,6 @@
 """A real server, driven by the official client, against the offline engine."""
 
+import functools
 import json
 import shutil
 
@@ -175,7 +176,18 @@ def test_the_developer_role_is_the_system_role(server):
     assert [answer.json()["usage"]["prompt_tokens"] for answer in answers] == [20, 20]
 
 
-def test_a_json_schema_holds_even_for_a_random_model(server):
+def test_a_part_may_have_fields_that_ask_for_nothing_but_no_image(server):
+    def ask(part):
+        messages = [{"role": "user", "content": [part]}]
+        return server.post("chat/completions", messages=messages, max_tokens=1)
+
+    assert ask({"type": "text", "text": "", "metadata": {"a": 1}}).status_code == 200
+    refusal = ask({"type": "image_url", "image_url": {"url": "data:,"}})
+    assert (refusal.status_code, "type 'image_url' is not supported" in refusal.text) == (400, True)
+
+
+@pytest.mark.parametrize("temperature", [1, 1e39])
+def test_a_json_schema_holds_even_for_a_random_model(server, temperature):
     fields = {"ok": {"type": "boolean"}, "kind": {"enum": ["café", "tea"]}}
     schema = {
         "type": "object",
@@ -184,7 +196,7 @@ def test_a_json_schema_holds_even_for_a_random_model(server):
         "additionalProperties": False,
     }
     wanted = {"type": "json_schema", "json_schema": {"name": "order", "schema": schema}}
-    create = server.client.chat.completions.create
+    create = functools.partial(server.client.chat.completions.create, temperature=temperature)
     for choice in create(model="b", messages=CHAT, n=6, response_format=wanted).choices:
         order = json.loads(choice.message.content)
         assert (order["ok"] in (True, False), order["kind"] in ("café", "tea")) == (True, True)

@@ -12,13 +12,13 @@ VERSIONS = {
     1: SimpleNamespace(
         membership="5:cpu:/other\n4:hugetlb,memory:{}\n0::/\n",
         source="cgroup cgroup rw,hugetlb,memory",
-        files=("limit_in_bytes", "usage_in_bytes", "total_inactive_file"),
+        files=("limit_in_bytes", "usage_in_bytes", "total_"),
         unlimited=2**63 - 4096,
     ),
     2: SimpleNamespace(
         membership="0::{}\n",
         source="cgroup2 cgroup2 rw,nsdelegate",
-        files=("max", "current", "inactive_file"),
+        files=("max", "current", ""),
         unlimited="max",
     ),
 }
@@ -50,12 +50,13 @@ def test_the_tightest_limit_counts(tmp_path, version, own, root, limits, expecte
     (tmp_path / "mountinfo").write_text(
         f"23 1 8:1 / / rw - ext4  rw\n36 23 0:33 {root} {mount} rw shared:9 - {version.source}\n"
     )
-    limit_file, usage_file, reclaimable = version.files
+    limit_file, usage_file, prefix = version.files
     for name, limit in limits.items():
         (mount / name).mkdir(parents=True, exist_ok=True)
         (mount / name / f"memory.{limit_file}").write_text(f"{limit or version.unlimited}\n")
         (mount / name / f"memory.{usage_file}").write_text("700\n")
-        (mount / name / "memory.stat").write_text(f"anon 500\n{reclaimable} 200\n")
+        page_cache = f"{prefix}active_file 150\n{prefix}inactive_file 50\n"
+        (mount / name / "memory.stat").write_text(f"anon 500\n{page_cache}")
     assert host_memory.available_memory() == expected
 
 

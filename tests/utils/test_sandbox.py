@@ -1,5 +1,7 @@
 import os
 import signal
+import socket
+import sys
 
 import psutil
 import pytest
@@ -30,3 +32,14 @@ def test_it_outlives_its_processes_and_they_do_not_outlive_it():
     sandbox.close()
     assert not last_server.is_running()
     assert not worker.is_running() or worker.wait(10) is None
+
+
+def test_a_programs_own_settings_do_not_reach_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    sandbox = Sandbox(own_pid_or_die_of)
+    socket.setdefaulttimeout(60)
+    try:
+        assert sandbox.call(0, program=0, max_seconds=60) != os.getpid()
+    finally:
+        socket.setdefaulttimeout(None)
+        sandbox.close()

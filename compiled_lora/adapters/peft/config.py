@@ -9,7 +9,7 @@ from ...errors import AdapterError, quote
 from ...ops.layout import MAX_RANK
 from ...utils.checks import Checker
 from .files import AdapterConfigJson
-from .patterns import Overrides
+from .patterns import Overrides, endings_of
 
 MAX_NAMES: Final = 20_000
 _check = Checker(AdapterError)
@@ -85,9 +85,7 @@ class PeftConfig:
 
     def targets_parameter(self, names: Sequence[str]) -> bool:
         """Whether `target_parameters` holds whole trailing parts of the parameter's name."""
-        split = [name.split(".") for name in names]
-        endings = (".".join(parts[first:]) for parts in split for first in range(len(parts)))
-        return not self.target_parameters.isdisjoint(endings)
+        return not self.target_parameters.isdisjoint(endings_of(names))
 
     def saved_module(self, names: Sequence[str]) -> str | None:
         """The module in `modules_to_save` that is this one or holds it.

@@ -18,6 +18,8 @@ class AdaptedModule(NamedTuple):
     num_experts: int | None = None
     """Set if one pair of tensors covers every expert."""
     may_have_bias: bool = True
+    tied_rank: int | None = None
+    """Set if it shares the tensors of another module. Its scale still follows its own rank."""
 
 
 def read_pair(
@@ -25,7 +27,7 @@ def read_pair(
 ) -> LoRAPair | None:
     """The pair that these tensors make, or None if a fault has been reported."""
     rank = config.rank_of(module.names)
-    shapes = _expected_shapes(module, rank, config)
+    shapes = _expected_shapes(module, module.tied_rank or rank, config)
     for role in sorted(shapes.keys() - roles.keys()):
         report.add_fault(f"modules that lack their {role}: save the adapter again", module.names[0])
     for role in sorted(roles.keys() - shapes.keys()):

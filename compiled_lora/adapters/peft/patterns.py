@@ -3,7 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 import regex
@@ -16,6 +17,7 @@ MAX_MATCH_SECONDS: Final = 1
 MAX_TOTAL_SECONDS: Final = 60
 """For all the matches of one field."""
 _REPEAT = re.compile(r"\{([^{},]*)")
+_PLAIN_NAME = re.compile(r"[\w.]+")
 
 
 class SlowPatternError(Exception):
@@ -23,7 +25,10 @@ class SlowPatternError(Exception):
 
 
 class Overrides:
-    """Numbers for the modules whose names match patterns. It serves one reading of an adapter."""
+    """Numbers for the modules whose names match patterns. It serves one reading of an adapter.
+
+    Some configs have a pattern for each of thousands of modules, so plain names are looked up.
+    """
 
     def __init__(self, field: str, numbers: Mapping[str, float]) -> None:
         """Raises AdapterError for a pattern that cannot be compiled."""
@@ -33,23 +38,59 @@ class Overrides:
                 f"exceed {MAX_PATTERN_LENGTH:,} characters"
             )
         self._field = field
-        self._numbers = [(_compile(field, pattern), value) for pattern, value in numbers.items()]
+        self._numbers = list(numbers.values())
+        self._expressions: list[tuple[int, regex.Pattern[str]]] = []
+        """Each with its place in `_numbers`."""
+        self._plain_names: dict[str, int] = {}
+        self._dots_by_length: defaultdict[int, set[frozenset[int]]] = defaultdict(set)
+        """Where the plain names have their dots, each of which matches any character."""
+        for place, pattern in enumerate(numbers):
+            if _PLAIN_NAME.fullmatch(pattern):
+                self._plain_names[pattern] = place
+                dots = frozenset(at for at, character in enumerate(pattern) if character == ".")
+                self._dots_by_length[len(pattern)].add(dots)
+            else:
+                self._expressions.append((place, _compile(field, pattern)))
         self._seconds_left: float = MAX_TOTAL_SECONDS
 
     def get(self, names: Sequence[str], default: float) -> float:
         """The number of the first pattern that matches one of a module's names."""
-        started = time.thread_time()
+        deadline = time.thread_time() + self._seconds_left
         try:
-            for pattern, value in self._numbers:
-                if time.thread_time() - started > self._seconds_left:
-                    raise TimeoutError
-                if any(pattern.match(name, timeout=MAX_MATCH_SECONDS) for name in names):
-                    return value
+            if self._seconds_left < 0:
+                raise TimeoutError
+            place = self._place_of_first_match(names, deadline)
         except TimeoutError:
             raise SlowPatternError(f"{self._field} takes too long on {names[0]}") from None
         finally:
-            self._seconds_left -= time.thread_time() - started
-        return default
+            self._seconds_left = deadline - time.thread_time()
+        return self._numbers[place] if place < len(self._numbers) else default
+
+    def _place_of_first_match(self, names: Sequence[str], deadline: float) -> int:
+        """Past the end of `_numbers`, if nothing matches."""
+        first = min(self._plain_matches(names), default=len(self._numbers))
+        for place, pattern in self._expressions:
+            if place > first:
+                break
+            if time.thread_time() > deadline:
+                raise TimeoutError
+            if any(pattern.match(name, timeout=MAX_MATCH_SECONDS) for name in names):
+                return place
+        return first
+
+    def _plain_matches(self, names: Sequence[str]) -> Iterator[int]:
+        for ending in endings_of(names) if self._plain_names else ():
+            for dots in self._dots_by_length.get(len(ending), ()):
+                blurred = "".join("." if at in dots else own for at, own in enumerate(ending))
+                if blurred in self._plain_names:
+                    yield self._plain_names[blurred]
+
+
+def endings_of(names: Sequence[str]) -> Iterator[str]:
+    """Each name's whole trailing parts."""
+    for name in names:
+        parts = name.split(".")
+        yield from (".".join(parts[first:]) for first in range(len(parts)))
 
 
 def _compile(field: str, pattern: str) -> "regex.Pattern[str]":

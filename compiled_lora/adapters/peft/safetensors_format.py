@@ -71,7 +71,7 @@ def read_tensors(file: io.BufferedReader, entries: list[Entry]) -> dict[str, Ten
     for key, dtype, shape, start, stop in entries:
         is_aligned = start % dtype.itemsize == 0
         own = data[start:stop] if is_aligned else data[start:stop].clone()
-        tensors[key] = own.view(dtype).view(shape)
+        tensors[key] = own.view(dtype).view(shape) if len(own) else torch.empty(shape, dtype=dtype)
     return tensors
 
 

@@ -57,6 +57,8 @@ class _VocabularyMatcher:
         self._config = config
         self._targets = targets
         self._report = report
+        self._tied_rank: int | None = None
+        """Of the embedding's LoRA, if PEFT gives the head the same tensors."""
 
     def match(self) -> tuple[Deltas, LoRAPair | None]:
         embedding, head = self._tables()
@@ -74,6 +76,8 @@ class _VocabularyMatcher:
             deltas.vocabulary.embedding_rows = table.rows
         if pair := self._take_pair(site, out_features=site.in_features, in_features=table.size):
             deltas.adapted.add(site.name)
+            if self._config.ensure_weight_tying and self._targets.is_tied:
+                self._tied_rank = len(pair.a)
             deltas.vocabulary.embedding_a = pair.a.T
             deltas.vocabulary.embedding_b = pair.b.float() * pair.scale
             if pair.magnitude is not None:
@@ -203,7 +207,9 @@ class _VocabularyMatcher:
             self._report.destinations[saved.key] = f"LoRA on {site.name}"
         is_head = site is self._targets.head
         names = next(iter(roles.values())).module_names
-        module = AdaptedModule(names, out_features, in_features, may_have_bias=is_head)
+        module = AdaptedModule(
+            names, out_features, in_features, may_have_bias=is_head, tied_rank=self._tied_rank
+        )
         return read_pair(roles, module, self._config, self._report)
 
     def _take_head_bias(self, size: int) -> Tensor | None:

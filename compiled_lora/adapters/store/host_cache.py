@@ -1,5 +1,6 @@
 """Where packed adapters wait for the device: in host memory, then on disk, then at their source."""
 
+import contextlib
 import shutil
 import tempfile
 import threading
@@ -56,7 +57,8 @@ class HostCache:
         self._pinned = pinned
         self._in_memory: OrderedDict[Adapter, Tensor] = OrderedDict()
         """Least recently used first."""
-        self._reloaders: dict[Adapter, Callable[[], Tensor]] = {}
+        self._reloaders: dict[Adapter, dict[str, Callable[[], Tensor]]] = {}
+        """By the path that each reads, since equal adapters are one, and a copy may be deleted."""
         self._unfinished: dict[Future[Tensor], Adapter] = {}
         self._interrupted: list[Future[Tensor]] = []
         """The fetches that were unfinished when this process was forked."""
@@ -65,10 +67,12 @@ class HostCache:
     def is_in_memory(self, adapter: Adapter) -> bool:
         return adapter in self._in_memory
 
-    def add(self, adapter: Adapter, values: Tensor, reload: Callable[[], Tensor]) -> None:
+    def add(
+        self, adapter: Adapter, values: Tensor, path: str, reload: Callable[[], Tensor]
+    ) -> None:
         """Take an adapter in. `reload` gives the same values again, or raises AdapterError."""
         with self._lock:
-            self._reloaders[adapter] = reload
+            self._reloaders.setdefault(adapter, {})[path] = reload
         self._keep(adapter, values)
 
     def fetch(self, adapter: Adapter) -> "Future[Tensor]":
@@ -128,9 +132,20 @@ class HostCache:
     def _read(self, adapter: Adapter) -> Tensor:
         values = self._read_from_disk(adapter)
         if values is None:
-            values = self._reloaders[adapter]()
+            values = self._read_from_a_source(adapter)
         self._keep(adapter, values)
         return values
+
+    def _read_from_a_source(self, adapter: Adapter) -> Tensor:
+        with self._lock:
+            *older, newest = self._reloaders[adapter].values()
+        try:
+            return newest()
+        except AdapterError:
+            for reload in reversed(older):
+                with contextlib.suppress(AdapterError):
+                    return reload()
+            raise
 
     def _read_from_disk(self, adapter: Adapter) -> Tensor | None:
         with self._disk_lock:

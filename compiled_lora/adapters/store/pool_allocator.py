@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Fetch: TypeAlias = Callable[[Adapter], "futures.Future[Tensor]"]
 """Starts to get an adapter's weights into host memory."""
 
+_MAX_VICTIMS_TRIED = 16
+
 
 class PoolAllocator:
     """Gives each adapter in use one region of the pool, and evicts the least recently used.
@@ -35,9 +37,10 @@ class PoolAllocator:
         """The owner's pins, as of the last `place_pinned`."""
         self._unplaced_pins: dict[Adapter, None] = {}
         self._arena: Arena[Adapter] = Arena(limits.size)
+        self._kept: Arena[Adapter] = Arena(limits.size)
+        """The same pool with only the held and the pinned adapters: its gaps can be had."""
         self._evictable: OrderedDict[Adapter, None] = OrderedDict()
         """Resident, but neither held nor pinned. Least recently used first."""
-        self._evictable_size = 0
         self._fetching: dict[Adapter, futures.Future[Tensor]] = {}
         self._held_mixes: Counter[Mix] = Counter()
         self._held_adapters: Counter[Adapter] = Counter()
@@ -124,14 +127,16 @@ class PoolAllocator:
                 self._unplaced_pins[adapter] = None
 
     def _update_evictable(self, adapter: Adapter) -> None:
+        region = self._arena.regions.get(adapter)
         is_kept = adapter in self._held_adapters or adapter in self._pinned
-        is_evictable = adapter in self._arena.regions and not is_kept
-        if is_evictable and adapter not in self._evictable:
-            self._evictable[adapter] = None
-            self._evictable_size += adapter.size
-        elif not is_evictable and adapter in self._evictable:
-            del self._evictable[adapter]
-            self._evictable_size -= adapter.size
+        if adapter in self._kept.regions:
+            self._kept.remove(adapter)
+        if region and is_kept:
+            self._kept.add(adapter, region)
+        if region and not is_kept:
+            self._evictable.setdefault(adapter)
+        else:
+            self._evictable.pop(adapter, None)
 
     def _fits_step(self, mix: Mix) -> bool:
         num_adapters = len(self._held_adapters)
@@ -146,7 +151,7 @@ class PoolAllocator:
         missing = [adapter for adapter in wanted if adapter not in self._arena.regions]
         if not missing:
             return True
-        room = self._limits.size - self.used + self._evictable_size
+        room = self._limits.size - self._kept.used
         room -= sum(adapter.size for adapter in wanted if adapter in self._evictable)
         if sum(adapter.size for adapter in missing) > room:
             return False
@@ -159,6 +164,7 @@ class PoolAllocator:
                 self.drop(old)
         for new in placements:
             self._arena.add(new.adapter, new.region)
+            self._update_evictable(new.adapter)
             self._unplaced_pins.pop(new.adapter, None)
             self._start_fetch(new.adapter)
         self.num_loads += len(placements)
@@ -170,26 +176,30 @@ class PoolAllocator:
         """Places in gaps, or else where the least recently used lie, if each adapter finds one."""
         placements: list[Placement] = []
 
+        taken = [self._arena.regions[each] for each in wanted if each in self._evictable]
+
         def is_available(region: Region) -> bool:
             return (
                 region.stop <= self._limits.size
-                and not any(region.overlaps(other.region) for other in placements)
-                and all(
-                    owner in self._evictable and owner not in wanted
-                    for owner in self._arena.owners_in(region)
-                )
+                and not any(map(region.overlaps, taken))
+                and not any(self._kept.owners_in(region))
             )
 
         for adapter in missing:
             starts = itertools.chain(
                 self._arena.gap_starts(adapter.size),
                 [last.region.stop for last in placements[-1:]],
-                map(self._arena.start_of_gap_before, self._evictable),
+                map(
+                    self._arena.start_of_gap_before,
+                    itertools.islice(self._evictable, _MAX_VICTIMS_TRIED),
+                ),
+                self._kept.gap_starts(adapter.size),
             )
             start = next((at for at in starts if is_available(Region(at, adapter.size))), None)
             if start is None:
                 return None
             placements.append(Placement(adapter, start))
+            taken.append(placements[-1].region)
         return placements
 
     def _place_afresh(self, wanted: dict[Adapter, None]) -> list[Placement] | None:
@@ -197,6 +207,9 @@ class PoolAllocator:
         arena: Arena[Adapter] = Arena(self._limits.size)
         for adapter in self._held_adapters:
             arena.add(adapter, self._arena.regions[adapter])
+        largest = max(adapter.size for adapter in wanted if adapter not in self._held_adapters)
+        if next(arena.gap_starts(largest), None) is None:  # before the pins, which may be many
+            return None
         placements = []
         for adapter in self._pinned | wanted:
             if adapter not in self._held_adapters:

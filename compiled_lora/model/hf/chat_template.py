@@ -3,7 +3,7 @@
 A template is a user's program, so this runs in a sandbox. It needs no torch and no vocabulary.
 """
 
-import functools
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -21,12 +21,18 @@ RESERVED_VARIABLES: Final = (
 """Arguments that `apply_chat_template` keeps to itself, so no template would see them."""
 
 _RENDERER = PreTrainedTokenizerBase()
-# Python's repr and JSON escape the newline, so a template that prints a whole list does not pass.
-_MARKERS = ["first\nmarker", "second\nmarker"]
+# Digits, which filters such as `upper`, `indent` and `tojson` leave as they are.
+_MARKERS = ("7300915", "7300926")
+_UNREAD = "7300937"
+"""In a field that no template reads, so only one that prints a whole list shows it."""
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+Message: TypeAlias = Mapping[str, object]
+Part: TypeAlias = Mapping[str, object]
 
 
-class TextParts(tuple[str, ...]):
-    """A message's content that came as a list of text parts."""
+class TextParts(tuple[Part, ...]):
+    """A message's content that came as a list of text parts, of which there is at least one."""
 
     __slots__ = ()
 
@@ -35,25 +41,46 @@ class TemplateCall(NamedTuple):
     """A template, and all that it is given."""
 
     template: str
-    messages: Sequence[Mapping[str, object]]
+    messages: Sequence[Message]
     """Each has its role as text. Content is text, `TextParts`, or data that is passed on."""
     variables: Mapping[str, object]
 
 
-_Shape: TypeAlias = Callable[[Sequence[str]], object]
-"""Makes a message's content out of its texts."""
+_Shape: TypeAlias = Callable[[Sequence[Part]], object]
+"""Makes a message's content out of its parts."""
 
 
-def _as_text(texts: Sequence[str]) -> object:
-    return "\n".join(texts)
+def _as_text(parts: Sequence[Part]) -> object:
+    return "\n".join(str(part["text"]) for part in parts)
 
 
-def _as_parts(texts: Sequence[str]) -> object:
-    return [{"type": "text", "text": text} for text in texts]
+def _as_parts(parts: Sequence[Part]) -> object:
+    return list(parts)
 
 
-def _as_one_part(texts: Sequence[str]) -> object:
-    return _as_parts(["\n".join(texts)])
+def _as_one_part(parts: Sequence[Part]) -> object:
+    return [{**parts[0], "text": _as_text(parts)}]
+
+
+class _Kind(NamedTuple):
+    """The messages that a template can be expected to treat alike."""
+
+    role: object
+    num_parts: int
+    """0 for text, and 2 for several."""
+
+    @property
+    def shapes(self) -> list[_Shape]:
+        """Those that it may be given, the one in which it came first."""
+        return [_as_parts, _as_text, _as_one_part] if self.num_parts else [_as_text, _as_one_part]
+
+
+class _Showing(NamedTuple):
+    """How well a template shows a shape. Greater is better."""
+
+    is_readable: bool
+    """Whether the template neither raises nor prints a list as Python or JSON would."""
+    num_markers: int
 
 
 def describe_tool(tool: object) -> object:
@@ -61,68 +88,92 @@ def describe_tool(tool: object) -> object:
     return get_json_schema(tool) if callable(tool) else tool
 
 
-def render(call: TemplateCall) -> str:
+def has_own_rendering(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether its class, which is then the model's own code, changes how templates are applied."""
+    return type(tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
+
+
+def render(call: TemplateCall, renderer: PreTrainedTokenizerBase = _RENDERER) -> str:
     """The text of a conversation, with its special tokens written out."""
-    shapes = _ShapeFinder(call)
-    text = _apply(call._replace(messages=[shapes.fit(message) for message in call.messages]))
+    shapes = _ShapeFinder(call, renderer).find()
+    messages = [_reshaped(message, shapes) for message in call.messages]
+    text = _apply(call._replace(messages=messages), renderer)
     if len(text) > MAX_RENDERED_CHARACTERS:
         raise ValueError(f"it wrote more than its limit of {MAX_RENDERED_CHARACTERS:,} characters")
     return text
 
 
-def _apply(call: TemplateCall) -> str:
+def _apply(call: TemplateCall, renderer: PreTrainedTokenizerBase) -> str:
     messages: list[Any] = list(call.messages)
     variables: dict[str, Any] = dict(call.variables)
     return str(
-        _RENDERER.apply_chat_template(
+        renderer.apply_chat_template(
             messages, chat_template=call.template, tokenize=False, **variables
         )
     )
 
 
-class _ShapeFinder:
-    """Finds, by trying, whether a template takes each role's content as text or as parts.
+def _kind_of(message: Message) -> _Kind | None:
+    """None if its content is data, which is passed on."""
+    role = message["role"] if message["role"] in _ROLES else "any other"
+    match message.get("content"):
+        case str():
+            return _Kind(role, num_parts=0)
+        case TextParts() as parts:
+            return _Kind(role, num_parts=min(len(parts), len(_MARKERS)))
+    return None
 
-    Some take only one of the two, and leave the other out of the prompt without an error.
+
+def _reshaped(
+    message: Message, shapes: Mapping[_Kind, _Shape], marked: _Kind | None = None
+) -> Message:
+    """The message in its kind's shape, with markers for its texts if that kind is `marked`."""
+    if (kind := _kind_of(message)) is None:
+        return message
+    content = message["content"]
+    parts: Sequence[Part] = (
+        content if isinstance(content, TextParts) else [{"type": "text", "text": content}]
+    )
+    if kind == marked:
+        pairs = zip(parts, _MARKERS, strict=False)
+        parts = [{**part, "text": marker, "unread": _UNREAD} for part, marker in pairs]
+    return {**message, "content": shapes[kind](parts)}
+
+
+class _ShapeFinder:
+    """Finds, by trying, whether a template takes each kind of content as text or as parts.
+
+    Some take only one of the two, and leave the other out of the prompt without an error. Trials
+    use the start of the real conversation, so that they pass a template's checks if it does.
     """
 
-    def __init__(self, call: TemplateCall) -> None:
-        variables = {k: v for k, v in call.variables.items() if k not in _ABOUT_THE_WHOLE_CHAT}
-        self._trial = TemplateCall(call.template, [], variables)
-        self._shape_for = functools.cache(self._find_shape)
+    def __init__(self, call: TemplateCall, renderer: PreTrainedTokenizerBase) -> None:
+        kinds = list(map(_kind_of, call.messages))
+        self._kinds = [kind for kind in dict.fromkeys(kinds) if kind]
+        # Every kind is in it, and it ends as the whole does.
+        last = kinds.index(kinds[-1], max(map(kinds.index, set(kinds))))
+        variables = {**call.variables, "continue_final_message": False}
+        self._trial = TemplateCall(call.template, call.messages[: last + 1], variables)
+        self._renderer = renderer
 
-    def fit(self, message: Mapping[str, object]) -> Mapping[str, object]:
-        """The message as it came if the template can show that, and otherwise converted."""
-        match message.get("content"):
-            case str(text):
-                content = self._shape_for(message["role"], _as_text)([text])
-            case TextParts() as texts:
-                content = self._shape_for(message["role"], _as_parts)(texts)
-            case _:
-                return message
-        return {**message, "content": content}
+    def find(self) -> dict[_Kind, _Shape]:
+        """For each kind, the shape in which it came unless the template shows another better."""
+        found: dict[_Kind, _Shape] = {}
+        for kind in self._kinds:
+            showings: dict[_Shape, _Showing] = {}
+            for shape in kind.shapes:
+                showings[shape] = self._try(kind, found | {kind: shape})
+                if showings[shape] == (True, max(kind.num_parts, 1)):
+                    break
+            found[kind] = max(showings, key=showings.__getitem__)
+        return found
 
-    def _find_shape(self, role: object, given: _Shape) -> _Shape:
-        candidates = dict.fromkeys([given, _as_text, _as_one_part])
-        return next((shape for shape in candidates if self._shows(role, shape)), _as_text)
-
-    def _shows(self, role: object, shape: _Shape) -> bool:
-        def filler(other: str) -> Mapping[str, object]:
-            return self.fit({"role": other, "content": "text"})
-
-        marked = {"role": role, "content": shape(_MARKERS)}
-        # In an order that even a strict template accepts.
-        match role:
-            case "user":
-                messages: list[Mapping[str, object]] = [marked]
-            case "assistant":
-                messages = [filler("user"), marked]
-            case "system" | "developer":
-                messages = [marked, filler("user")]
-            case _:
-                messages = [filler("user"), filler("assistant"), marked]
-        try:
-            text = _apply(self._trial._replace(messages=messages))
-        except Exception:  # whatever the template raises, it does not take this shape
-            return False
-        return all(marker in text for marker in _MARKERS)
+    def _try(self, kind: _Kind, known: dict[_Kind, _Shape]) -> _Showing:
+        # The kinds that have not been tried yet may be what the template raises for.
+        for guess in (None, _as_text, _as_one_part):
+            shapes = {other: guess or other.shapes[0] for other in self._kinds} | known
+            reshaped = [_reshaped(message, shapes, kind) for message in self._trial.messages]
+            with contextlib.suppress(Exception):  # templates raise anything
+                text = _apply(self._trial._replace(messages=reshaped), self._renderer)
+                return _Showing(_UNREAD not in text, sum(marker in text for marker in _MARKERS))
+        return _Showing(is_readable=False, num_markers=0)

@@ -44,7 +44,8 @@ def loading(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot load {what}: {hub_failure(error) or error}") from error
+        cause = failure.cause if (failure := hub_failure(error)) else error
+        raise ConfigError(f"cannot load {what}: {cause}") from error
 
 
 def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
@@ -91,8 +92,8 @@ def load_eos_token_ids(
 
 
 def _why_no_config(name: str, error: Exception) -> str:
-    if cause := hub_failure(error):
-        return f"it is not a folder, and {cause}"
+    if failure := hub_failure(error):
+        return f"it is not a folder, and {failure.cause}"
     folder = Path(name)
     if not os.path.isdir(folder) and isinstance(error, OSError):  # noqa: PTH112 (any name will do)
         cause = str(error).strip().partition("\n")[0]

@@ -3,23 +3,41 @@
 import socket
 from collections.abc import Iterator
 from http import HTTPStatus
+from typing import NamedTuple
 
 from huggingface_hub import constants, errors
 
 _NO_ANSWER = (errors.LocalEntryNotFoundError, ConnectionError, TimeoutError, socket.gaierror)
 
 
-def hub_failure(error: BaseException) -> str | None:
-    """The cause of a failed download, and what to do. None if the Hub just has no such name."""
+class HubFailure(NamedTuple):
+    """Why a download has failed."""
+
+    cause: str
+    """With what to do."""
+    status: int | None = None
+    """Of the Hub's answer, if it gave one."""
+
+    @property
+    def is_transient(self) -> bool:
+        status = self.status or 0
+        return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+def hub_failure(error: BaseException) -> HubFailure | None:
+    """What an error of the Hub's client means. None if the Hub just has no such name."""
     causes = list(_causes(error))
     for cause in causes:
         if isinstance(cause, errors.HfHubHTTPError):
-            return _refusal(cause)
+            refusal = _refusal(cause)
+            return HubFailure(refusal, cause.response.status_code) if refusal else None
     if not any(isinstance(cause, _NO_ANSWER) for cause in causes):
         return None
     if constants.HF_HUB_OFFLINE or isinstance(causes[-1], errors.OfflineModeIsEnabled):
-        return "the Hub is not asked, since HF_HUB_OFFLINE is set, and its cache lacks the files"
-    return f"the Hub cannot be reached, and its cache lacks the files ({causes[-1]!r})"
+        return HubFailure(
+            "the Hub is not asked, since HF_HUB_OFFLINE is set, and its cache lacks the files"
+        )
+    return HubFailure(f"the Hub cannot be reached, and its cache lacks the files ({causes[-1]!r})")
 
 
 def _refusal(error: errors.HfHubHTTPError) -> str | None:

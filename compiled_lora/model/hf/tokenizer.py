@@ -1,19 +1,24 @@
 """Loads tokenizers, the model's and those that adapters bring, all by one call to transformers."""
 
-import fnmatch
+import copy
 import functools
+import io
 import json
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Final, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
+import tokenizers
 import transformers
 from transformers.utils.hub import cached_file
 
 from ...api.config import EngineConfig
 from ...errors import ConfigError
+from . import tokenizer_files
 from .config import PreTrainedConfig
+from .text_growth import check_growth
+from .tokenizer_files import DEFAULT_TEMPLATE, PROCESSORS_TEMPLATE, SETTINGS
 
 Tokenizer: TypeAlias = transformers.TokenizersBackend
 """A tokenizer that the `tokenizers` library backs, as streaming and grammars need."""
@@ -21,21 +26,7 @@ _Settings: TypeAlias = dict[str, Any]
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-_SETTINGS = "tokenizer_config.json"
 _ADDED = "added_tokens_decoder"
-_PROCESSORS_TEMPLATE = "chat_template.json"
-_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
-TOKENIZER_FILES: Final = (
-    *_VOCABULARIES,
-    "merges.txt",
-    _SETTINGS,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    _PROCESSORS_TEMPLATE,
-)
-"""Glob patterns for all that a folder may say about its tokenizer."""
 
 
 def without_panics(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -57,14 +48,12 @@ class TokenizerLoader:
     """Has the model's tokenizer, and makes those of its adapters."""
 
     def __init__(self, config: EngineConfig, hf_config: PreTrainedConfig) -> None:
-        self._hf_config = hf_config
+        # A tokenizer that is given may belong to another model.
+        self._hf_config = None if config.tokenizer else hf_config
         self._trust_remote_code = config.trust_remote_code
         name = config.tokenizer or config.model
         try:
-            if config.tokenizer:  # which may belong to another model
-                self.base = self._load(name, revision=None, hf_config=None)
-            else:
-                self.base = self._load(name, config.revision, hf_config)
+            self.base = self._load(name, None if config.tokenizer else config.revision)
         except Exception as error:  # damaged files make transformers raise anything
             what = f"the tokenizer of {name!r} (skip_tokenizer_init=True does without one)"
             raise ConfigError(f"cannot load {what}: {error}", "tokenizer") from error
@@ -73,19 +62,21 @@ class TokenizerLoader:
     @without_panics
     def load_for_adapter(self, files: Mapping[str, bytes]) -> Tokenizer:
         """The tokenizer that these files of an adapter make. What they leave out is the model's."""
+        check_growth(json.loads(files.get(tokenizer_files.BACKEND, b"{}")))
         with tempfile.TemporaryDirectory() as folder:
             self._write_overlaid(Path(folder), files)
-            tokenizer = self._load(folder, revision=None, hf_config=self._hf_config)
+            tokenizer = self._load(folder, revision=None)
         tokenizer.chat_template = tokenizer.chat_template or self.base.chat_template
         _stop_appending(tokenizer, {tokenizer.eos_token_id, self.base.eos_token_id})
         return tokenizer
 
-    def _load(
-        self, name: str, revision: str | None, hf_config: PreTrainedConfig | None
-    ) -> Tokenizer:
+    def _load(self, name: str, revision: str | None) -> Tokenizer:
         # The model's config has a say in the tokenizer's class, and the class in the token ids.
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, config=hf_config, trust_remote_code=self._trust_remote_code
+            name,
+            revision=revision,
+            config=self._hf_config,
+            trust_remote_code=self._trust_remote_code,
         )
         if not isinstance(tokenizer, Tokenizer):
             raise ConfigError("it is not backed by the `tokenizers` library")
@@ -99,15 +90,17 @@ class TokenizerLoader:
 
     def _write_overlaid(self, folder: Path, files: Mapping[str, bytes]) -> None:
         """Write an adapter's files, with the model's vocabulary and settings if it lacks them."""
-        has_vocabulary = any(fnmatch.filter(files, pattern) for pattern in _VOCABULARIES)
-        settings = json.loads(files.get(_SETTINGS, b"{}"))
+        has_vocabulary = files != tokenizer_files.matching(
+            files, tokenizer_files.BESIDE_THE_VOCABULARY
+        )
+        settings = json.loads(files.get(SETTINGS, b"{}"))
         if not (has_vocabulary and settings):
             self.base.save_pretrained(folder, save_jinja_files=False)
-            settings = self._completed(settings, json.loads((folder / _SETTINGS).read_bytes()))
+            settings = self._completed(settings, json.loads((folder / SETTINGS).read_bytes()))
             for path in folder.iterdir() if has_vocabulary else ():
                 path.unlink()
         settings.pop("auto_map", None)  # an adapter's code is never run
-        for name, data in {**files, _SETTINGS: json.dumps(settings).encode()}.items():
+        for name, data in {**files, SETTINGS: json.dumps(settings).encode()}.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
 
@@ -122,17 +115,31 @@ class TokenizerLoader:
         return settings | own
 
 
+def with_templates(tokenizer: Tokenizer, files: Mapping[str, bytes]) -> Tokenizer:
+    """A tokenizer with the templates in these Jinja files, which shares the given vocabulary."""
+    named = {}
+    for path, data in files.items():
+        name = "default" if path == DEFAULT_TEMPLATE else Path(path).stem
+        named[name] = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    templates = named["default"] if named.keys() == {"default"} else named
+    if templates == tokenizer.chat_template:
+        return tokenizer
+    own = copy.copy(tokenizer)
+    own.chat_template = templates
+    return own
+
+
 def _processors_template(name: str, revision: str | None) -> object:
     """The template in the file that a multimodal model's processor reads, and no tokenizer does."""
     path = cached_file(
-        name, _PROCESSORS_TEMPLATE, revision=revision, _raise_exceptions_for_missing_entries=False
+        name, PROCESSORS_TEMPLATE, revision=revision, _raise_exceptions_for_missing_entries=False
     )
     match path and json.loads(Path(path).read_bytes()):
         case None:
             return None
         case {"chat_template": template}:
             return template
-    raise ConfigError(f"its {_PROCESSORS_TEMPLATE} has no field chat_template")
+    raise ConfigError(f"its {PROCESSORS_TEMPLATE} has no field chat_template")
 
 
 def _cleaned(templates: object) -> str | dict[str, str] | None:
@@ -154,7 +161,12 @@ def _stop_appending(tokenizer: Tokenizer, eos_token_ids: set[int | None]) -> Non
 
     This first use also clears a trainer's padding and truncation, which threads would race to do.
     """
-    added = tokenizer.encode("")
-    if added and added[-1] in eos_token_ids and tokenizer.encode("a")[-1] == added[-1]:
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    is_added = encoded["special_tokens_mask"]
+    if 0 in is_added and is_added[-1] and encoded["input_ids"][-1] in eos_token_ids:
+        ids = encoded["input_ids"][: is_added.index(0)]
+        prefix = {"id": "prefix", "ids": ids, "tokens": tokenizer.convert_ids_to_tokens(ids)}
         tokenizer.add_eos_token = False  # type: ignore[misc]
-        tokenizer.add_bos_token = added[:-1] == [tokenizer.bos_token_id]  # type: ignore[misc]
+        tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single="prefix $A", special_tokens=[prefix]
+        )
