@@ -152,6 +152,10 @@ def test_a_template_by_its_file_or_its_name(render, tmp_path):
         ({"content": [{"type": "image_url", "image_url": {}}]}, "type 'image_url' is not"),
         ({"content": [{"type": "text"}]}, "a content part must be"),
         ({"content": [PARTS[0] | {"cache": 1}]}, "field 'cache' is not one that"),
+        (
+            {"template": "{{ raise_exception('no' + messages[0].content) }}", "content": PARTS},
+            ": noone",
+        ),
         ({"role": ["user"]}, "role must be text"),
         ({"opening": threading.Lock()}, "not plain data"),
         ({"tools": [lambda: 0]}, "a tool cannot be described"),

@@ -3,11 +3,11 @@
 A template is a user's program, so this runs in a sandbox. It needs no torch and no vocabulary.
 """
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import get_json_schema
 
@@ -81,6 +81,8 @@ class _Showing(NamedTuple):
     is_readable: bool
     """Whether the template neither raises nor prints a list as Python or JSON would."""
     num_markers: int
+    is_refused: bool = False
+    """Whether the template raised on purpose, which tells its user more than a `TypeError`."""
 
 
 def describe_tool(tool: object) -> object:
@@ -131,9 +133,9 @@ def _reshaped(
     if (kind := _kind_of(message)) is None:
         return message
     content = message["content"]
-    parts: Sequence[Part] = (
-        content if isinstance(content, TextParts) else [{"type": "text", "text": content}]
-    )
+    parts: Sequence[Part] = [{"type": "text", "text": content}]
+    if isinstance(content, TextParts):
+        parts = content
     if kind == marked:
         pairs = zip(parts, _MARKERS, strict=False)
         parts = [{**part, "text": marker, "unread": _UNREAD} for part, marker in pairs]
@@ -163,17 +165,23 @@ class _ShapeFinder:
             showings: dict[_Shape, _Showing] = {}
             for shape in kind.shapes:
                 showings[shape] = self._try(kind, found | {kind: shape})
-                if showings[shape] == (True, max(kind.num_parts, 1)):
+                if showings[shape] == _Showing(
+                    is_readable=True, num_markers=max(kind.num_parts, 1)
+                ):
                     break
             found[kind] = max(showings, key=showings.__getitem__)
         return found
 
     def _try(self, kind: _Kind, known: dict[_Kind, _Shape]) -> _Showing:
+        is_refused = False
         # The kinds that have not been tried yet may be what the template raises for.
         for guess in (None, _as_text, _as_one_part):
             shapes = {other: guess or other.shapes[0] for other in self._kinds} | known
             reshaped = [_reshaped(message, shapes, kind) for message in self._trial.messages]
-            with contextlib.suppress(Exception):  # templates raise anything
+            try:
                 text = _apply(self._trial._replace(messages=reshaped), self._renderer)
+            except Exception as error:  # templates raise anything
+                is_refused |= type(error) is TemplateError
+            else:
                 return _Showing(_UNREAD not in text, sum(marker in text for marker in _MARKERS))
-        return _Showing(is_readable=False, num_markers=0)
+        return _Showing(is_readable=False, num_markers=0, is_refused=is_refused)
