@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import re
 import shutil
-import signal
 import time
 from unittest import mock
 
@@ -193,7 +192,7 @@ def test_the_address_is_the_real_one_if_serve_already_runs(text_model, monkeypat
     cluster = spawn("-c", CLUSTER, port)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(cluster.communicate, timeout=60)
-        cleanup.callback(cluster.send_signal, signal.SIGINT)
+        cleanup.callback(cluster.terminate)
         found = next(line for line in cluster.stdout if line.startswith("address "))
         monkeypatch.setenv("RAY_ADDRESS", found.split()[1])
         with serving(text_model, "--replicas", 1) as server:
