@@ -59,7 +59,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer prompts in one batch. Parameters and adapters are one for all, or one each."""
-        is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         each = cast(list[Prompt], [prompts] if is_one else list(prompts))
         return self._answer(each, sampling_params, lora_request, use_tqdm)
 

@@ -123,6 +123,7 @@ def test_a_prefix_is_reused_only_under_the_same_adapters_and_scales(llama, eager
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"prompts": b"hi"}, "not b'hi'"),
         ({"prompts": {"prompt_token_ids": []}}, "empty"),
         ({"prompts": {"prompt_token_ids": [VOCAB]}}, "outside the vocabulary"),
         ({"prompts": {"prompt_token_ids": [-1]}}, "outside the vocabulary"),

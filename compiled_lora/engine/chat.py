@@ -1,7 +1,7 @@
 """Turns a conversation into a prompt's text, the same way for Python and for HTTP."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 import jinja2
@@ -12,11 +12,14 @@ from ..errors import RequestError, quote, shorten
 from ..model.hf import chat_template
 from ..model.hf.chat_template import Message, Part, TemplateCall, TextParts
 from ..model.hf.tokenizer import Tokenizer
+from ..utils.checks import Checker
 from ..utils.sandbox import Sandbox, SandboxError
 
 MAX_TEMPLATE_CHARACTERS: Final = 2**20
 MAX_SECONDS: Final = 5
 MAX_SECONDS_IF_LONG: Final = 60
+
+_check = Checker(RequestError)
 
 
 class ChatRenderer:
@@ -86,11 +89,29 @@ def _normalized(message: Message, template: str) -> Message:
     if role == "developer" and role not in template:  # OpenAI's newer name for it
         role = "system"
     normalized = {**message, "role": role}
-    if isinstance(content := message.get("content"), list | tuple):
-        has_parts = any(isinstance(item, Mapping) and "type" in item for item in content)
-        if has_parts or role not in ("tool", "ipython"):  # a tool's result may be any list
-            normalized["content"] = TextParts(_text_part(part, template) for part in content) or ""
+    content = message.get("content")
+    is_tools_data = role in ("tool", "ipython") and not _has_parts(content)
+    if content is not None and not is_tools_data:
+        normalized["content"] = _normalized_content(content, template)
     return normalized
+
+
+def _has_parts(content: object) -> bool:
+    items = content if isinstance(content, list | tuple) else ()
+    return any(isinstance(item, Mapping) and "type" in item for item in items)
+
+
+def _normalized_content(content: object, template: str) -> object:
+    """Content as text or `TextParts`, since a template would drop other forms or print a repr."""
+    match content:
+        case {"type": "text", "text": str()}:
+            content = [content]
+        case str() | Mapping():  # some templates define structured content of their own
+            return content
+    if not isinstance(content, Iterable):  # such as a number from a dataset's column
+        return str(content)
+    parts = _check.items("messages[].content", content, "text, or a list of text parts")
+    return TextParts(_text_part(part, template) for part in parts) or ""
 
 
 def _text_part(part: object, template: str) -> Part:

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from compiled_lora import RequestError
@@ -54,6 +55,21 @@ def for_each(body):
 def test_content_takes_the_shape_that_the_template_shows(render, body, of_text, of_parts):
     assert render(for_each(body)) == of_text
     assert render(for_each(body), PARTS) == of_parts
+
+
+@pytest.mark.parametrize(
+    "body", ["{{ m.content }}", "{{ m.content if m.content is string }}", LOOP]
+)
+@pytest.mark.parametrize(
+    ("content", "usual_form"),
+    [(PARTS[0], PARTS[:1]), (np.array(PARTS), PARTS), (42, "42"), (np.float32(0.5), "0.5")],
+)
+def test_other_forms_of_content_are_shown_as_the_usual_ones(render, body, content, usual_form):
+    assert render(for_each(body), content) == render(for_each(body), usual_form)
+
+
+def test_content_that_a_template_defines_reaches_it(render):
+    assert render("{{ messages[0].content.blocks[0] }}", {"blocks": ["hi"]}) == "hi"
 
 
 def test_each_role_has_its_own_shape_and_a_strict_order_is_kept(render):
@@ -150,6 +166,7 @@ def test_a_template_by_its_file_or_its_name(render, tmp_path):
         ({"template": "{{ messages[0].content * 10**10 }}"}, "512 MiB"),
         ({"template": "{{ 'xx' * (2**24 + add_generation_prompt) }}"}, "33,554,432 characters"),
         ({"content": [{"type": "image_url", "image_url": {}}]}, "type 'image_url' is not"),
+        ({"content": b"hi"}, "content must be text, or a list of text parts, not b'hi'"),
         ({"content": [{"type": "text"}]}, "a content part must be"),
         ({"content": [PARTS[0] | {"cache": 1}]}, "field 'cache' is not one that"),
         (
