@@ -10,7 +10,7 @@ import uvicorn
 
 from ..errors import ConfigError
 from .app import make_app
-from .connections import DRAIN_SECONDS, drop_stalled_clients
+from .connections import DRAIN_SECONDS, STALL_SECONDS, drop_stalled_clients
 from .engine_client import EngineClient
 from .messages import HttpConfig, ServingConfig
 
@@ -43,6 +43,8 @@ def serve(config: ServingConfig, http: HttpConfig) -> None:
             log_level="warning",
             lifespan="off",
             ws="none",
+            # uvicorn's 5 s is how long httpx reuses a connection, so requests would race its close.
+            timeout_keep_alive=STALL_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import resource
 import selectors
 import socket
@@ -66,6 +67,18 @@ def test_stalled_clients_do_not_keep_a_server_from_stopping(text_model):
         server.process.terminate()
         assert server.process.wait(connections.STOPPING_STALL_SECONDS + 15) == 0
     assert "Traceback" not in "".join(server.log)
+
+
+def test_an_idle_connection_outlasts_the_time_for_which_clients_reuse_it(text_model):
+    with serving(text_model) as server:
+        client = http.client.HTTPConnection("127.0.0.1", server.http.base_url.port)
+        with contextlib.closing(client):
+            for pause in (0, httpx.Limits().keepalive_expiry + 1):
+                time.sleep(pause)
+                client.request("GET", "/health")
+                with client.getresponse() as response:
+                    response.read()
+                    assert response.status == 200
 
 
 @pytest.mark.parametrize("protocol", ["h11", "auto"])
