@@ -7,6 +7,7 @@ signatures may change between releases.
 They use the words of the glossary in docs/architecture.md, and these:
 
     pair        a token and one of the experts that it chose
+    run         all of one sequence's rows in a step: see `ops.recurrent`
     slice       one of the weights of a fused linear, such as q, k or v
     tile table  where each of a step's tiles is stored, for one slice: see `ops.lora`
 """

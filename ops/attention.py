@@ -29,6 +29,7 @@ def paged_attention(
     window: int,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    group: int = 0,
 ) -> None:
     """out[m] = softmax(scale * q[m] K^T) V over the tokens of row m's request, up to its own.
 
@@ -37,11 +38,11 @@ def paged_attention(
     reaches the rows before it, whose pages other requests may share.
 
     Args:
-        out, q: [T, heads, D], contiguous.
-        keys, values: [slots, kv_heads, D], contiguous; they already hold this step's tokens.
-            A request's token p is in slot pages[first_page + p // PAGE_SIZE] * PAGE_SIZE
-            + p % PAGE_SIZE.
-        pages: int32, the page lists of all requests, end to end.
+        out, q: [T, heads, V] and [T, heads, D], contiguous.
+        keys, values: [slots, kv_heads, D] and [slots, kv_heads, V], each slot contiguous; they
+            already hold this step's tokens. A request's token p is in slot
+            pages[first_page + p // PAGE_SIZE, group] * PAGE_SIZE + p % PAGE_SIZE.
+        pages: int32 [n, groups], the page tables of all requests, end to end.
         decodes: int32 [n, 4], segments of one row, with the columns of `layout.Segment`.
             A segment of no rows is padding.
         prefills: the same, for segments of at most SEGMENT_TOKENS rows.
@@ -53,8 +54,9 @@ def paged_attention(
     if q.is_cuda:
         from .kernels import attention as kernels
 
-        kernels.attend(out, q, keys, values, pages, decodes, prefills, softmax)
+        kernels.attend(out, q, keys, values, pages, decodes, prefills, softmax, group)
         return
+    pages = pages[:, group]
     segments = decodes.numpy().tobytes() + prefills.numpy().tobytes()
     for batch in _batches(segments, window):
         out[batch.rows] = result = _attend(q, keys, values, pages, batch, softmax)
@@ -145,7 +147,7 @@ def _mend_first_rows(
 def _attend(
     q: Tensor, keys: Tensor, values: Tensor, pages: Tensor, batch: _Batch, softmax: Softmax
 ) -> Tensor:
-    """[segments, rows, heads, D]: a batch's part of `out`."""
+    """[segments, rows, heads, V]: a batch's part of `out`."""
     slots = batch.page_offset.add(pages[batch.page_index], alpha=PAGE_SIZE)
     k, v = (
         cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)

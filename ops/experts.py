@@ -6,10 +6,10 @@ A token that chooses k experts makes k pairs, and pair p belongs to token p // k
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import lora_reference as reference
+from .gemm import isolated_linear
 from .layout import TILE_RANK, LoRA, Routes, TileColumn
 
 
@@ -73,7 +73,7 @@ def expert_linear(
             continue
         pairs_per_row = len(order) // len(x)
         rows = x[pairs // pairs_per_row]
-        y = F.linear(rows, weight[expert], None if bias is None else bias[expert])
+        y = isolated_linear(rows, weight[expert], None if bias is None else bias[expert])
         if lora:
             pairs_per_token = len(order) // len(lora.spans)
             _add_lora(y, rows, lora, expert, tokens=pairs // pairs_per_token)

@@ -30,6 +30,12 @@ PAGE_SIZE: Final = 64
 SEGMENT_TOKENS: Final = 128
 """Most query tokens in one prefill segment of `paged_attention`."""
 
+MAX_HEAD_SIZE: Final = 512
+"""Widest head whose rows the attention kernel's registers and shared memory hold."""
+
+L2_NORM_EPS: Final = 1e-6
+"""Added to a query's or a key's sum of squares, in `gated_delta_rule`."""
+
 
 class TileColumn(IntEnum):
     """The columns of a tile table. Each says where one part of a tile starts, or is -1."""
@@ -48,6 +54,45 @@ class Segment(NamedTuple):
     first_position: int
     first_page: int
     """Where the sequence's page numbers start in `pages`."""
+
+
+class Run(NamedTuple):
+    """All of one sequence's rows in a step: a row of a recurrent op's `decodes` or `prefills`."""
+
+    first_row: int
+    num_rows: int
+    first_position: int
+    source_slot: int
+    """Holds the state before the first row."""
+    first_block: int = 0
+    """Where a prefill's entries start in `blocks`."""
+
+
+class RunTables(NamedTuple):
+    """The tables that every recurrent op takes, which `ops.recurrent` describes."""
+
+    saves: Tensor
+    decodes: Tensor
+    prefills: Tensor
+    blocks: Tensor
+
+
+class Recurrence(NamedTuple):
+    """The inputs of a linear recurrence, in the delta rule's words."""
+
+    q: Tensor
+    """[T, key heads, K], like k. Neighbouring heads share a key head."""
+    k: Tensor
+    v: Tensor
+    """[T, heads, V], in the dtype of q and k."""
+    log_decay: Tensor
+    """[T, heads], like beta."""
+    beta: Tensor
+    is_delta_rule: bool
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.q, self.k, self.v, self.log_decay, self.beta
 
 
 def has_vector_columns(tile_table: Tensor) -> bool:

@@ -55,7 +55,7 @@ def lora_expand(
     """Multiply each shrunk row by its adapters' B and add it to y: the second half of LoRA.
 
     out[m] = y[m] + sum of h[m, 16 j : 16 (j + 1)] B_t^T over the row's tiles t.
-    y and out are [T, N], and h comes from `lora_shrink`. Mutates nothing.
+    y and out are [T, N], in h's dtype or float32, and h comes from `lora_shrink`. Mutates nothing.
     """
     out = y.clone(memory_format=torch.contiguous_format)
     lora = LoRA.if_active([tile_table], b, b, spans, scales)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .gemm import isolated_linear, weight_first_linear
 from .layout import TILE_RANK, LoRA, TileColumn
 
 
@@ -38,11 +38,10 @@ def base_outputs(
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (x.is_cpu and x.dtype == torch.float32 and 2 <= len(x) <= 64):
-        return F.linear(x, weight, bias)
     # For a few rows, MKL is up to twice as fast with the weight as its first operand.
-    y = torch.mm(weight, x.T).T.contiguous()
-    return y if bias is None else y.add_(bias)
+    if x.is_cpu and x.dtype == torch.float32 and 2 <= len(x) <= 64:
+        return weight_first_linear(x, weight, bias)
+    return isolated_linear(x, weight, bias)
 
 
 def linear(
@@ -92,8 +91,8 @@ def shrink_into(
     for tile, scale, rows, columns in uses:
         start = int(starts[tile, TileColumn.A])
         if start >= 0:
-            transposed = a.as_strided((inputs, TILE_RANK), (1, inputs), a.storage_offset() + start)
-            product = x[rows] @ transposed
+            weight = a.as_strided((TILE_RANK, inputs), (inputs, 1), a.storage_offset() + start)
+            product = isolated_linear(x[rows], weight)
             h[rows, columns] = product if scale == 1 else product * scale
 
 
@@ -103,10 +102,12 @@ def expand_into(
     """Add h B^T to y, and then apply the tiles' gains and biases."""
     starts = tile_table.numpy()
     shape = (TILE_RANK, y.shape[1])
+    h = h.to(y.dtype)
     for tile, _, rows, columns in uses:
         start = int(starts[tile, TileColumn.B])
         if start >= 0:
             transposed = b.as_strided(shape, (1, b.shape[1]), b.storage_offset() + start)
+            transposed = transposed.to(y.dtype)
             if isinstance(rows, slice):
                 y[rows].addmm_(h[rows, columns], transposed)
             else:

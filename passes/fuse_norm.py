@@ -29,7 +29,8 @@ def fuse_norm(graph: fx.Graph) -> Outcome:
             result = _result_of(rsqrt)
             norm = match_norm(result)
             *leading, width = value(norm.x).shape
-            require(sum(str(size) != "1" for size in leading) == 1, "its rows are not tokens")
+            rows = [str(size) for size in leading if str(size) != "1"]
+            require(len(rows) == 1 and "*" not in rows[0], "its rows are not tokens")
             require(width <= _MAX_WIDTH, f"it is wider than {_MAX_WIDTH}")
         except NoMatchError as reason:
             outcome.miss(rsqrt, None, str(reason))

@@ -82,6 +82,9 @@ def _rewrite(graph: fx.Graph, copies: list[fx.Node]) -> None:
     dtypes = {value(node).dtype for node in (q.x, k.x, v, keys.cache, result)}
     require(len(dtypes) == 1, "its dtypes differ")
 
+    require(all(value(w.cache).is_contiguous() for w in (keys, values)), "a cache has gaps")
+    require(value(k.x).shape == value(v).shape, "its keys and values differ in size")
+
     (slots,) = keys.indices
     tensors = (q.x, k.x, v, q.cos, q.sin, keys.cache, values.cache, slots)
     weights = [weight.to_list() if weight else [] for weight in (q.weight, k.weight)]

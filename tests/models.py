@@ -59,6 +59,55 @@ FAMILIES = {
     },
 }
 MULTIMODAL = {"gemma3": "gemma3_text", "llava": "llama"}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA_NET = _HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 24, "mamba_chunk_size": 16}
+_SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_QWEN_SPARSE = _SPARSE | {"num_experts": 5, "shared_expert_intermediate_size": 40}
+_ROUTED = _SPARSE | {"n_routed_experts": 6, "n_group": 2, "topk_group": 1}
+_LATENT = _ROUTED | {"num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 32, "head_dim": 8}
+_LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "num_hidden_layers": 2}
+_WINDOW_THEN_FULL = ["sliding_attention", "full_attention"]
+_SHARED_KV = {"num_hidden_layers": 4, "layer_types": _WINDOW_THEN_FULL * 2, "sliding_window": 20}
+_SHARED_KV |= {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8}
+_SHARED_KV |= {"vocab_size_per_layer_input": VOCAB}
+_LARGE_GEMMA4 = {"sliding_window": 20, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+_LARGE_GEMMA4 |= {"global_head_dim": 32, "num_global_key_value_heads": 1}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.1] * 6, "long_factor": [1, 2, 3, 4, 5, 6]}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_SPARSE,
+    "qwen3_next": _DELTA_NET | _QWEN_SPARSE,
+    "nemotron_h": _ROUTED
+    | {"layers_block_type": ["mamba", "moe", "attention", "mlp"], "num_hidden_layers": 4}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 24, "n_groups": 2}
+    | {"moe_shared_expert_intermediate_size": 40, "chunk_size": 16},
+    "granitemoehybrid": _HYBRID
+    | _MAMBA
+    | {"num_local_experts": 5, "intermediate_size": 32, "shared_intermediate_size": 40},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128, "num_hidden_layers": 2, "lm_head_multiplier": 0.5},
+    "lfm2": {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+}
+"""The families with recurrent layers."""
+NEWER_ATTENTION = {
+    "gemma4_text-e2b": _SHARED_KV | {"global_head_dim": 32, "final_logit_softcapping": 3.0},
+    "gemma4_text-31b": _LARGE_GEMMA4 | {"layer_types": ["sliding_attention", *_WINDOW_THEN_FULL]},
+    "gemma4_text-moe": _LARGE_GEMMA4
+    | {"layer_types": _WINDOW_THEN_FULL, "num_hidden_layers": 2, "enable_moe_block": True}
+    | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24},
+    "gemma3n_text": _SHARED_KV
+    | {"laurel_rank": 8, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "granitemoehybrid-micro": _MAMBA
+    | {"layer_types": ["full_attention"] * 3, "num_local_experts": 0}
+    | {"shared_intermediate_size": 40, "position_embedding_type": "rope"},
+    "phi3-4-mini": {"rope_parameters": LONGROPE, "partial_rotary_factor": 0.75}
+    | {"original_max_position_embeddings": 200},
+    "deepseek_v3": _LATENT | {"v_head_dim": 16, "first_k_dense_replace": 1},
+    "glm4_moe_lite": _LATENT | {"v_head_dim": 32},
+}
+"""After a dash comes the kind of model, where one model type has several."""
+FAMILIES |= HYBRIDS | NEWER_ATTENTION
 ADAPTERS = {
     "r8": {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"},
     "r40-rslora": {"r": 40, "lora_alpha": 5, "use_rslora": True, "target_modules": "all-linear"},
@@ -77,11 +126,15 @@ def adapters_for(family):
         return ADAPTERS
     # Phi-MoE's router is a Linear that returns a tuple, which PEFT can adapt only as a parameter.
     linears = ["q_proj", "o_proj"] if family == "phimoe" else "all-linear"
+    # PEFT refuses the `out_proj` of a Mamba layer in these two.
+    excluded = ["out_proj"] if family in ("nemotron_h", "falcon_h1") else None
     head = ["lm_head"] if family != "gpt_neox" else ["lm_head", "embed_in"]
     chosen = {
-        "all": {"r": 3, "target_modules": linears},
+        "all": {"r": 3, "target_modules": linears, "exclude_modules": excluded},
         "head": {"r": 17, "target_modules": head, "modules_to_save": ["norm", "ln_1", "ln_f"]},
     }
+    if family in HYBRIDS | NEWER_ATTENTION:
+        return chosen
     if {"num_experts", "num_local_experts"} & FAMILIES[family].keys():
         names = ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight", "router.weight"]
         chosen["experts"] = {"r": 19, "use_rslora": True, "target_modules": []}
@@ -97,7 +150,9 @@ def make_model(folder, family="llama", device="cpu", **overrides):
     torch.manual_seed(0)
     settings = TINY | FAMILIES.get(family, {}) | overrides
     with torch.device(device):
-        config = transformers.AutoConfig.for_model(family, **settings)
+        config = transformers.AutoConfig.for_model(
+            family.partition("-")[0], **copy.deepcopy(settings)
+        )
         model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 or "bias" in name:  # these start as constants, which hide faults

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.gpu
 
 COMMON = {"num_hidden_layers": 3, "head_dim": 128, "num_key_value_heads": 8}
 COMMON |= {"vocab_size": 8192, "max_position_embeddings": 4096, "initializer_range": 0.02}
+NARROW = {"hidden_size": 1024, "intermediate_size": 2048}
+NARROW |= {"num_attention_heads": 8, "num_key_value_heads": 2}
 WIDTHS = {
     "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
     "qwen3": {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16},
@@ -24,6 +26,17 @@ WIDTHS = {
     | {"num_experts": 32, "num_experts_per_tok": 8, "num_hidden_layers": 2},
     "gpt_oss": {"hidden_size": 720, "intermediate_size": 720, "num_attention_heads": 16}
     | {"head_dim": 64, "num_local_experts": 8, "sliding_window": 128, "num_hidden_layers": 2},
+    "qwen3_5_text": NARROW
+    | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "nemotron_h": NARROW
+    | {"num_hidden_layers": 4, "mamba_num_heads": 16, "mamba_head_dim": 64, "ssm_state_size": 128},
+    "lfm2": NARROW,
+    "gemma4_text-e2b": NARROW
+    | {"num_hidden_layers": 4, "head_dim": 256, "global_head_dim": 512, "sliding_window": 128}
+    | {"vocab_size_per_layer_input": 8192, "hidden_size_per_layer_input": 64},
+    "deepseek_v3": NARROW
+    | {"num_hidden_layers": 2, "num_key_value_heads": 8, "head_dim": 64, "qk_rope_head_dim": 64}
+    | {"qk_nope_head_dim": 128, "v_head_dim": 128, "kv_lora_rank": 512},
 }
 SETTINGS = {
     "skip_tokenizer_init": True,
@@ -65,6 +78,12 @@ BATCHES = [[1], [5, 130, 1, 64, 33], [700, 900, 300, 1100, 2]]
         ("qwen3", "bfloat16", False),
         ("qwen3_moe", "bfloat16", True),
         ("gpt_oss", "float32", True),
+        ("qwen3_5_text", "bfloat16", True),
+        ("qwen3_5_text", "float32", True),
+        ("nemotron_h", "bfloat16", True),
+        ("lfm2", "float16", True),
+        ("gemma4_text-e2b", "bfloat16", True),
+        ("deepseek_v3", "bfloat16", True),
     ],
 )
 def test_matches_peft(built, family, dtype, compile):
@@ -108,6 +127,26 @@ def test_graphs_change_nothing_while_the_adapter_mix_changes(built):
         torch.testing.assert_close(
             ours(replayed).sort()[0], ours(launched).sort()[0], atol=1e-4, rtol=0
         )
+
+
+def test_drafts_and_snapshots_of_recurrent_state_inside_graphs(built):
+    setup = built("qwen3_5_text")
+    drafts = {"method": "draft_model", "model": setup.model, "num_speculative_tokens": 3}
+    settings = SETTINGS | {"enable_prefix_caching": True, "dtype": "float32"}
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=3)
+    with LLM(setup.model, speculative_config=drafts | {"adaptive": False}, **settings) as llm:
+        first, again = (generate(llm, setup.loras, [700, 50, 125], params) for _ in range(2))
+        assert llm.speculation_stats[None].rate > 0.9 > llm.speculation_stats["all"].rate
+    assert [output.num_cached_tokens for output in again] == [640, 0, 64]
+    oracle = Oracle(setup.model, device="cuda")
+    for output in first + again:
+        oracle.assert_matches(output)
+
+
+def test_a_float32_checkpoint_says_how_to_get_16_bits(llama, caplog):
+    for dtype, is_warned in (("float32", False), ("auto", True)):
+        with LLM(llama.model, dtype=dtype, compile=False, **SETTINGS):
+            assert ("--dtype bfloat16" in caplog.text) == is_warned
 
 
 def test_runs_repeat_bit_for_bit_without_a_sync_and_close_frees_memory(built):

@@ -76,9 +76,16 @@ SPARSE = {
         **{f"experts touched b{b}": Row(partial(experts_touched, size=b)) for b in (8, 32)},
     }.items()
 }
+HYBRID = {
+    name: row._replace(settings={"max_model_len": 16896, "kv_cache_memory_bytes": 22 * 10**9})
+    for name, row in DENSE.items()
+    if name in ("decode b1 a1", "decode b32 a8", "decode b128 a32", "prefill ms", "mixed tok/s")
+}
 
 
 def rows_of(space: Workspace) -> dict[str, Row]:
+    if "linear_num_key_heads" in space.config:
+        return HYBRID
     return SPARSE if "num_experts" in space.config else DENSE
 
 

@@ -44,7 +44,7 @@ def kernels(requests: int, context: int, new: int) -> Iterator[tuple[str, Callab
         for done in range(0, new, SEGMENT_TOKENS)
     ]
     table = torch.tensor(segments, dtype=torch.int32, device="cuda")
-    pages = torch.arange(requests * pages_each, dtype=torch.int32, device="cuda")
+    pages = torch.arange(requests * pages_each, dtype=torch.int32, device="cuda")[:, None]
     decodes, prefills = (table, table[:0]) if new == 1 else (table[:0], table)
     rows = [tensor.flatten(0, 1) for tensor in (out, q, k, v)]
     yield "ours", lambda: paged_attention(*rows, pages, decodes, prefills, DIM**-0.5, 0)

@@ -38,6 +38,32 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1000000.0,
         "tie_word_embeddings": True,
     },
+    "qwen3.5-9b": {
+        **_COMMON,
+        "model_type": "qwen3_5_text",
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "layer_types": [*["linear_attention"] * 3, "full_attention"] * 8,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "vocab_size": 248320,
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+        },
+        "tie_word_embeddings": False,
+    },
     "qwen3-30b-a3b": {
         **_COMMON,
         "model_type": "qwen3_moe",
@@ -58,18 +84,41 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def linears(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
+def linears(config: dict[str, Any], layer: int = 0) -> dict[str, tuple[int, int]]:
     """(inputs, outputs) of each linear in a layer, every expert's included."""
     hidden = config["hidden_size"]
     inner = config.get("moe_intermediate_size", config["intermediate_size"])
     mlps = [f"mlp.experts.{index}" for index in range(config.get("num_experts", 0))] or ["mlp"]
+    is_recurrent = "layer_types" in config and config["layer_types"][layer] == "linear_attention"
+    return {
+        **(_delta_net(config) if is_recurrent else _attention(config)),
+        **{f"{mlp}.{name}_proj": (hidden, inner) for mlp in mlps for name in ("gate", "up")},
+        **{f"{mlp}.down_proj": (inner, hidden) for mlp in mlps},
+    }
+
+
+def _attention(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    hidden = config["hidden_size"]
     query = config["num_attention_heads"] * config["head_dim"]
     key = config["num_key_value_heads"] * config["head_dim"]
+    has_output_gate = config["model_type"] == "qwen3_5_text"
     return {
-        "self_attn.q_proj": (hidden, query),
+        "self_attn.q_proj": (hidden, 2 * query if has_output_gate else query),
         "self_attn.k_proj": (hidden, key),
         "self_attn.v_proj": (hidden, key),
         "self_attn.o_proj": (query, hidden),
-        **{f"{mlp}.{name}_proj": (hidden, inner) for mlp in mlps for name in ("gate", "up")},
-        **{f"{mlp}.down_proj": (inner, hidden) for mlp in mlps},
+    }
+
+
+def _delta_net(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    hidden = config["hidden_size"]
+    heads = config["linear_num_value_heads"]
+    key = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    value = heads * config["linear_value_head_dim"]
+    return {
+        "linear_attn.in_proj_qkv": (hidden, 2 * key + value),
+        "linear_attn.in_proj_z": (hidden, value),
+        "linear_attn.in_proj_b": (hidden, heads),
+        "linear_attn.in_proj_a": (hidden, heads),
+        "linear_attn.out_proj": (value, hidden),
     }

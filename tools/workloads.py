@@ -68,12 +68,11 @@ class Workspace:
         path = self.folder / f"rank{rank}.safetensors"
         if not path.exists():
             generator, tensors = torch.Generator().manual_seed(rank), {}
-            for name, (inputs, outputs) in linears(self.config).items():
-                for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-                    values = torch.empty(self.config["num_hidden_layers"], *shape)
-                    for layer, own in enumerate(values.normal_(std=0.01, generator=generator)):
+            for layer in range(self.config["num_hidden_layers"]):
+                for name, (inputs, outputs) in linears(self.config, layer).items():
+                    for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
                         key = f"base_model.model.model.layers.{layer}.{name}.lora_{part}.weight"
-                        tensors[key] = own.bfloat16()
+                        tensors[key] = (torch.randn(shape, generator=generator) / 100).bfloat16()
             save_file(tensors, path)
         return path
 

@@ -48,6 +48,9 @@ class EngineConfig:
     tokenizer: str | None = _setting(None, "Folder or Hub id of the tokenizer, if not the model's.")
     revision: str | None = _setting(None, "The model's branch, tag or commit on the Hub.")
     trust_remote_code: bool = _setting(False, "Run Python code that comes with the model.")
+    hf_overrides: Mapping[str, Any] | None = _setting(
+        None, "Fields to change in the model's config, such as rope_parameters."
+    )
     load_format: str = _setting("auto", "'dummy' makes random weights from the config.")
     skip_tokenizer_init: bool = _setting(False, "Load no tokenizer: token ids in and out.")
     device: str = _setting("auto", "'cpu', 'cuda' or 'cuda:N'. 'auto' takes a GPU if there is one.")
@@ -147,6 +150,8 @@ class EngineConfig:
             _check.integer(
                 "max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS
             )
+        if not isinstance(self.hf_overrides, Mapping | None):
+            raise ConfigError("hf_overrides must be a dict of the config's fields", "hf_overrides")
         if isinstance(self.disabled_passes, str):
             raise ConfigError("disabled_passes must be a list of names", "disabled_passes")
         self._check_combinations()

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import typing
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from ..api.config import EngineConfig
@@ -29,7 +30,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         how: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "NAME")}
         if field.name.endswith("_dir"):
             how["metavar"] = "DIR"
-        elif dataclasses.is_dataclass(kind):
+        elif dataclasses.is_dataclass(kind) or typing.get_origin(kind) is Mapping:
             how = {"type": _json, "metavar": "JSON"}
         elif kind is bool:
             how = {"action": argparse.BooleanOptionalAction}

@@ -1,7 +1,8 @@
 """Splits a graph at its boundary ops. No layer's name enters a piece, so layers share them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
 import torch
@@ -35,7 +36,8 @@ def split(
     calls: list[Call] = []
     names_by_code: dict[str, str] = {}
     pieces: dict[str, Piece] = {}
-    body = (node for node in graph.nodes if node.op not in ("placeholder", "output"))
+    body = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    body = _with_early_slices(body, boundary_names.keys())
     for is_boundary, nodes in itertools.groupby(body, lambda node: node.target in boundary_names):
         if is_boundary:
             calls += (_boundary_call(boundary_names[node.target], node) for node in nodes)
@@ -50,6 +52,29 @@ def split(
         values.update(zip(results, pieces[name].outputs, strict=True))
         calls.append(Call(name, [_name(node) for node in inputs], results))
     return _with_last_uses(calls), pieces
+
+
+def _with_early_slices(nodes: Sequence[fx.Node], boundaries: Collection[object]) -> list[fx.Node]:
+    """The nodes, with each slice of a value of the first piece moved into that piece.
+
+    Some models give every layer its own slice of one tensor, whose index would part their pieces.
+    """
+    first = list(itertools.takewhile(lambda node: node.target not in boundaries, nodes))
+    early = set(first)
+    rest = []
+    for node in nodes[len(early) :]:
+        if _selects_by_number(node) and early.issuperset(node.all_input_nodes):
+            early.add(node)
+            first.append(node)
+        else:
+            rest.append(node)
+    return first + rest
+
+
+def _selects_by_number(node: fx.Node) -> bool:
+    """Whether the node is such as `x[:, :, 3]`."""
+    index = node.args[1] if node.target is operator.getitem else None
+    return isinstance(index, tuple) and any(isinstance(item, int) for item in index)
 
 
 def _name(node: fx.Node) -> str:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from ..api.config import EngineConfig
 from ..errors import ConfigError
 from ..model.hf.causal_lm import PreTrainedModel
-from ..model.hf.experts import Experts, is_experts, projection_names
+from ..model.hf.experts import Experts, has_output_norm, is_experts, projection_names
 from ..model.loader import Sharding
 from ..model.shard import FirstRankOnly, Shard, ShardRule
 from ..ops.collectives import all_reduce, take_shard
+from .inner_features import mixes_inner_features
 
 _ALIGNMENT = 8
 """Our kernels are at their best with widths that are multiples of this."""
@@ -39,7 +40,7 @@ _STYLES = {
     **dict.fromkeys(("colwise_gather_output", "colwise_rep"), _COLUMN_GATHERED),
     **dict.fromkeys(("rowwise_split_input", "rowwise_rep"), _ROW_FROM_WHOLE),
 }
-_REPLICATED = ("replicated_with_grad_allreduce", "embedding_rowwise")
+_REPLICATED = ("replicated_with_grad_allreduce", "embedding_rowwise", "mla_kv_a_proj")
 
 
 def sharding_for(config: EngineConfig, rank: int) -> Sharding:
@@ -65,6 +66,7 @@ def _divide(model: PreTrainedModel, num_ranks: int) -> dict[str, ShardRule]:
         style = next((s for pattern, s in plan.items() if re.fullmatch(pattern, name)), None)
         return None if style in _REPLICATED else style
 
+    needs_whole_features = functools.cache(mixes_inner_features)
     rules: dict[str, ShardRule] = {}
     for name, module in model.named_modules():
         parameters = [own for own, _ in module.named_parameters(recurse=False)]
@@ -76,7 +78,10 @@ def _divide(model: PreTrainedModel, num_ranks: int) -> dict[str, ShardRule]:
         elif not (style := next(filter(None, styles), None)):
             continue
         elif style in _STYLES and isinstance(module, nn.Linear):
-            own_rules = _divide_linear(model, name, _STYLES[style], num_ranks)
+            chosen = _STYLES[style]
+            if needs_whole_features(model.get_submodule(name.rpartition(".")[0])):
+                chosen = _ROW_FROM_WHOLE if chosen.is_row_parallel else _COLUMN_GATHERED
+            own_rules = _divide_linear(model, name, chosen, num_ranks)
         else:
             raise ConfigError(f"its plan gives {name} the style {style!r}, which is not supported")
         rules |= {f"{name}.{own}": rule for own, rule in own_rules.items() if own in parameters}
@@ -107,9 +112,10 @@ def _column_shard(model: PreTrainedModel, name: str, out_features: int, num_rank
     """Divide a linear's outputs: between heads if it is attention's, and otherwise evenly."""
     parent = model.get_submodule(name.rpartition(".")[0])
     head_size = getattr(parent, "head_dim", None) or getattr(parent, "head_size", None)
+    if head_size or hasattr(parent, "v_head_dim"):
+        _evenly(-2, model.config.num_attention_heads, num_ranks, "attention heads")
     if not head_size:
         return _evenly(-2, out_features, num_ranks, f"outputs of {name}")
-    _evenly(-2, model.config.num_attention_heads, num_ranks, "attention heads")
     num_heads = out_features // head_size
     if num_heads < num_ranks and num_ranks % num_heads == 0:
         return Shard(-2, out_features, head_size, num_copies=num_ranks // num_heads)
@@ -119,6 +125,8 @@ def _column_shard(model: PreTrainedModel, name: str, out_features: int, num_rank
 
 def _divide_experts(name: str, experts: Experts, num_ranks: int) -> dict[str, ShardRule]:
     """Every rank has a part of every expert, so they all have the same work."""
+    if has_output_norm(experts):  # which needs each expert's whole output
+        return {}
     outputs_dim, inputs_dim = (-1, -2) if experts.is_transposed else (-2, -1)
     inner_features = experts.down_proj.shape[inputs_dim]
     down = _evenly(inputs_dim, inner_features, num_ranks, f"inner features of {name}")

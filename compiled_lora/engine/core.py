@@ -195,7 +195,8 @@ class EngineCore:
     def _start_afresh(self) -> None:
         kv_cache = KVCacheManager(
             self.limits.num_pages,
-            self.limits.page_size,
+            self.limits.paging,
+            self.limits.num_state_slots,
             enable_prefix_caching=self._config.enable_prefix_caching,
         )
         self.scheduler = Scheduler(self.limits, kv_cache, self.adapters.pool, self.speculator)

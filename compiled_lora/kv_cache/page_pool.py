@@ -1,7 +1,7 @@
-"""The KV cache's page numbers: which are held, which are free, and which hold a known prefix."""
+"""Numbers of pages, or of state slots: which are held, which free, and which hold a prefix."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 
 class PagePool:
@@ -18,8 +18,8 @@ class PagePool:
         self._free: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()
         """Published pages that nobody holds, least recently used first."""
-        self._page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+        self._page_by_hash: dict[Hashable, int] = {}
+        self._hash_by_page: dict[int, Hashable] = {}
 
     @property
     def num_available(self) -> int:
@@ -37,17 +37,20 @@ class PagePool:
         self._references[page] = 1
         return page
 
-    def publish(self, page: int, page_hash: bytes) -> None:
+    def publish(self, page: int, page_hash: Hashable) -> None:
         """Let `find` give this page, unless another has the same contents."""
         if self._page_by_hash.setdefault(page_hash, page) == page:
             self._hash_by_page[page] = page_hash
 
-    def unpublish(self, page: int) -> None:
-        """Keep `find` from giving a page that is held."""
-        if page in self._hash_by_page:
-            del self._page_by_hash[self._hash_by_page.pop(page)]
+    def forget(self, page_hash: Hashable) -> None:
+        """Keep `find` from giving these contents, if it would."""
+        if page := self._page_by_hash.pop(page_hash, None):
+            del self._hash_by_page[page]
+            if page in self._evictable:
+                del self._evictable[page]
+                self._free.append(page)
 
-    def find(self, page_hash: bytes) -> int | None:
+    def find(self, page_hash: Hashable) -> int | None:
         return self._page_by_hash.get(page_hash)
 
     def count_evictable(self, pages: Iterable[int]) -> int:

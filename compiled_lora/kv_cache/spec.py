@@ -1,23 +1,33 @@
-"""What each layer keeps for a token, as plain data. Layers with equal specs form a group.
-
-A new kind of per-token state is a subclass of `LayerSpec`: its tensors and its cost follow from it.
-"""
+"""What each layer keeps for a request, as plain data: entries for each token, or a fixed state."""
 
 import dataclasses
-import math
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+
+class StateSpec(NamedTuple):
+    """One recurrent op's state, for one request."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    """torch's name for it."""
 
 
 @dataclass(frozen=True)
-class LayerSpec(ABC):
-    """The state that one layer keeps for each token of a request."""
+class LayerSpec:
+    """The state of one layer. Its tensors and its cost follow from the two methods."""
 
-    @abstractmethod
+    sliding_window: int = dataclasses.field(default=0, kw_only=True)
+    """How many tokens a row sees, its own included; 0 for all."""
+
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The layer's tensors by name, each with the shape of one token's entry."""
+        """The tensors that are kept in pages, by name, each with the shape of one token's entry."""
+        return {}
+
+    def request_states(self) -> dict[str, StateSpec]:
+        """The tensors that are kept in state slots, by name."""
+        return {}
 
     def to_dict(self) -> dict[str, object]:
         return {"kind": type(self).__name__, **dataclasses.asdict(self)}
@@ -26,7 +36,11 @@ class LayerSpec(ABC):
     def from_dict(saved: Mapping[str, Any]) -> "LayerSpec":
         fields = dict(saved)
         kinds = {kind.__name__: kind for kind in LayerSpec.__subclasses__()}
-        return kinds[fields.pop("kind")](**fields)
+        return kinds[fields.pop("kind")].from_fields(fields)
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**fields)
 
 
 @dataclass(frozen=True)
@@ -34,12 +48,36 @@ class AttentionSpec(LayerSpec):
     """The keys and values of an attention layer, full or with a sliding window."""
 
     num_kv_heads: int
-    head_size: int
-    sliding_window: int = 0
-    """How many tokens a row sees, its own included; 0 for all."""
+    key_size: int
+    value_size: int
 
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("keys", "values"), (self.num_kv_heads, self.head_size))
+        return {
+            "keys": (self.num_kv_heads, self.key_size),
+            "values": (self.num_kv_heads, self.value_size),
+        }
+
+
+@dataclass(frozen=True)
+class SharedAttentionSpec(LayerSpec):
+    """An attention layer that reads an earlier one's keys and values, and keeps none."""
+
+    owner: str
+    """That layer's name."""
+
+
+@dataclass(frozen=True)
+class RecurrentSpec(LayerSpec):
+    """A mixer's states: one for each recurrent op that it calls, in order."""
+
+    states: tuple[StateSpec, ...]
+
+    def request_states(self) -> dict[str, StateSpec]:
+        return {f"state{index}": state for index, state in enumerate(self.states)}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(tuple(StateSpec(tuple(shape), dtype) for shape, dtype in fields["states"]))
 
 
 @dataclass(frozen=True)
@@ -50,22 +88,3 @@ class HiddenStateSpec(LayerSpec):
 
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"hidden_states": (self.hidden_size,)}
-
-
-class LayerGroup(NamedTuple):
-    """Layers that keep the same kind and amount of state."""
-
-    spec: LayerSpec
-    layer_names: tuple[str, ...]
-
-    @property
-    def elements_per_token(self) -> int:
-        return len(self.layer_names) * sum(map(math.prod, self.spec.token_shapes().values()))
-
-
-def group_layers(specs: Mapping[str, LayerSpec]) -> list[LayerGroup]:
-    """Gather the layers with equal specs, in the order of each group's first layer."""
-    names: dict[LayerSpec, list[str]] = {}
-    for name, spec in specs.items():
-        names.setdefault(spec, []).append(name)
-    return [LayerGroup(spec, tuple(members)) for spec, members in names.items()]

@@ -1,49 +1,81 @@
 """The KV cache's tensors on the device, and the ops that read them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Final, Generic, TypeVar
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Final
 
 import torch
 from torch import Tensor
 
-from ..ops import attention  # noqa: F401 (registers the op)
+from ..ops import attention, recurrent  # noqa: F401 (registers the ops)
 from ..ops.layout import PAGE_SIZE
-from .spec import LayerGroup, LayerSpec
+from .layout import PageLayout
+from .spec import LayerSpec, SharedAttentionSpec
 
 BOUNDARY_OPS: Final[Mapping[str, Callable[..., None]]] = {
-    "paged_attention": torch.ops.compiled_lora.paged_attention.default,
+    name: getattr(torch.ops.compiled_lora, name).default
+    for name in ("paged_attention", "causal_conv", "gated_delta_rule", "selective_scan")
 }
 """The ops that tell a step's requests apart. The compiler splits a model's graph at them."""
 
-_Spec = TypeVar("_Spec", bound=LayerSpec)
-
 
 @dataclass(frozen=True)
-class LayerCache(Generic[_Spec]):
-    """One layer's storage. A token's entry is at its slot: page * PAGE_SIZE + its offset."""
+class LayerCache:
+    """One layer's storage. It names no layer, so that layers trace alike."""
 
-    spec: _Spec
-    tensors: Mapping[str, Tensor]
-    """Those that the spec names, each with a row for every slot."""
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    """The spec's per-token tensors. A token's entry is at its slot: page * PAGE_SIZE + offset."""
+    states: tuple[Tensor, ...] = ()
+    """The spec's states in order, each with a row for every state slot."""
+    group: int = 0
+    """Its column of the page table."""
+    sliding_window: int = 0
+    is_shared: bool = False
+    """Whether another layer writes the tensors."""
 
 
-def page_bytes(groups: Sequence[LayerGroup], dtype: torch.dtype) -> int:
-    """What one page number costs, over all layers."""
-    return PAGE_SIZE * dtype.itemsize * sum(group.elements_per_token for group in groups)
+def page_bytes(layout: PageLayout, dtype: torch.dtype) -> int:
+    """What one page costs."""
+    return PAGE_SIZE * dtype.itemsize * sum(layout.bank_widths)
+
+
+def state_slot_bytes(specs: Mapping[str, LayerSpec]) -> int:
+    """What one state slot costs, over all layers."""
+    states = (state for spec in specs.values() for state in spec.request_states().values())
+    return sum(math.prod(state.shape) * getattr(torch, state.dtype).itemsize for state in states)
 
 
 def allocate_kv_cache(
-    groups: Sequence[LayerGroup], num_pages: int, dtype: torch.dtype, device: torch.device
-) -> dict[str, LayerCache[LayerSpec]]:
-    """Storage by layer name, for pages 1 to `num_pages` and for page 0, where padding writes."""
+    specs: Mapping[str, LayerSpec],
+    layout: PageLayout,
+    num_pages: int,
+    num_state_slots: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> dict[str, LayerCache]:
+    """Storage by layer name. Pages and slots count from 1: padding writes to page 0."""
     num_slots = (num_pages + 1) * PAGE_SIZE
-
-    def allocate(spec: LayerSpec) -> LayerCache[LayerSpec]:
-        tensors = {
-            name: torch.empty(num_slots, *shape, dtype=dtype, device=device)
-            for name, shape in spec.token_shapes().items()
-        }
-        return LayerCache(spec, tensors)
-
-    return {name: allocate(group.spec) for group in groups for name in group.layer_names}
+    banks = [torch.empty(num_slots, n, dtype=dtype, device=device) for n in layout.bank_widths]
+    caches = {}
+    for index, group in enumerate(layout.groups):
+        for name, places in group.places.items():
+            tensors = {}
+            for own, shape in specs[name].token_shapes().items():
+                columns = banks[places[own].bank].narrow(
+                    1, places[own].first_column, math.prod(shape)
+                )
+                tensors[own] = columns.unflatten(1, shape).detach()
+            window = specs[name].sliding_window
+            caches[name] = LayerCache(tensors, group=index, sliding_window=window)
+    for name, spec in specs.items():
+        if isinstance(spec, SharedAttentionSpec):
+            caches[name] = dataclasses.replace(caches[spec.owner], is_shared=True)
+        elif spec.request_states():
+            states = tuple(
+                torch.empty(num_state_slots + 1, *shape, dtype=getattr(torch, kind), device=device)
+                for shape, kind in spec.request_states().values()
+            )
+            caches[name] = LayerCache(states=states)
+    return caches

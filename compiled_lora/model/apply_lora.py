@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..ops import collectives, experts  # noqa: F401 (registers the ops)
+from ..ops.gemm import isolated_linear
 from ..ops.layout import TILE_RANK, TileColumn
 from ..ops.lora import lora_expand, lora_shrink
-from .binding import Binding, binding_of
+from .binding import binding_of
 from .inputs import HeadInputs, StepInputs
 
 _GAIN_COLUMN = int(TileColumn.GAIN)
@@ -55,19 +56,22 @@ class ApplyLoRA(TorchFunctionMode):
         # Reading an attribute, such as the shape, is a function too.
         if getattr(func, "__name__", "") != "__get__":
             args = tuple([self._per_row(arg) if _is_replaceable(arg) else arg for arg in args])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return args[0] if is_cast(func) and _skips_cast(args[0], result) else result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         binding = binding_of(weight)
         if binding is None or binding.weight is None:
-            return F.linear(input, weight, bias)
-        values = binding.weight.dequantize()
+            return isolated_linear(input, weight, bias)
+        # Some routers run in float32 in a 16-bit model, whose adapters have 16 bits all the same.
+        values = binding.weight.dequantize().to(input.dtype)
         if not binding.tile_tables:
-            return F.linear(input, values, bias)
+            return isolated_linear(input, values, bias)
         x = input.reshape(-1, input.shape[-1])
         (tile_table,) = binding.tile_tables
         lora = (self._pool, tile_table, self._inputs.tile_spans, self._inputs.tile_scales)
-        y: Tensor = lora_expand(F.linear(x, values, bias), lora_shrink(x, *lora), *lora)
+        base = isolated_linear(x, values, bias)
+        y: Tensor = lora_expand(base, lora_shrink(x.to(self._pool.dtype), *lora), *lora)
         return y.view(*input.shape[:-1], values.shape[0])
 
     def _expert_linear(
@@ -90,6 +94,9 @@ class ApplyLoRA(TorchFunctionMode):
 
     def _embedding(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         binding = binding_of(weight)
+        if binding is not None and binding.is_side_table:
+            # Such as Gemma's for each layer, which has no rows for the last or for added tokens.
+            return F.embedding(input * (input < weight.shape[0]), weight, *args, **kwargs)
         if binding is None or not binding.embeds_tokens:
             return F.embedding(input, weight, *args, **kwargs)
         assert isinstance(self._inputs, StepInputs)
@@ -107,11 +114,12 @@ class ApplyLoRA(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor:
         """A norm with each row's own weight, applied afterwards since torch's take only one."""
-        if weight is None or not _is_replaceable(weight):
+        weight = None if weight is None else self._per_row(weight)
+        if weight is None or weight.dim() == len(normalized_shape):
             return F.layer_norm(input, normalized_shape, weight, bias, eps)
-        y = F.layer_norm(input.float(), normalized_shape, eps=eps) * self._per_row(weight)
+        y = F.layer_norm(input.float(), normalized_shape, eps=eps) * weight
         if bias is not None:
-            y = y + (self._per_row(bias) if _is_replaceable(bias) else bias)
+            y = y + self._per_row(bias)
         return y.to(input.dtype)
 
     def _rms_norm(
@@ -121,9 +129,10 @@ class ApplyLoRA(TorchFunctionMode):
         weight: Tensor | None = None,
         eps: float | None = None,
     ) -> Tensor:
-        if weight is None or not _is_replaceable(weight):
+        weight = None if weight is None else self._per_row(weight)
+        if weight is None or weight.dim() == len(normalized_shape):
             return F.rms_norm(input, normalized_shape, weight, eps)
-        y = F.rms_norm(input, normalized_shape, eps=eps) * self._per_row(weight)
+        y = F.rms_norm(input, normalized_shape, eps=eps) * weight
         return y.to(input.dtype)
 
     def _per_row(self, vector: Tensor) -> Tensor:
@@ -132,7 +141,8 @@ class ApplyLoRA(TorchFunctionMode):
         Plain operations, so that Inductor makes it part of the norm's kernel.
         """
         binding = binding_of(vector)
-        assert isinstance(binding, Binding)
+        if binding is None or not _is_replaceable(vector):
+            return vector
         assert isinstance(self._inputs, StepInputs)
         (tile_table,) = binding.tile_tables
         tiles = self._inputs.norm_tiles
@@ -140,7 +150,25 @@ class ApplyLoRA(TorchFunctionMode):
         # Every start is a multiple of the pool's width, which lets the kernel's loads be wide.
         windows = self._pool.view(-1).unfold(0, vector.shape[0], TILE_RANK)
         saved = windows[start.clamp(min=0) // TILE_RANK].to(vector.dtype)
-        return torch.where(start[:, None] >= 0, saved, vector).view(binding.broadcast_shape)
+        chosen = torch.where(start[:, None] >= 0, saved, vector)
+        if binding.rows_per_token > 1:
+            chosen = chosen.repeat_interleave(binding.rows_per_token, dim=0)
+        return chosen.view(binding.broadcast_shape)
+
+
+def is_cast(func: object) -> bool:
+    """Whether a function that a mode sees may change its first argument's dtype."""
+    return func is Tensor.float or func is Tensor.to or func is Tensor.type
+
+
+def _skips_cast(value: Tensor, result: object) -> bool:
+    """Whether a parameter stands in for its cast, which would have lost its binding.
+
+    Even a cast that does nothing loses it under Dynamo. A linear upcasts its weight by itself.
+    """
+    if binding_of(value) is None or not isinstance(result, Tensor):
+        return False
+    return result.dtype == value.dtype or (result.dtype == torch.float32 and _is_gemm_weight(value))
 
 
 def _is_gemm_weight(value: object) -> bool:
@@ -170,7 +198,7 @@ class SwapHead(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         if func is F.linear and args[1] is self._head_weight:
-            return F.linear(args[0], self._weight, self._bias)
+            return isolated_linear(args[0], self._weight, self._bias)
         if func is torch.ops.compiled_lora.all_gather.default:
             return args[0]
         return func(*args, **(kwargs or {}))

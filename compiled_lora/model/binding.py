@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ..kv_cache.spec import AttentionSpec, LayerSpec
 from ..kv_cache.storage import LayerCache
 from .formats import DenseWeight, WeightFormat
 from .spec import ModelSpec, Site, SiteKind
@@ -29,8 +28,12 @@ class Binding:
     """One for each of the parameter's sites, unless the engine takes no adapters."""
     broadcast_shape: tuple[int, ...] = ()
     """For a norm that adapters may replace: its site's."""
+    rows_per_token: int = 1
+    """For such a norm, too."""
     embeds_tokens: bool = False
     """For the embedding, if adapters may give rows their own."""
+    is_side_table: bool = False
+    """For any other embedding."""
 
     def tensors(self) -> dict[str, Tensor]:
         """What it brings into a step. Compiled code takes these as inputs."""
@@ -44,9 +47,9 @@ def binding_of(value: object) -> Binding | None:
     return value.binding if type(value) is nn.Parameter else None  # type: ignore[attr-defined]
 
 
-def kv_cache_of(attention: nn.Module) -> LayerCache[AttentionSpec]:
-    """The cache that an attention module has been bound to."""
-    return attention.layer_cache  # type: ignore[return-value]
+def kv_cache_of(module: nn.Module) -> LayerCache:
+    """The cache that an attention module or a mixer has been bound to."""
+    return module.layer_cache  # type: ignore[return-value]
 
 
 def bind_weights(
@@ -57,18 +60,23 @@ def bind_weights(
     for index, site in enumerate(spec.sites):
         columns.setdefault(model.get_parameter(site.name), []).append(index)
     embedding = model.get_parameter(spec.embedding.name)
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    side_tables = tables - {embedding, *columns}
 
     def binding_for(parameter: nn.Parameter) -> Binding:
         own = columns.get(parameter, [])
         site = spec.sites[own[0]] if own else None
         is_gemm = site and site.kind is not SiteKind.NORM
         weight = _laid_out_for_gemm(parameter, site) if site and is_gemm else None
+        if parameter in side_tables:
+            return Binding(is_side_table=True)
         if tile_table is None:
             return Binding(weight)
         return Binding(
             weight,
             tile_tables=tuple(tile_table[:, column] for column in own),
             broadcast_shape=site.broadcast_shape if site else (),
+            rows_per_token=site.rows_per_token if site else 1,
             embeds_tokens=parameter is embedding,
         )
 
@@ -78,9 +86,7 @@ def bind_weights(
     return bindings
 
 
-def bind_kv_cache(
-    model: nn.Module, spec: ModelSpec, kv_cache: Mapping[str, LayerCache[LayerSpec]]
-) -> None:
+def bind_kv_cache(model: nn.Module, spec: ModelSpec, kv_cache: Mapping[str, LayerCache]) -> None:
     """Give each module that the spec names its layer's cache."""
     for name in spec.kv_cache:
         model.get_submodule(name).layer_cache = kv_cache[name]  # type: ignore[assignment]

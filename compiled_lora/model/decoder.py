@@ -1,17 +1,22 @@
 """A causal language model as two functions of tensors: the body and the head."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Final
 
 import torch
 from torch import Tensor
 
-from ..kv_cache.spec import LayerSpec, group_layers
+from ..kv_cache.layout import lay_out
+from ..kv_cache.spec import LayerSpec
 from ..kv_cache.storage import LayerCache
+from ..ops.layout import RunTables
 from .apply_lora import ApplyLoRA, SwapHead
 from .binding import Binding, bind_kv_cache, bind_weights
 from .hf.attention import PagedAttention
 from .hf.causal_lm import CausalLM, PreTrainedModel
+from .hf.mixers import StepStates
+from .hf.rope import long_ropes
 from .inputs import HeadInputs, StepInputs, resolve_placeholders
 from .spec import ModelSpec, Site
 
@@ -19,7 +24,7 @@ _POOL: Final = "lora_pool"
 
 
 class Decoder:
-    """Runs a step's rows through a model as one sequence: only attention tells requests apart."""
+    """Runs a step's rows through a model as one sequence: only boundary ops tell requests apart."""
 
     def __init__(
         self,
@@ -28,6 +33,7 @@ class Decoder:
         *,
         enable_lora: bool,
         aux_layers: Sequence[int] = (),
+        frees_windows: bool = True,
     ) -> None:
         """`aux_layers` numbers the layers, in order, whose inputs `body` gives too."""
         self.model = model
@@ -36,16 +42,17 @@ class Decoder:
         self.dtype: torch.dtype = model.dtype
         self.lora_sites: Sequence[Site] = spec.sites if enable_lora else ()
         self.embedding_weight = model.get_parameter(spec.embedding.name)
-        self.kv_cache_groups = group_layers(self.kv_cache_specs())
-        self.kv_cache: Mapping[str, LayerCache[LayerSpec]] = {}
+        self.page_layout = lay_out(self.kv_cache_specs(), frees_windows=frees_windows)
+        self.has_state = any(layer.request_states() for layer in spec.kv_cache.values())
+        self.kv_cache: Mapping[str, LayerCache] = {}
         self.bindings: Mapping[str, Binding] = {}
         self._causal_lm = CausalLM(model, aux_layers)
         self.layers = self._causal_lm.layers
         self._pool = torch.empty(0)
+        self._long_ropes = list(long_ropes(model))
+        self.max_short_length = next((rope.max_short_length for rope in self._long_ropes), None)
 
-    def bind(
-        self, kv_cache: Mapping[str, LayerCache[LayerSpec]], pool: Tensor, tile_table: Tensor
-    ) -> None:
+    def bind(self, kv_cache: Mapping[str, LayerCache], pool: Tensor, tile_table: Tensor) -> None:
         """Run on this KV cache and this adapter pool from now on."""
         self.kv_cache = kv_cache
         self._pool = pool
@@ -54,13 +61,24 @@ class Decoder:
 
     def body(self, inputs: StepInputs) -> Tensor:
         """Each row's final hidden state, then those of the `aux_layers`. Writes to the KV cache."""
-        with ApplyLoRA(self._pool, inputs):
-            return self._causal_lm.hidden_states(
+        # A tensor for each group, made here, so that no group's number is in the layers' pieces.
+        others = (column.clone() for column in inputs.other_slot_mappings.unbind(1))
+        slot_mappings = (inputs.slot_mapping, *others)
+        attention = PagedAttention(slot_mappings, inputs.pages, inputs.decodes, inputs.prefills)
+        runs = RunTables(inputs.state_saves, inputs.decode_runs, inputs.prefill_runs, inputs.blocks)
+        states = StepStates(runs) if self.has_state else contextlib.nullcontext()
+        for rope in self._long_ropes:
+            rope.is_long = inputs.uses_long_rope
+        with ApplyLoRA(self._pool, inputs), states:
+            hidden_states = self._causal_lm.hidden_states(
                 resolve_placeholders(inputs.token_ids, inputs.previous_token_ids),
                 inputs.positions,
-                PagedAttention(inputs.slot_mapping, inputs.pages, inputs.decodes, inputs.prefills),
+                attention,
                 **self.layer_arguments(inputs),
             )
+        for rope in self._long_ropes:
+            rope.is_long = None
+        return hidden_states
 
     def head(self, inputs: HeadInputs) -> Tensor:
         """Each row's logits."""
@@ -80,23 +98,31 @@ class Decoder:
             state |= {f"{prefix}.{k}": v for k, v in vars(module).items() if isinstance(v, Tensor)}
         for prefix, binding in self.bindings.items():
             state |= {f"{prefix}.{name}": tensor for name, tensor in binding.tensors().items()}
-        return state | self._kv_cache_tensors() | {_POOL: self._pool}
+        return state | self._paged_tensors() | self._slot_tensors() | {_POOL: self._pool}
 
     def resizable_state(self) -> dict[str, str]:
         """The tensors of `state` whose length follows the free memory, with a name for it."""
-        return dict.fromkeys(self._kv_cache_tensors(), "slots") | {_POOL: _POOL}
+        paged = dict.fromkeys(self._paged_tensors(), "slots")
+        return paged | dict.fromkeys(self._slot_tensors(), "state_slots") | {_POOL: _POOL}
 
     def kv_cache_specs(self) -> Mapping[str, LayerSpec]:
-        """What each layer keeps for a token. A subclass may add to the model's own."""
+        """What each layer keeps for a request. A subclass may add to the model's own."""
         return self.spec.kv_cache
 
     def layer_arguments(self, inputs: StepInputs) -> dict[str, Tensor]:
         """What the model is to hand down to its layers, besides attention."""
         return {}
 
-    def _kv_cache_tensors(self) -> dict[str, Tensor]:
+    def _paged_tensors(self) -> dict[str, Tensor]:
         return {
             f"{layer}.kv_cache.{name}": tensor
             for layer, cache in self.kv_cache.items()
             for name, tensor in cache.tensors.items()
+        }
+
+    def _slot_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{layer}.kv_cache.state{index}": tensor
+            for layer, cache in self.kv_cache.items()
+            for index, tensor in enumerate(cache.states)
         }

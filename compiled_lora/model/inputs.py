@@ -4,13 +4,13 @@ This one table decides their layout in the input buffer, their views, and which 
 dynamic in compiled code. A new input is a field here, and its values in `runner.input_buffers`.
 """
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Annotated, Final, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
 
-from ..ops.layout import Segment
+from ..ops.layout import Run, Segment
 
 
 class Axis(StrEnum):
@@ -23,13 +23,26 @@ class Axis(StrEnum):
     DECODES = "decodes"
     PREFILLS = "prefills"
     PAGES = "pages"
+    DECODE_RUNS = "decode_runs"
+    PREFILL_RUNS = "prefill_runs"
+    BLOCKS = "blocks"
+
+
+class GroupColumns(Enum):
+    """The columns of an input that has one for each layer group."""
+
+    ALL = auto()
+    BUT_FIRST = auto()
+
+    def count(self, num_groups: int) -> int:
+        return num_groups if self is GroupColumns.ALL else num_groups - 1
 
 
 class Field(NamedTuple):
     """How one input is laid out."""
 
     axis: Axis
-    num_columns: int | None = None
+    num_columns: int | GroupColumns | None = None
     """None for a vector."""
     dtype: torch.dtype = torch.int32
     is_from_host: bool = True
@@ -37,6 +50,7 @@ class Field(NamedTuple):
 
 
 _SEGMENT_COLUMNS = len(Segment._fields)
+_RUN_COLUMNS = len(Run._fields)
 
 
 class StepInputs(NamedTuple):
@@ -45,16 +59,24 @@ class StepInputs(NamedTuple):
     token_ids: Annotated[Tensor, Field(Axis.TOKENS)]
     """A negative id stands for one of `previous_token_ids`: see `resolve_placeholders`."""
     positions: Annotated[Tensor, Field(Axis.TOKENS)]
+    uses_long_rope: Annotated[Tensor, Field(Axis.TOKENS)]
     previous_token_ids: Annotated[Tensor, Field(Axis.PREVIOUS_SAMPLES, is_from_host=False)]
     """What the step before has sampled."""
     sample_rows: Annotated[Tensor, Field(Axis.SAMPLES)]
 
     # The KV cache, as `ops.attention` takes it.
     slot_mapping: Annotated[Tensor, Field(Axis.TOKENS)]
-    """Where each row's key and value go."""
+    """Where each row's key and value go, in the first layer group: most models have no other."""
+    other_slot_mappings: Annotated[Tensor, Field(Axis.TOKENS, GroupColumns.BUT_FIRST)]
     decodes: Annotated[Tensor, Field(Axis.DECODES, _SEGMENT_COLUMNS)]
     prefills: Annotated[Tensor, Field(Axis.PREFILLS, _SEGMENT_COLUMNS)]
-    pages: Annotated[Tensor, Field(Axis.PAGES)]
+    pages: Annotated[Tensor, Field(Axis.PAGES, GroupColumns.ALL)]
+
+    # Recurrent state, as `ops.recurrent` takes it.
+    state_saves: Annotated[Tensor, Field(Axis.TOKENS)]
+    decode_runs: Annotated[Tensor, Field(Axis.DECODE_RUNS, _RUN_COLUMNS)]
+    prefill_runs: Annotated[Tensor, Field(Axis.PREFILL_RUNS, _RUN_COLUMNS)]
+    blocks: Annotated[Tensor, Field(Axis.BLOCKS)]
 
     # Adapters, as `ops.lora` and `ops.layout.NormOverrides` take them.
     tile_spans: Annotated[Tensor, Field(Axis.TOKENS, 2)]

@@ -20,7 +20,10 @@ from .hf import internals
 from .hf.build import build_skeleton
 from .hf.causal_lm import PreTrainedModel
 from .hf.checkpoint import Checkpoint, open_checkpoint
-from .hf.config import PreTrainedConfig, key_mapping, load_eos_token_ids, loading
+from .hf.config import PreTrainedConfig, load_eos_token_ids, loading
+from .hf.mixers import route_mixers
+from .hf.multimodal import USUAL_TEXT_KEYS, is_multimodal
+from .hf.rope import separate_rows
 from .hf.task import check_task
 from .shard import ShardRule
 
@@ -67,16 +70,20 @@ def load_model(
     if reads_checkpoint(config, device):
         what = f"the model {config.model!r}"
         with loading(what):
-            checkpoint = open_checkpoint(config, model, key_mapping(hf_config))
+            key_mapping = USUAL_TEXT_KEYS if is_multimodal(hf_config) else None
+            checkpoint = open_checkpoint(config, model, key_mapping)
         check_task(config, hf_config, model, checkpoint)
         with loading(what):
             _refuse_misfit(loader.missing(checkpoint), loader.misshapen(checkpoint))
-        if checkpoint.unused and hf_config is hf_config.get_text_config():
+        if checkpoint.unused and not is_multimodal(hf_config):
             unused = checkpoint.unused
             logger.warning(
                 "the model does not use %d tensors, such as %s", len(unused), min(unused)
             )
     unsharded = loader.fill(checkpoint, config.seed)
+    # Only now, since the model's own initialisation goes by its modules' classes.
+    route_mixers(model)
+    separate_rows(model)
     eos_token_ids = load_eos_token_ids(config, model, from_files=checkpoint is not None)
     return LoadedModel(model, eos_token_ids, sharding.num_ranks, rules, unsharded)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from torch import nn
 
-from .hf.build import build_multimodal_skeleton
 from .hf.causal_lm import PreTrainedModel
 from .hf.internals import key_renamer
+from .hf.multimodal import WholeModel, whole_model_of
 
 _TEXT_MODEL = re.compile(r"(?<![^.])language_model\.")
 _HEAD = re.compile(r"^model\.(unembed_tokens|lm_head)(?![^.])")
@@ -24,13 +24,20 @@ class ModuleNames:
         self._rename: Callable[[str], str] = str
         """From a parameter's name in any release's multimodal model to its name in this one's."""
         self._outside: set[str] = set()
-        if (whole := build_multimodal_skeleton(model)) is not None:
-            self._rename = key_renamer(whole)
-            self._outside = _names(whole) - _names(model) - _text_names(whole)
+        self._prefixes: dict[str, str] = {}
+        """From where the multimodal model has the body and the head to where this one has."""
+        if whole := whole_model_of(model):
+            self._rename = key_renamer(whole.model)
+            self._outside = _names(whole.model) - _names(model) - _text_names(whole)
+            self._prefixes = whole.text_prefixes(model)
 
     def in_text_model(self, name: str) -> str:
         """What the text model calls a module or a parameter, or anything under one."""
-        return _HEAD.sub(self._head, _TEXT_MODEL.sub("", f"{name}.")).removesuffix(".")
+        path = f"{name}."
+        for old, new in self._prefixes.items():
+            if path.startswith(old):
+                return (new + path.removeprefix(old)).removesuffix(".")
+        return _HEAD.sub(self._head, _TEXT_MODEL.sub("", path)).removesuffix(".")
 
     def seen_by_peft(self, module: str) -> tuple[str, ...]:
         """What a config may call a module: its name in training, and then any newer one."""
@@ -42,12 +49,12 @@ class ModuleNames:
         return not self._outside.isdisjoint([*self.seen_by_peft(name), self._rename(name)])
 
 
-def _text_names(whole: PreTrainedModel) -> set[str]:
+def _text_names(whole: WholeModel) -> set[str]:
     """The names that text passes through: those of the decoder and the head, and all in them."""
-    parts = (whole.get_decoder(), whole.get_output_embeddings())
-    roots = [name for name, module in whole.named_modules() if module in parts]
     return {
-        f"{root}.{name}".strip(".") for root in roots for name in _names(whole.get_submodule(root))
+        f"{root}.{name}".strip(".")
+        for root in (whole.body_name, whole.head_name)
+        for name in _names(whole.model.get_submodule(root))
     }
 
 

@@ -41,6 +41,8 @@ class Site:
     """Whether the model has the parameter as [..., inputs, outputs]."""
     broadcast_shape: tuple[int, ...] = ()
     """For a norm: the shape that lines one weight for each token (-1) up with its input."""
+    rows_per_token: int = 1
+    """For a norm: more than one if that axis counts each token's heads too."""
     shard: Shard | None = None
     """How the ranks divide it, as [..., outputs, inputs]. Set only on a whole model's sites."""
 

@@ -28,10 +28,12 @@ SOURCES: Final = {
     "engine source": (
         "compiler",
         "model",
+        "kv_cache/layout.py",
         "kv_cache/spec.py",
         "kv_cache/storage.py",
         "adapters/store/device_pool.py",
         "adapters/store/packing.py",
+        "distributed/inner_features.py",
         "distributed/tp_plan.py",
         "speculation/eagle3",
         "runner/cache_key.py",
@@ -51,6 +53,7 @@ SETTINGS_IN_KEY: Final = frozenset(
         # These count by what they resolve to, and not as they are spelt.
         "model",
         "revision",
+        "hf_overrides",
         "trust_remote_code",
         "device",
         "dtype",
@@ -98,7 +101,12 @@ _COMPILER_VARIABLE = re.compile(
 
 
 def ingredients(
-    config: EngineConfig, model: PreTrainedModel, device: torch.device, aux_layers: Sequence[int]
+    config: EngineConfig,
+    model: PreTrainedModel,
+    device: torch.device,
+    aux_layers: Sequence[int],
+    *,
+    is_draft: bool = False,
 ) -> Ingredients:
     """All that names a model's entry in the compile cache. `model` may be on the meta device."""
     tensors = (*model.named_parameters(), *model.named_buffers())
@@ -113,6 +121,7 @@ def ingredients(
         "enable_lora": str(config.enable_lora),
         "tensor_parallel_size": str(config.tensor_parallel_size if config.is_parallel else None),
         "aux hidden layers": str(list(aux_layers)),
+        "is a draft": str(is_draft),
         "disabled_passes": str(sorted(set(config.disabled_passes))),
         "python": "{}.{}".format(*sys.version_info),
         "torch": f"{torch.__version__} {torch.version.git_version[:10]}",

@@ -1,5 +1,6 @@
 """Turns a step's plan into the model's inputs, with one copy to the device."""
 
+import math
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -9,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..model.inputs import STEP_FIELDS, Axis, StepInputs
-from ..ops.layout import PAGE_SIZE, SEGMENT_TOKENS, Segment
+from ..model.inputs import STEP_FIELDS, Axis, Field, GroupColumns, StepInputs
+from ..ops.layout import PAGE_SIZE, SEGMENT_TOKENS, Run, Segment
 from ..scheduler.limits import Limits
-from ..scheduler.plan import PlacedAdapter, StepPlan
+from ..scheduler.plan import Chunk, PlacedAdapter, StepPlan
 
 _MAX_LAYOUTS = 256
 _ALIGNMENT = 4
@@ -43,8 +44,12 @@ class _BufferLayout(NamedTuple):
 class InputBuffers:
     """Holds the inputs at fixed addresses on the device, where CUDA graphs expect them."""
 
-    def __init__(self, limits: Limits, embedding_weight: Tensor) -> None:
+    def __init__(
+        self, limits: Limits, embedding_weight: Tensor, *, has_state: bool = False
+    ) -> None:
         self._limits = limits
+        self._has_state = has_state
+        self._num_groups = len(limits.windows)
         self._max_decode_rows = limits.num_speculative_tokens + 1
         """Each row of a chunk that is no longer attends as a decode, so drafts need no prefill."""
         largest = StepShape(limits.max_num_batched_tokens, limits.pool.max_step_tiles)
@@ -67,9 +72,11 @@ class InputBuffers:
 
     def write(self, plan: StepPlan, shape: StepShape, *, pad_decodes: bool = False) -> StepInputs:
         """Start to copy a plan's inputs to the device, padded with zeros to this shape."""
-        values = _host_values(plan, self._max_decode_rows)
+        values = _host_values(plan, self._max_decode_rows, self._num_groups)
+        if self._has_state:
+            values |= _state_values(plan.chunks, self._max_decode_rows)
         layout = self._layouts.get(shape) or self._add_layout(shape)
-        num_cells = layout.starts["pages"] + len(values["pages"])
+        num_cells = layout.starts["pages"] + values["pages"].size
         host = torch.empty(num_cells, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         cells = host.numpy()
         cells.fill(0)
@@ -79,6 +86,14 @@ class InputBuffers:
         self._buffer[:num_cells].copy_(host, non_blocking=True)
 
         views = layout.views
+        if self._has_state:
+            views = views._replace(
+                decode_runs=views.decode_runs[
+                    : None if pad_decodes else len(values["decode_runs"])
+                ],
+                prefill_runs=views.prefill_runs[: len(values["prefill_runs"])],
+                blocks=views.blocks[: len(values["blocks"])],
+            )
         return views._replace(
             sample_rows=views.sample_rows[: len(plan.samples)],
             decodes=views.decodes[: shape.num_tokens if pad_decodes else len(values["decodes"])],
@@ -89,6 +104,7 @@ class InputBuffers:
         limits = self._limits
         num_samples = min(shape.num_tokens, limits.max_num_samples)
         pages_per_sequence = -(-limits.max_model_len // PAGE_SIZE)
+        num_runs = num_samples if self._has_state else 0
         return {
             Axis.TOKENS: shape.num_tokens,
             Axis.TILES: shape.num_tiles,
@@ -98,7 +114,16 @@ class InputBuffers:
             Axis.PREFILLS: num_samples + shape.num_tokens // SEGMENT_TOKENS,
             # A dummy step has a chunk for each sample.
             Axis.PAGES: limits.max_num_seqs * pages_per_sequence + limits.max_num_samples,
+            Axis.DECODE_RUNS: num_runs,
+            Axis.PREFILL_RUNS: num_runs,
+            Axis.BLOCKS: num_runs and 2 * num_runs + shape.num_tokens // PAGE_SIZE,
         }
+
+    def _shape_of(self, field: Field, max_rows: dict[Axis, int]) -> tuple[int, ...]:
+        columns = field.num_columns
+        if isinstance(columns, GroupColumns):
+            columns = columns.count(self._num_groups)
+        return (max_rows[field.axis],) if columns is None else (max_rows[field.axis], columns)
 
     def _sections(self, shape: StepShape) -> dict[str, slice]:
         """Each host field's cells. The pages go last, since only the part in use is copied."""
@@ -107,7 +132,7 @@ class InputBuffers:
         start = 0
         for name, field in sorted(STEP_FIELDS.items(), key=lambda item: item[0] == "pages"):
             if field.is_from_host:
-                size = max_rows[field.axis] * (field.num_columns or 1)
+                size = math.prod(self._shape_of(field, max_rows))
                 sections[name] = slice(start, start + size)
                 start += -(-size // _ALIGNMENT) * _ALIGNMENT
         return sections
@@ -122,7 +147,7 @@ class InputBuffers:
                 views[name] = self._device_filled[name][: max_rows[field.axis]]
                 continue
             flat = self._buffer[sections[name]].view(field.dtype)
-            views[name] = flat.view(-1, field.num_columns) if field.num_columns else flat
+            views[name] = flat.view(self._shape_of(field, max_rows))
         if len(self._layouts) == _MAX_LAYOUTS:
             self._layouts.clear()
         starts = {name: section.start for name, section in sections.items()}
@@ -130,7 +155,9 @@ class InputBuffers:
         return self._layouts[shape]
 
 
-def _host_values(plan: StepPlan, max_decode_rows: int) -> dict[str, NDArray[np.int32]]:
+def _host_values(
+    plan: StepPlan, max_decode_rows: int, num_groups: int
+) -> dict[str, NDArray[np.int32]]:
     """The bits of each field of `StepInputs` that is not all zeros, without padding."""
     chunks = plan.chunks
     token_ids = array("i")
@@ -140,9 +167,11 @@ def _host_values(plan: StepPlan, max_decode_rows: int) -> dict[str, NDArray[np.i
     prefills: list[Segment] = []
     for chunk in chunks:
         first_rows.append(len(token_ids))
-        first_pages.append(len(pages))
+        first_pages.append(len(pages) // num_groups)
         if len(chunk.token_ids) > max_decode_rows:
-            whole = Segment(len(token_ids), len(chunk.token_ids), chunk.first_position, len(pages))
+            whole = Segment(
+                len(token_ids), len(chunk.token_ids), chunk.first_position, first_pages[-1]
+            )
             prefills += _cut_for_prefill(whole)
         token_ids.extend(chunk.token_ids)
         pages.extend(chunk.pages)
@@ -155,7 +184,9 @@ def _host_values(plan: StepPlan, max_decode_rows: int) -> dict[str, NDArray[np.i
     rows = np.arange(len(token_ids), dtype=np.int32)
     positions = rows - for_each_row(first_rows) + for_each_row([c.first_position for c in chunks])
     first_page = for_each_row(first_pages)
-    page = _int32(pages)[first_page + positions // PAGE_SIZE]
+    page_table = _int32(pages).reshape(-1, num_groups)
+    page_indices, offsets = np.divmod(positions, PAGE_SIZE)
+    slots = page_table[first_page + page_indices] * PAGE_SIZE + offsets[:, None]
     of_one_row = {
         "first_row": rows,
         "num_rows": np.ones_like(rows),
@@ -167,13 +198,16 @@ def _host_values(plan: StepPlan, max_decode_rows: int) -> dict[str, NDArray[np.i
         "token_ids": _int32(token_ids),
         "positions": positions,
         "sample_rows": _int32([sample.row for sample in plan.samples]),
-        "slot_mapping": page * PAGE_SIZE + positions % PAGE_SIZE,
+        "slot_mapping": slots[:, 0],
+        "other_slot_mappings": slots[:, 1:],
         "decodes": as_decodes[(lengths <= max_decode_rows).repeat(lengths)]
         if prefills
         else as_decodes,
         "prefills": _int32(prefills),
-        "pages": _int32(pages),
+        "pages": page_table,
     }
+    if any(is_long := [chunk.uses_long_rope for chunk in chunks]):
+        values["uses_long_rope"] = for_each_row(is_long)
     if plan.adapters:
         scales, own_norms = _tile_scales(plan.adapters)
         is_adapted = positions >= for_each_row([chunk.adapted_from for chunk in chunks])
@@ -186,6 +220,31 @@ def _host_values(plan: StepPlan, max_decode_rows: int) -> dict[str, NDArray[np.i
             has_own = np.isin(first_tile, own_norms) & (first_tile < end_tile)
             values["norm_tiles"] = (first_tile + 1) * has_own
     return values
+
+
+def _state_values(chunks: Sequence[Chunk], max_decode_rows: int) -> dict[str, NDArray[np.int32]]:
+    """The fields of `StepInputs` for recurrent layers."""
+    saves: list[int] = []
+    decodes: list[Run] = []
+    prefills: list[Run] = []
+    blocks: list[int] = []
+    for chunk in chunks:
+        start = chunk.first_position
+        run = Run(len(saves), len(chunk.token_ids), start, chunk.states.source_slot)
+        saves += [0] * run.num_rows
+        for position, slot in chunk.states.saves.items():
+            saves[run.first_row + position - start - 1] = slot
+        if run.num_rows <= max_decode_rows:
+            decodes.append(run)
+        else:
+            prefills.append(run._replace(first_block=len(blocks)))
+            blocks += [len(prefills) - 1] * -(-(start % PAGE_SIZE + run.num_rows) // PAGE_SIZE)
+    return {
+        "state_saves": _int32(saves),
+        "decode_runs": _int32(decodes),
+        "prefill_runs": _int32(prefills),
+        "blocks": _int32(blocks),
+    }
 
 
 def _tile_scales(adapters: Sequence[PlacedAdapter]) -> tuple["array[float]", list[int]]:
@@ -211,7 +270,7 @@ def _cut_for_prefill(whole: Segment) -> list[Segment]:
     ]
 
 
-def _int32(values: Sequence[int] | Sequence[Segment]) -> NDArray[np.int32]:
+def _int32(values: Sequence[int] | Sequence[tuple[int, ...]]) -> NDArray[np.int32]:
     return np.asarray(values, dtype=np.int32)
 
 

@@ -1,5 +1,6 @@
 """Divides the free memory between the KV cache and the adapter pool."""
 
+import bisect
 import dataclasses
 import gc
 import logging
@@ -10,7 +11,7 @@ import torch
 from ..adapters.store.packing import packed_size
 from ..api.config import EngineConfig
 from ..errors import ConfigError
-from ..kv_cache.storage import page_bytes
+from ..kv_cache.storage import page_bytes, state_slot_bytes
 from ..model.decoder import Decoder
 from ..ops.layout import TILE_RANK
 from ..scheduler.limits import Limits
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 _GPU_FRACTION = 0.9
 _RAM_FRACTION = 0.25
 _POOL_FRACTION = 0.2
+_STATE_FRACTION = 2 / 3
+"""The most of the KV cache that state slots take from the pages."""
 _MAX_PAGES = 2**24
 """Slots are numbered with 32 bits."""
 _GRAPH_BYTES = 2**29
@@ -41,9 +44,8 @@ def plan_memory(
     else:
         _check_room(config, target.device, kv_bytes, pool_bytes, budget)
 
-    bytes_per_page = sum(page_bytes(each.kv_cache_groups, each.dtype) for each in decoders)
-    num_pages = min(max(kv_bytes // bytes_per_page - 1, 0), _MAX_PAGES)  # less page 0, for padding
-    num_tokens = num_pages * limits.page_size
+    num_pages, num_state_slots = _divide_kv_cache(config, decoders, limits, kv_bytes)
+    num_tokens = _longest_request(limits, num_pages)
     if num_tokens < (config.max_model_len or 1):
         raise ConfigError(
             f"a KV cache of {gib(kv_bytes)} holds {num_tokens} tokens, and one request may need "
@@ -51,13 +53,49 @@ def plan_memory(
         )
     if num_tokens < limits.max_model_len:
         logger.warning("max_model_len is %d, since the KV cache holds no more tokens", num_tokens)
-    logger.info("KV cache: %d tokens; adapter pool: %s", num_tokens, gib(pool_bytes))
+    total_tokens = num_pages // len(limits.windows) * limits.page_size
+    logger.info("KV cache: %d tokens; adapter pool: %s", total_tokens, gib(pool_bytes))
+    if any(limits.windows):
+        length = min(limits.max_model_len, num_tokens)
+        count = num_pages / limits.paging.pages_needed(length)
+        logger.info("windows free their pages, so it holds %.1f requests of %d", count, length)
+    if num_state_slots:
+        level = logging.WARNING if num_state_slots < limits.max_num_seqs else logging.INFO
+        logger.log(level, "the KV cache holds the recurrent state of %d requests", num_state_slots)
     return dataclasses.replace(
         limits,
         num_pages=num_pages,
+        num_state_slots=num_state_slots,
         max_model_len=min(limits.max_model_len, num_tokens),
         pool=dataclasses.replace(limits.pool, size=pool_size),
     )
+
+
+def _divide_kv_cache(
+    config: EngineConfig, decoders: Sequence[Decoder], limits: Limits, kv_bytes: int
+) -> tuple[int, int]:
+    """How many pages and state slots it holds, besides page 0 and slot 0, which are nobody's."""
+    per_page = sum(page_bytes(each.page_layout, each.dtype) for each in decoders)
+    per_slot = sum(state_slot_bytes(each.kv_cache_specs()) for each in decoders)
+    num_slots = 0
+    if per_slot:
+        # A slot for each row that is sampled from, and then a snapshot for each sequence.
+        num_extras = config.enable_prefix_caching + sum(each.has_state for each in decoders[1:])
+        wanted = limits.max_num_samples + num_extras * limits.max_num_seqs
+        for_one_request = (limits.paging.pages_needed(config.max_model_len or 1) + 1) * per_page
+        room = min(int(kv_bytes * (_STATE_FRACTION if per_page else 1)), kv_bytes - for_one_request)
+        num_slots = max(min(wanted, room // per_slot - 1), 1)
+        kv_bytes -= (num_slots + 1) * per_slot
+    if kv_bytes < 0:
+        return 0, num_slots
+    num_pages = kv_bytes // per_page - 1 if per_page else _MAX_PAGES
+    return min(max(num_pages, 0), _MAX_PAGES), num_slots
+
+
+def _longest_request(limits: Limits, num_pages: int) -> int:
+    """The most tokens that so many pages hold for one request alone, up to the model's length."""
+    lengths = range(1, limits.max_model_len + 1)
+    return bisect.bisect_right(lengths, num_pages, key=limits.paging.pages_needed)
 
 
 def _budget(config: EngineConfig, decoders: Sequence[Decoder], activation_bytes: int) -> int:

@@ -98,7 +98,7 @@ class ModelRunner:
     ) -> None:
         self.decoder = decoder
         self.limits = limits
-        self.buffers = InputBuffers(limits, decoder.embedding_weight)
+        self.buffers = InputBuffers(limits, decoder.embedding_weight, has_state=decoder.has_state)
         self.pool = DevicePool(
             limits.pool.size, len(decoder.lora_sites), decoder.dtype, decoder.device
         )
@@ -108,8 +108,14 @@ class ModelRunner:
         self._dispatcher = GraphDispatcher(limits)
         self._communicator = communicator
 
-        groups = decoder.kv_cache_groups
-        kv_cache = allocate_kv_cache(groups, limits.num_pages, decoder.dtype, decoder.device)
+        kv_cache = allocate_kv_cache(
+            decoder.kv_cache_specs(),
+            decoder.page_layout,
+            limits.num_pages,
+            limits.num_state_slots,
+            decoder.dtype,
+            decoder.device,
+        )
         decoder.bind(kv_cache, self.pool.storage, self.pool.tile_table)
         self._programs = None
         if programs:

@@ -1,5 +1,6 @@
 """Loads the models that one rank runs: the target and, for some kinds of speculation, a draft."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -14,6 +15,8 @@ from ..model.loader import WHOLE_MODEL, LoadedModel, Sharding, load_model
 from ..model.spec import ModelSpec
 from . import cache_key
 
+logger = logging.getLogger(__name__)
+
 
 class ServedModel(NamedTuple):
     """A loaded model, and how the engine is to run it."""
@@ -23,13 +26,20 @@ class ServedModel(NamedTuple):
     loaded: LoadedModel
     aux_layers: Sequence[int] = ()
     decoder_class: type[Decoder] = Decoder
+    is_draft: bool = False
 
     def cache_ingredients(self, device: torch.device) -> Ingredients:
-        return cache_key.ingredients(self.config, self.loaded.model, device, self.aux_layers)
+        return cache_key.ingredients(
+            self.config, self.loaded.model, device, self.aux_layers, is_draft=self.is_draft
+        )
 
     def create_decoder(self, spec: ModelSpec) -> Decoder:
         return self.decoder_class(
-            self.loaded.model, spec, enable_lora=self.config.enable_lora, aux_layers=self.aux_layers
+            self.loaded.model,
+            spec,
+            enable_lora=self.config.enable_lora,
+            aux_layers=self.aux_layers,
+            frees_windows=not self.is_draft,
         )
 
 
@@ -55,8 +65,16 @@ def load_models(
 ) -> list[ServedModel]:
     """The target, and then the draft. That is small, so rank 0 alone has it, whole."""
     dtype = choose_dtype(config.dtype, hf_config.dtype, device)
+    if device.type == "cuda" and config.dtype == "auto" and dtype == torch.float32:
+        logger.warning(
+            "%s is not saved in 16 bits, so it runs in float32, which is several times slower and "
+            "takes twice the memory: for 16 bits, pass dtype='bfloat16' (--dtype bfloat16)",
+            config.model,
+        )
     loaded = load_model(
         config, hf_config, torch.device("meta") if without_weights else device, dtype, sharding
     )
     target = ServedModel(config, loaded, draft.aux_layers if draft else ())
-    return [target, draft.load(loaded, dtype)] if draft and sharding.rank == 0 else [target]
+    if draft is None or sharding.rank:
+        return [target]
+    return [target, draft.load(loaded, dtype)._replace(is_draft=True)]

@@ -17,7 +17,7 @@ from ..compiler.capture import GraphRecorder
 from ..errors import ConfigError
 from ..model.decoder import Decoder
 from ..model.device import on_device
-from ..model.hf.config import PreTrainedConfig, max_positions
+from ..model.hf.config import PreTrainedConfig, max_positions, stated_positions
 from ..model.hf.probe import probe_model
 from ..model.loader import WHOLE_MODEL, Sharding
 from ..model.targets import AdapterTargets
@@ -72,7 +72,7 @@ def start(
     """Bring one rank up. What can be refused without the weights is refused first."""
     cache = Cache(config.cache_dir) if config.compile else None
     check_names(config.disabled_passes)
-    limits = _initial_limits(config, device, max_positions(hf_config))
+    limits = _initial_limits(config, device, hf_config)
     with on_device(device):
         recorder = _prepare_gpu(device) if device.type == "cuda" else None
         with stats.phase("load weights"):
@@ -145,18 +145,23 @@ def _allocate(
 ) -> list[ModelRunner]:
     """Give each model its runner, with what memory is left. Only the first is sharded."""
     activation_bytes = sum(each.activation_bytes for each in prepared)
+    limits = _limits_for(prepared[0].decoder, limits)
+    if config.speculative_config and config.speculative_config.model:
+        # A draft model's layers are in the first group's pages, and may see further back.
+        limits = dataclasses.replace(limits, windows=(0, *limits.windows[1:]))
     limits = plan_memory(config, [each.decoder for each in prepared], limits, activation_bytes)
     if group:
         limits = _smallest(group.exchange(limits))
+    target, *drafts = prepared
     return [
-        ModelRunner(
-            each.decoder, _limits_for(each.decoder, limits), each.programs, None if i else group
-        )
-        for i, each in enumerate(prepared)
+        ModelRunner(target.decoder, limits, target.programs, group),
+        *(ModelRunner(d.decoder, _limits_for(d.decoder, limits), d.programs) for d in drafts),
     ]
 
 
-def _initial_limits(config: EngineConfig, device: torch.device, positions: int | None) -> Limits:
+def _initial_limits(
+    config: EngineConfig, device: torch.device, hf_config: PreTrainedConfig
+) -> Limits:
     """The final limits on a step, but no KV cache and no pool yet."""
     max_tokens = config.max_num_batched_tokens or (8192 if device.type == "cuda" else 2048)
     num_drafts = (
@@ -171,7 +176,7 @@ def _initial_limits(config: EngineConfig, device: torch.device, positions: int |
     return Limits(
         max_num_batched_tokens=max_tokens,
         max_num_seqs=min(config.max_num_seqs, max_tokens),
-        max_model_len=_max_model_len(config, positions),
+        max_model_len=_max_model_len(config, hf_config),
         page_size=PAGE_SIZE,
         num_pages=0,
         pool=PoolLimits(
@@ -183,14 +188,15 @@ def _initial_limits(config: EngineConfig, device: torch.device, positions: int |
     )
 
 
-def _max_model_len(config: EngineConfig, positions: int | None) -> int:
-    length = config.max_model_len or positions
+def _max_model_len(config: EngineConfig, hf_config: PreTrainedConfig) -> int:
+    length = config.max_model_len or stated_positions(hf_config)
+    positions = max_positions(hf_config)
     if length is None:
         message = "the model's config gives no context length: set max_model_len"
         raise ConfigError(message, "max_model_len")
     if positions is not None and length > positions:
         message = f"max_model_len is {length}, but the model has {positions} positions"
-        raise ConfigError(message, "max_model_len")
+        raise ConfigError(f"{message}: for more, scale its RoPE with hf_overrides", "max_model_len")
     return length
 
 
@@ -200,6 +206,8 @@ def _limits_for(decoder: Decoder, limits: Limits) -> Limits:
         limits,
         max_model_len=min(decoder.spec.max_positions or limits.max_model_len, limits.max_model_len),
         pool=limits.pool if decoder.lora_sites else PoolLimits(),
+        windows=decoder.page_layout.windows,
+        max_short_length=decoder.max_short_length,
     )
 
 
@@ -208,6 +216,7 @@ def _smallest(of_each_rank: Sequence[Limits]) -> Limits:
     return dataclasses.replace(
         of_each_rank[0],
         num_pages=min(limits.num_pages for limits in of_each_rank),
+        num_state_slots=min(limits.num_state_slots for limits in of_each_rank),
         max_model_len=min(limits.max_model_len for limits in of_each_rank),
         pool=min((limits.pool for limits in of_each_rank), key=lambda pool: pool.size),
     )

@@ -9,7 +9,6 @@ import torch
 from ..adapters.store.packing import blank_adapter
 from ..api.sampling_params import SamplingParams
 from ..model.decoder import Decoder
-from ..ops.layout import PAGE_SIZE
 from ..scheduler.limits import Limits
 from ..scheduler.plan import Chunk, PlacedAdapter, Sample, StepPlan
 from .model_runner import ModelRunner, Programs
@@ -23,8 +22,10 @@ def dummy_plan(runner: ModelRunner, num_tokens: int, num_seqs: int, *, has_lora:
     """A step on page 0 of `num_seqs` - 1 decodes and a prompt, or several if that is too long."""
     sites = runner.decoder.lora_sites
     uploads = [blank_adapter(sites, runner.decoder.dtype)] if has_lora and sites else []
+    paging = runner.limits.paging
+    tile_span = range(len(uploads))
     chunks = [
-        Chunk([0] * length, 0, pages=[0] * -(-length // PAGE_SIZE), tile_span=range(len(uploads)))
+        Chunk([0] * length, 0, [0] * paging.pages_for(length) * len(paging.windows), tile_span)
         for length in _dummy_lengths(runner.limits, num_tokens, num_seqs)
     ]
     return StepPlan(

@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from ..adapters.adapter import Mix
 from ..adapters.store.pool_allocator import PoolAllocator
-from .plan import Chunk, PlacedAdapter, PromptScore, Sample, StepPlan, VocabularyEdit
+from ..kv_cache.page_table import PageTable
+from .plan import Chunk, PlacedAdapter, PromptScore, Sample, StateRoute, StepPlan, VocabularyEdit
 from .sequence import Sequence
 
 ScheduledTokens: TypeAlias = dict[Sequence, int]
@@ -68,8 +69,17 @@ class Batch:
         end = sequence.num_computed_tokens = start + num_tokens
         token_ids = sequence.token_ids[start:end]
         token_ids.extend(sequence.draft_token_ids)
-        pages = sequence.page_table.pages[:]
-        self._chunks.append(Chunk(token_ids, start, pages, tile_span, sequence.adapted_from))
+        table = sequence.page_table
+        chunk = Chunk(
+            token_ids,
+            start,
+            table.pages[:],
+            tile_span,
+            sequence.adapted_from,
+            _state_route(table, start, start + len(token_ids)),
+            sequence.uses_long_rope,
+        )
+        self._chunks.append(chunk)
         self._num_rows += len(token_ids)
 
         if sequence.num_unscored_tokens and (
@@ -81,6 +91,16 @@ class Batch:
             last_row = first_row + num_tokens - 1
             self._samples += sequence.request_samples(last_row, len(self._samples))
             self.sampled[sequence] = len(sequence.draft_token_ids)
+
+
+_NO_STATES = StateRoute()
+
+
+def _state_route(table: PageTable, start: int, end: int) -> StateRoute:
+    if not table.states:
+        return _NO_STATES
+    saves = {position: slot for position, slot in table.states.items() if start < position <= end}
+    return StateRoute(table.source_slot, saves)
 
 
 class _Demand(NamedTuple):

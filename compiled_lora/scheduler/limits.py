@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from ..adapters.adapter import PoolLimits
+from ..kv_cache.manager import Paging
 
 MAX_PADDING: Final = 256
 """A step that would need as many rows of padding runs at its own size."""
@@ -26,6 +27,16 @@ class Limits:
     num_speculative_tokens: int = 0
     padded_sizes: Sequence[int] = ()
     """Rising. A step with a prompt costs as much as the next of these that holds its rows."""
+    windows: Sequence[int] = (0,)
+    """For each layer group, the window behind which its pages are freed, or 0."""
+    num_state_slots: int = 0
+    """0 for a model without recurrent layers."""
+    max_short_length: int | None = None
+    """With longrope, the most tokens that a sequence may have and take the short factors."""
+
+    @property
+    def paging(self) -> Paging:
+        return Paging(self.page_size, self.windows, self.max_num_batched_tokens)
 
     @property
     def max_num_samples(self) -> int:

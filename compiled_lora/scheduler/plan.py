@@ -16,6 +16,15 @@ def placeholder(sample_index: int) -> int:
     return -1 - sample_index
 
 
+class StateRoute(NamedTuple):
+    """Where a chunk's recurrent state comes from and goes."""
+
+    source_slot: int = 0
+    """0 for a state of zeros."""
+    saves: Mapping[int, int] = {}
+    """The slot that takes the state, by how many of the sequence's tokens it has then taken in."""
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. A step's rows are its chunks' tokens, end to end."""
 
@@ -23,10 +32,13 @@ class Chunk(NamedTuple):
     """Any of them may be a `placeholder`."""
     first_position: int
     pages: Sequence[int]
+    """For each page of the sequence's tokens, its number in each layer group."""
     tile_span: range = range(0)
     """The step's rank tiles that these rows use."""
     adapted_from: int = 0
     """Rows at earlier positions use none."""
+    states: StateRoute = StateRoute()
+    uses_long_rope: bool = False
 
 
 class Sample(NamedTuple):

@@ -129,6 +129,11 @@ class Scheduler:
         self.waiting.activate_lanes()
         scheduled: ScheduledTokens = {}
         num_preemptions = self.num_preemptions
+        if self._limits.max_short_length:
+            # All of a sequence's keys change with the factors, as they do in transformers.
+            for sequence in [s for s in self.running if self._outgrows_short_rope(s)]:
+                self._preempt(sequence)
+                self.num_preemptions += 1
         budget = self._schedule_running(scheduled, self._limits.max_num_batched_tokens)
         # Not those admitted below, whose shared prefix may be written only in this very step.
         decoding = [s for s in scheduled if s.is_decoding] if self._drafter else []
@@ -197,6 +202,8 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         """Start a sequence from its cached prefix, if all of its tokens will then fit."""
+        if self._outgrows_short_rope(sequence):
+            sequence.switch_to_long_rope()
         # A token must run to give logits: the last for a sample, and all for prompt scores.
         reusable = 0 if sequence.num_unscored_tokens else sequence.num_known_tokens - 1
         num_cached = self.kv_cache.admit(sequence.page_table, len(sequence.token_ids), reusable)
@@ -208,6 +215,12 @@ class Scheduler:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_cached
         return True
+
+    def _outgrows_short_rope(self, sequence: Sequence) -> bool:
+        limit = self._limits.max_short_length
+        if limit is None or sequence.uses_long_rope:
+            return False
+        return len(sequence.token_ids) > limit and not sequence.awaits_result
 
     def _num_tokens_to_run(self, sequence: Sequence, budget: int) -> int:
         """How much of a sequence to run: all, unless a prompt's end would only cause padding.
@@ -238,15 +251,15 @@ class Scheduler:
 
         Returns False if this one was preempted itself.
         """
-        end = sequence.num_computed_tokens + num_tokens
-        while not self.kv_cache.allocate_slots(sequence.page_table, end):
+        start = sequence.num_computed_tokens
+        end = start + num_tokens
+        while not self.kv_cache.allocate_slots(sequence.page_table, start, end):
             youngest = self.running[-1]
             self._preempt(youngest)
             self.num_preemptions += 1
             if youngest is sequence:
                 return False
-        # A page that ends in a placeholder waits until that token is known.
-        self.kv_cache.publish(sequence.page_table, min(end, sequence.num_known_tokens))
+        self.kv_cache.commit(sequence.page_table, start, end, sequence.num_known_tokens)
         return True
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -10,7 +10,7 @@ from typing import Protocol
 from ..adapters.adapter import BASE_MODEL, Mix
 from ..api.sampling_params import SamplingParams
 from ..api.stats import Acceptance
-from ..kv_cache.manager import PageTable
+from ..kv_cache.page_table import PageTable
 from .finish import Finish, failure
 from .plan import PromptScore, Sample, TokenLogprobs, placeholder
 
@@ -66,6 +66,8 @@ class Sequence:
         salt = mix.fingerprint() + self.adapted_from.to_bytes(4) if mix else b""
         self.page_table = PageTable(self.token_ids, salt, self.adapted_from)
 
+        self.uses_long_rope = False
+
         self.num_computed_tokens = 0
         """Tokens that are in the KV cache, or will be once the launched steps have run."""
         self.num_cached_tokens: int | None = None
@@ -112,6 +114,11 @@ class Sequence:
     def has_masks(self) -> bool:
         """Whether any token may be ruled out for it."""
         return bool(self._grammar or self.params.min_tokens)
+
+    def switch_to_long_rope(self) -> None:
+        """Have every position computed with longrope's long factors. It must not be running."""
+        self.uses_long_rope = True
+        self.page_table.salt_every_page(b"long rope")
 
     def set_drafts(self, token_ids: Iterable[int]) -> None:
         """Keep these guesses, up to the first that could not be drawn."""

@@ -20,7 +20,9 @@ def find_draft_model(config: EngineConfig, hf_config: PreTrainedConfig) -> Draft
     if speculative is None or speculative.model is None:
         return None
     dump_dir = config.debug_dump_dir and str(Path(config.debug_dump_dir, "draft"))
-    unset: dict[str, Any] = dict.fromkeys((*LORA_SIZES, "tokenizer", "speculative_config"))
+    unset: dict[str, Any] = dict.fromkeys(
+        (*LORA_SIZES, "tokenizer", "hf_overrides", "speculative_config")
+    )
     own = dataclasses.replace(
         config,
         model=speculative.model,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..model.inputs import StepInputs
 from ..runner.model_runner import ModelRunner
-from ..scheduler.plan import Chunk, Sample, StepPlan, placeholder
+from ..scheduler.plan import Chunk, Sample, StateRoute, StepPlan, placeholder
 from .proposer import Draft, DraftRequest
 
 
@@ -26,6 +26,7 @@ class ModelProposer:
     def __init__(self, runner: ModelRunner, target_vocab_size: int) -> None:
         self.runner = runner
         self.max_model_len = runner.limits.max_model_len
+        self.has_state = runner.decoder.has_state
         self._target_vocab_size = target_vocab_size
 
     @torch.inference_mode()
@@ -40,7 +41,7 @@ class ModelProposer:
             rounds.append(token_ids)
             owners += chunks
             chunks = {
-                owner: _following(chunk, [placeholder(index)])
+                owner: _following(chunk, [placeholder(index)], requests[owner].scratch_slot)
                 for index, (owner, chunk) in enumerate(chunks.items())
                 if requests[owner].num_drafts > len(rounds)
             }
@@ -55,7 +56,9 @@ class ModelProposer:
         token_ids = request.token_ids[request.num_computed_tokens + self.token_shift :]
         # Any token will do in place of one that only the target or its adapter has.
         known = np.minimum(token_ids, self.runner.decoder.spec.vocab_size - 1).tolist()
-        return Chunk(known, request.num_computed_tokens, request.pages)
+        start = request.num_computed_tokens
+        source_slot = request.kept_slot if start else 0
+        return _chunk(known, start, request.pages, source_slot, request.kept_slot)
 
     def _catch_up(self, chunks: list[Chunk]) -> list[Chunk]:
         """Run the chunks' starts, in order, until what is left of them fits one step."""
@@ -65,8 +68,12 @@ class ModelProposer:
             starts = []
             for index, chunk in enumerate(chunks):
                 if count := min(len(chunk.token_ids) - 1, room):
-                    starts.append(chunk._replace(token_ids=chunk.token_ids[:count]))
-                    chunks[index] = _following(starts[-1], chunk.token_ids[count:])
+                    first, slot = chunk.token_ids[:count], _final_slot(chunk)
+                    source_slot = chunk.states.source_slot
+                    starts.append(
+                        _chunk(first, chunk.first_position, chunk.pages, source_slot, slot)
+                    )
+                    chunks[index] = _following(starts[-1], chunk.token_ids[count:], slot)
                     room -= count
             self.runner.forward(StepPlan(starts), functools.partial(self.complete_inputs, None))
         return chunks
@@ -94,9 +101,23 @@ class ModelProposer:
 
     def num_reusable_tokens(self, request: DraftRequest) -> int:
         """How many positions need not run again, if every draft is accepted."""
-        return len(request.token_ids) + request.num_drafts - 1
+        # A state is kept from before the drafts, since it cannot be rewound.
+        return len(request.token_ids) + (0 if self.has_state else request.num_drafts - 1)
 
 
-def _following(chunk: Chunk, token_ids: Sequence[int]) -> Chunk:
+def _chunk(
+    token_ids: Sequence[int], start: int, pages: Sequence[int], source_slot: int, final_slot: int
+) -> Chunk:
+    states = StateRoute(source_slot, {start + len(token_ids): final_slot})
+    return Chunk(token_ids, start, pages, states=states)
+
+
+def _final_slot(chunk: Chunk) -> int:
+    (slot,) = chunk.states.saves.values()
+    return slot
+
+
+def _following(chunk: Chunk, token_ids: Sequence[int], final_slot: int) -> Chunk:
     """The chunk of the same sequence that has these tokens next."""
-    return Chunk(token_ids, chunk.first_position + len(chunk.token_ids), chunk.pages)
+    start = chunk.first_position + len(chunk.token_ids)
+    return _chunk(token_ids, start, chunk.pages, _final_slot(chunk), final_slot)

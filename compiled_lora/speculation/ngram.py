@@ -12,6 +12,7 @@ class NgramProposer:
     """Proposes what followed the longest earlier match of a sequence's last tokens."""
 
     max_model_len = sys.maxsize
+    has_state = False
 
     def __init__(self, lengths: Iterable[int]) -> None:
         self._lengths = sorted(lengths, reverse=True)

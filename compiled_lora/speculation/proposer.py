@@ -15,6 +15,10 @@ class DraftRequest(NamedTuple):
     """Positions that the proposer's own KV cache holds."""
     num_drafts: int
     """Most tokens to draft."""
+    kept_slot: int = 0
+    """For a proposer with recurrent state: holds that after `num_computed_tokens`."""
+    scratch_slot: int = 0
+    """Holds its state after each draft in turn."""
 
 
 class Draft(NamedTuple):
@@ -30,5 +34,7 @@ class Proposer(Protocol):
 
     max_model_len: int
     """Most tokens in a sequence and its drafts."""
+    has_state: bool
+    """Whether it has recurrent layers, and so needs state slots."""
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[Draft]: ...

@@ -15,6 +15,7 @@ class Speculator:
         self.proposer = proposer
         self._policy = policy
         self._max_num_samples = limits.max_num_samples
+        self._max_short_length = limits.max_short_length
 
     def would_draft(self, running: list[Sequence]) -> bool:
         decoding = [s for s in running if len(s.token_ids) > s.num_prompt_tokens]
@@ -54,7 +55,10 @@ class Speculator:
 
     def _max_drafts(self, sequence: Sequence) -> int:
         """What the sequence has room for, since a step yields one token more than it accepts."""
-        return min(sequence.max_length - 1, self.proposer.max_model_len) - len(sequence.token_ids)
+        max_length = min(sequence.max_length - 1, self.proposer.max_model_len)
+        if self._max_short_length and not sequence.uses_long_rope:
+            max_length = min(max_length, self._max_short_length)
+        return max_length - len(sequence.token_ids)
 
     def _request(
         self, sequence: Sequence, wanted: int, kv_cache: KVCacheManager
@@ -62,10 +66,17 @@ class Speculator:
         """Reserve a sequence's drafts their slots, from free pages: a guess preempts nobody."""
         table = sequence.page_table
         length = len(sequence.token_ids)
-        num_drafts = min(wanted, self._max_drafts(sequence), kv_cache.max_tokens(table) - length)
-        if num_drafts <= 0:
+        has_state = self.proposer.has_state
+        wanted = min(wanted, self._max_drafts(sequence))
+        num_drafts = kv_cache.reserve_drafts(table, length, wanted, proposer_has_state=has_state)
+        if not num_drafts:
             return None
-        kv_cache.allocate_slots(table, length + num_drafts)
+        pages = kv_cache.draft_pages(table)
+        request = DraftRequest(sequence.token_ids, pages, sequence.num_proposer_tokens, num_drafts)
+        if has_state:  # which cannot skip what others have filled
+            # The first draft's slot is the target's, but the proposer's layers in it are idle.
+            scratch_slot = table.states[length + 1]
+            return request._replace(kept_slot=table.proposer_slot, scratch_slot=scratch_slot)
         # A proposer fills pages in the order of its requests, but runs all their last tokens last.
         num_computed = kv_cache.claim_for_draft(table, sequence.num_proposer_tokens, length - 2)
-        return DraftRequest(sequence.token_ids, table.pages[:], num_computed, num_drafts)
+        return request._replace(num_computed_tokens=num_computed)

@@ -1,6 +1,7 @@
 """Paged attention: one online-softmax kernel for prefill and decode, and a merge for split KV."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,8 +13,28 @@ from .columns import load_segment
 from .gpu import Gpu, launch
 
 _MAX_SPLITS = 32
+_HOPPER_SHARED_MEMORY = 227 * 1024
 _LOG2_E = tl.constexpr(math.log2(math.e))
 """Scores are kept times this, for exp2."""
+
+
+class _Cache(NamedTuple):
+    """How one layer's keys and values, and the table of their pages, lie in memory."""
+
+    key_dim: int
+    value_dim: int
+    key_stride: int
+    """From one slot to the next."""
+    value_stride: int
+    page_size: int
+    page_stride: int
+    """From one of a sequence's page numbers to the next."""
+
+
+@triton.jit
+def _slot_of(pages: tl.tensor, position: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
+    page = tl.load(pages + position // CACHE.page_size * CACHE.page_stride)
+    return page.to(tl.int64) * CACHE.page_size + position % CACHE.page_size
 
 
 @triton.jit
@@ -29,9 +50,7 @@ def _attend_blocks(
     oldest: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
-    SLOT_STRIDE: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    CACHE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -42,18 +61,20 @@ def _attend_blocks(
     If MASKED, only the tokens oldest <= p < length are read.
     """
     total, row_max, row_sum = state
-    n, d = tl.arange(0, BLOCK_N), tl.arange(0, query.shape[1])
-    offsets = n[:, None] * SLOT_STRIDE + d[None, :]
+    n, d, e = tl.arange(0, BLOCK_N), tl.arange(0, query.shape[1]), tl.arange(0, total.shape[1])
+    key_offsets = n[:, None] * CACHE.key_stride + d[None, :]
+    value_offsets = n[:, None] * CACHE.value_stride + e[None, :]
     for block in range(begin, end):
         first = block * BLOCK_N
-        slot = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + first % PAGE
-        mask = (d < DIM)[None, :]
+        slot = _slot_of(pages, first, CACHE)
+        key_mask, value_mask = (d < CACHE.key_dim)[None, :], (e < CACHE.value_dim)[None, :]
         if MASKED:
             # A slot that no row sees may hold NaN, which a zero weight would not hide.
-            mask = mask & (first + n < length)[:, None]
+            is_seen = (first + n < length)[:, None]
             if WINDOW:
-                mask = mask & (first + n >= oldest)[:, None]
-        key = tl.load(keys + slot * SLOT_STRIDE + offsets, mask, 0.0)
+                is_seen = is_seen & (first + n >= oldest)[:, None]
+            key_mask, value_mask = key_mask & is_seen, value_mask & is_seen
+        key = tl.load(keys + slot * CACHE.key_stride + key_offsets, key_mask, 0.0)
         scores = tl.dot(query, key.T, input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
@@ -66,7 +87,7 @@ def _attend_blocks(
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights = tl.exp2(scores - new_max[:, None])
         decay = tl.exp2(row_max - new_max)
-        value = tl.load(values + slot * SLOT_STRIDE + offsets, mask, 0.0)
+        value = tl.load(values + slot * CACHE.value_stride + value_offsets, value_mask, 0.0)
         total *= decay[:, None]
         total = tl.dot(weights.to(value.dtype), value, total, input_precision="ieee")
         row_max = new_max
@@ -85,17 +106,15 @@ def _rows_before_non_finite(
     pages: tl.tensor,
     first_position: tl.tensor,
     num_rows: tl.tensor,
-    SLOT_STRIDE: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    CACHE: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> tl.tensor:
     """How many rows come before the first whose own value is not finite; 0 if there is none."""
-    d = tl.arange(0, triton.next_power_of_2(DIM))
+    e = tl.arange(0, BLOCK_V)
     count = num_rows
     for row in range(num_rows):
-        position = first_position + row
-        slot = tl.load(pages + position // PAGE).to(tl.int64) * PAGE + position % PAGE
-        value = tl.load(values + slot * SLOT_STRIDE + d, d < DIM, 0.0)
+        slot = _slot_of(pages, first_position + row, CACHE)
+        value = tl.load(values + slot * CACHE.value_stride + e, e < CACHE.value_dim, 0.0)
         count = tl.min(tl.where(_is_finite(value), count, tl.minimum(count, row)))
     return count % num_rows
 
@@ -117,21 +136,21 @@ def _attend_rows(
     first_position: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    CACHE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     DECODE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> tl.tensor:
     """Attend for one program's rows, and store the result. Returns whether it is finite.
 
     `keys` and `values` point at the rows' KV head, and `pages` at their sequence's first page.
     """
     split, splits = tl.program_id(1), tl.num_programs(1)
-    m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
+    m, d, e = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)
     if DECODE:
         GROUP: tl.constexpr = HEADS // KV_HEADS
         token = m * 0
@@ -143,8 +162,8 @@ def _attend_rows(
         valid = m < num_rows
     length = first_position + num_rows
     head_rows = (first_row + token).to(tl.int64) * HEADS + head
-    mask = valid[:, None] & (d < DIM)[None, :]
-    query = tl.load(q + head_rows[:, None] * DIM + d[None, :], mask, 0.0)
+    mask = valid[:, None] & (d < CACHE.key_dim)[None, :]
+    query = tl.load(q + head_rows[:, None] * CACHE.key_dim + d[None, :], mask, 0.0)
     # A finite floor keeps exp2(row_max - new_max) a number while a row has seen nothing.
     row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
@@ -153,7 +172,7 @@ def _attend_rows(
         sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * _LOG2_E
         row_max = tl.where(has_sink, sink, row_max)
         row_sum = has_sink.to(tl.float32)
-    state = (tl.zeros((BLOCK_M, BLOCK_D), tl.float32), row_max, row_sum)
+    state = (tl.zeros((BLOCK_M, BLOCK_V), tl.float32), row_max, row_sum)
     positions = first_position + token
     oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
     begin, end = oldest // BLOCK_N, tl.cdiv(length, BLOCK_N)
@@ -166,11 +185,11 @@ def _attend_rows(
         begin = first_position // BLOCK_N
         state = _attend_blocks(
             state, query, positions, keys, values, pages, 0, begin, oldest, length, scale,
-            KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, False,
+            CACHE, BLOCK_N, WINDOW, SOFTCAP, False,
         )  # fmt: skip
     total, row_max, row_sum = _attend_blocks(
         state, query, positions, keys, values, pages, begin, end, oldest, length, scale,
-        KV_HEADS * DIM, DIM, PAGE, BLOCK_N, WINDOW, SOFTCAP, True,
+        CACHE, BLOCK_N, WINDOW, SOFTCAP, True,
     )  # fmt: skip
 
     row_sum = tl.maximum(row_sum, 1e-30)
@@ -178,11 +197,12 @@ def _attend_rows(
         head_rows = (segment * HEADS + head) * splits + split
         tl.store(lse + head_rows, row_max + tl.log2(row_sum), valid)
     result = (total / row_sum[:, None]).to(out.dtype.element_ty)
-    tl.store(out + head_rows[:, None] * DIM + d[None, :], result, mask)
+    mask = valid[:, None] & (e < CACHE.value_dim)[None, :]
+    tl.store(out + head_rows[:, None] * CACHE.value_dim + e[None, :], result, mask)
     return _is_finite(tl.sum(total))
 
 
-@triton.jit(do_not_specialize=["follows_prefill"])
+@triton.jit(do_not_specialize=["group", "follows_prefill"])
 def attention_kernel(
     out: tl.tensor,
     lse: tl.tensor,
@@ -193,17 +213,23 @@ def attention_kernel(
     segments: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
+    group: tl.tensor,
     follows_prefill: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
+    GROUPS: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     DECODE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Attention for a table of segments. The grid is (heads x segments, splits).
@@ -225,9 +251,10 @@ def attention_kernel(
     grid_head = tl.program_id(0) % GRID_HEADS
     kv_head = grid_head // (GRID_HEADS // KV_HEADS)
     first_row, num_rows, first_position, first_page = load_segment(segments, segment)
-    keys += kv_head * DIM
-    values += kv_head * DIM
-    pages += first_page
+    keys += kv_head * KEY_DIM
+    values += kv_head * VALUE_DIM
+    pages += first_page * GROUPS + group
+    CACHE: tl.constexpr = _Cache(KEY_DIM, VALUE_DIM, KEY_STRIDE, VALUE_STRIDE, PAGE, GROUPS)
     if not DECODE:
         first_token = tl.program_id(1) * BLOCK_M
         first_row += first_token
@@ -237,20 +264,20 @@ def attention_kernel(
         is_finite = _attend_rows(
             out, lse, q, keys, values, pages, sinks, scale,
             segment, grid_head, first_row, num_rows, first_position,
-            HEADS, KV_HEADS, DIM, PAGE, WINDOW, SOFTCAP, DECODE, BLOCK_M, BLOCK_N, BLOCK_D,
+            HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, BLOCK_M, BLOCK_N, BLOCK_D, BLOCK_V,
         )  # fmt: skip
         if not DECODE and not is_finite:
             # A row's NaN reaches the rows before it, as 0 x NaN. They attend again, alone, and in
             # the smallest blocks, so that this rare path takes few of the kernel's registers.
             num_again = _rows_before_non_finite(
-                values, pages, first_position, num_rows, KV_HEADS * DIM, DIM, PAGE
+                values, pages, first_position, num_rows, CACHE, BLOCK_V
             )
             tl.debug_barrier()  # other threads have stored these rows
             for done in range(0, num_again, 16):
                 _attend_rows(
                     out, lse, q, keys, values, pages, sinks, scale, segment, grid_head,
                     first_row + done, tl.minimum(num_again - done, 16), first_position + done,
-                    HEADS, KV_HEADS, DIM, PAGE, WINDOW, SOFTCAP, DECODE, 16, 16, BLOCK_D,
+                    HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, 16, 16, BLOCK_D, BLOCK_V,
                 )  # fmt: skip
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
@@ -300,6 +327,18 @@ def _fit_blocks(gpu: Gpu, row_bytes: int, rows: int) -> dict[str, int]:
     return {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_stages": stages, "num_warps": warps}
 
 
+def _prefill_blocks(gpu: Gpu, row_bytes: int, dtype: torch.dtype) -> dict[str, int]:
+    """Prefill's blocks, as tuned on an H100, for heads of this size."""
+    if dtype == torch.float32:  # without tensor cores, it needs more registers
+        return _fit_blocks(gpu, row_bytes, 32)
+    if row_bytes > 256 and gpu.shared_memory >= _HOPPER_SHARED_MEMORY:
+        # Past 128 features a head, the accumulator needs the registers of eight warps.
+        rows = 128 if row_bytes <= 512 else 64
+        return {"BLOCK_M": rows, "BLOCK_N": rows // 2, "num_stages": 2, "num_warps": 8}
+    # Two programs of 64 rows share a processor, so one's softmax hides behind the other's products.
+    return _fit_blocks(gpu, row_bytes, 64)
+
+
 def attend(
     out: Tensor,
     q: Tensor,
@@ -309,27 +348,36 @@ def attend(
     decodes: Tensor,
     prefills: Tensor,
     softmax: Softmax,
+    group: int = 0,
 ) -> None:
     """The GPU path of `paged_attention`."""
-    if not all(t.is_contiguous() for t in (out, q, keys, values, pages, decodes, prefills)):
+    if not all(t.is_contiguous() for t in (out, q, keys[0], values[0], pages, decodes, prefills)):
         raise ValueError("paged_attention takes contiguous tensors")
     gpu = Gpu.of(q.device)
     _, heads, dim = q.shape
-    kv_heads = keys.shape[1]
-    block_d = max(16, triton.next_power_of_2(dim))
-    row_bytes = block_d * q.element_size()
-    shape = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_D": block_d}
+    _, kv_heads, value_dim = values.shape
+    block_d, block_v = (max(16, triton.next_power_of_2(size)) for size in (dim, value_dim))
+    row_bytes = (block_d + block_v) // 2 * q.element_size()
+    shape = {
+        "HEADS": heads,
+        "KV_HEADS": kv_heads,
+        "KEY_DIM": dim,
+        "VALUE_DIM": value_dim,
+        "KEY_STRIDE": keys.stride(0),
+        "VALUE_STRIDE": values.stride(0),
+        "GROUPS": pages.shape[1],
+        "BLOCK_D": block_d,
+        "BLOCK_V": block_v,
+    }
     scale = softmax.scale * _LOG2_E.value
     softcap = softmax.softcap * _LOG2_E.value
     constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
 
     if len(prefills):
-        # Two programs of 64 rows share a processor, so one's softmax hides behind the other's
-        # products. Without tensor cores, float32 needs more registers.
-        blocks = _fit_blocks(gpu, row_bytes, 64 if q.element_size() == 2 else 32)
+        blocks = _prefill_blocks(gpu, row_bytes, q.dtype)
         launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
-            out, None, q, keys, values, pages, prefills, softmax.sinks, scale, 0,
+            out, None, q, keys, values, pages, prefills, softmax.sinks, scale, group, 0,
             DECODE=False, **constants, **blocks,
         )  # fmt: skip
     if not len(decodes):
@@ -343,17 +391,17 @@ def attend(
     partials = out
     lse = None
     if splits > 1:
-        partials = q.new_empty(len(decodes), heads, splits, dim, dtype=torch.float32)
+        partials = q.new_empty(len(decodes), heads, splits, value_dim, dtype=torch.float32)
         lse = q.new_empty(len(decodes), heads, splits, dtype=torch.float32)
     follows_prefill = min(len(prefills), 1)
     launch(
         attention_kernel, (programs, splits), gpu,
-        partials, lse, q, keys, values, pages, decodes, softmax.sinks, scale,
+        partials, lse, q, keys, values, pages, decodes, softmax.sinks, scale, group,
         follows_prefill, DECODE=True, **constants, **blocks,
     )  # fmt: skip
     if splits > 1:
         launch(
             merge_kernel, (len(decodes), heads), gpu,
             out, partials, lse, decodes, splits,
-            DIM=dim, BLOCK_S=_MAX_SPLITS, BLOCK_D=block_d,
+            DIM=value_dim, BLOCK_S=_MAX_SPLITS, BLOCK_D=block_v,
         )  # fmt: skip

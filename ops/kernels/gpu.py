@@ -77,6 +77,11 @@ def building() -> Iterator[list[CompiledKernel]]:
     kernels[:] = {k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels}
 
 
+def is_building() -> bool:
+    """Whether kernels are only built, so that their outputs hold anything."""
+    return _built.get() is not None
+
+
 def load(kernels: Sequence[CompiledKernel], device: torch.device) -> None:
     """Build the kernels' launchers and put them on the card, as their first launches would."""
 

@@ -60,3 +60,8 @@ def expand_arguments(lora: LoRAOperands | None) -> dict[str, object]:
         "b_stride": lora.b.shape[1],
         "VECTORS": has_vector_columns(lora.tile_tables[0]),
     }
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    """x itself if each row is contiguous, as in a slice of a projection's outputs, or a copy."""
+    return x if x[0].is_contiguous() else x.contiguous()

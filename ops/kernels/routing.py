@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .gpu import Gpu, launch
+from .gpu import Gpu, is_building, launch
 
 _BLOCK = 1024
 
@@ -80,6 +80,8 @@ def top_k(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor
     rows, experts = scores.shape
     values = scores.new_empty(rows, k)
     indices = scores.new_empty(rows, k, dtype=torch.int64)
+    if is_building():  # a router's own code may index by them
+        indices.zero_()
     launch(
         top_k_kernel, (rows,), Gpu.of(scores.device),
         values, indices, scores, EXPERTS=experts, K=k, SOFTMAX=softmax, num_warps=1,

@@ -20,7 +20,7 @@ from compiled_lora.scheduler.sequence import Sequence
 from compiled_lora.speculation.ngram import NgramProposer
 from tests.conftest import CPU
 from tests.distributed.conftest import TWO, ranks_on_threads  # noqa: F401
-from tests.models import VOCAB, edit_tensors, make_adapter, random_prompt, scored
+from tests.models import VOCAB, edit_tensors, make_adapter, make_model, random_prompt, scored
 from tools import scheduling
 
 SEEDED = SamplingParams(seed=3, max_tokens=12, ignore_eos=True, logprobs=1, prompt_logprobs=1)
@@ -218,6 +218,19 @@ def assert_overflowed(answers, names="'hot'"):
 def test_an_adapter_that_overflows_is_named(llama, eager, hot, params):
     prompt = random_prompt(150)
     assert_overflowed(run_beside_others(eager(max_num_seqs=4), llama.loras, prompt, params, hot))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_an_overflow_spares_the_row_before_it_in_bfloat16(tmp_path, compile):
+    """The MLP's 80 features do not fill the last tile of a CPU with AMX."""
+    model = make_model(tmp_path / "model", intermediate_size=80, num_hidden_layers=1)
+    sound = make_adapter(model, tmp_path / "sound", r=2, target_modules=["down_proj"])
+    adapters = [LoRARequest("sound", 1, sound), overflowing(model, tmp_path / "hot")]
+    # The adapter with fewer rows comes first in the step.
+    prompts = [random_prompt(length, seed=length) for length in (9, 28)]
+    with LLM(model, dtype="bfloat16", compile=compile, **CPU) as llm:
+        outputs = llm.generate(prompts, scored(), lora_request=adapters)
+    assert [output.outputs[0].finish_reason for output in outputs] == ["length", "error"]
 
 
 @pytest.mark.usefixtures("ranks_on_threads")

@@ -1,23 +1,75 @@
+import pytest
 import torch
 
-from compiled_lora.kv_cache.spec import AttentionSpec, HiddenStateSpec, LayerGroup, group_layers
-from compiled_lora.kv_cache.storage import allocate_kv_cache, page_bytes
+from compiled_lora.kv_cache.layout import lay_out
+from compiled_lora.kv_cache.manager import Paging
+from compiled_lora.kv_cache.spec import (
+    AttentionSpec,
+    HiddenStateSpec,
+    RecurrentSpec,
+    SharedAttentionSpec,
+    StateSpec,
+)
+from compiled_lora.kv_cache.storage import allocate_kv_cache, page_bytes, state_slot_bytes
+
+
+def every_sixth_is_full(num_layers, windowed, full):
+    return {
+        f"layer{index}": AttentionSpec(*windowed, sliding_window=1024)
+        if (index + 1) % 6
+        else AttentionSpec(*full)
+        for index in range(num_layers)
+    }
+
+
+MODELS = {
+    "Gemma 3 27B": every_sixth_is_full(62, (16, 128, 128), (16, 128, 128)),
+    "Gemma 4 31B": every_sixth_is_full(60, (16, 256, 256), (4, 512, 512)),
+}
+
+
+def allocate(specs, num_pages=3, num_slots=2):
+    layout = lay_out(specs)
+    return allocate_kv_cache(
+        specs, layout, num_pages, num_slots, torch.float16, torch.device("cpu")
+    )
 
 
 def test_a_models_layers_are_grouped_by_their_window(tiny):
     decoder = tiny("qwen2").engine().llm_engine.core.executor.runner.decoder
-    names = tuple(f"model.layers.{index}.self_attn" for index in range(3))
-    assert decoder.kv_cache_groups == [
-        LayerGroup(AttentionSpec(num_kv_heads=2, head_size=16), names[:2]),
-        LayerGroup(AttentionSpec(num_kv_heads=2, head_size=16, sliding_window=20), names[2:]),
-    ]
+    assert decoder.page_layout.windows == (0, 0, 20)
+    assert lay_out(decoder.spec.kv_cache, frees_windows=False).windows == (0,)
 
 
-def test_storage_takes_what_its_pages_are_said_to_cost():
-    specs = {"a": AttentionSpec(2, 8), "b": HiddenStateSpec(5), "c": AttentionSpec(2, 8)}
-    groups = group_layers(specs)
-    assert page_bytes(groups, torch.float16) == 64 * 2 * (2 * 2 * 2 * 8 + 5)
-    cache = allocate_kv_cache(groups, 3, torch.float16, torch.device("cpu"))
-    assert {name: layer.spec for name, layer in cache.items()} == specs
-    total = sum(tensor.nbytes for layer in cache.values() for tensor in layer.tensors.values())
-    assert total == (3 + 1) * page_bytes(groups, torch.float16)
+def test_storage_takes_what_its_pages_and_slots_are_said_to_cost():
+    states = (StateSpec((3, 7), "float16"), StateSpec((2, 4, 4), "float32"))
+    specs = {"a": AttentionSpec(2, 8, 4), "b": HiddenStateSpec(5), "c": RecurrentSpec(states)}
+    specs["d"] = SharedAttentionSpec("a")
+    page, slot = page_bytes(lay_out(specs), torch.float16), state_slot_bytes(specs)
+    assert (page, slot) == (64 * 2 * (2 * 8 + 2 * 4 + 5), 2 * 21 + 4 * 32)
+    cache = allocate(specs)
+    tensors = {t for layer in cache.values() for t in (*layer.tensors.values(), *layer.states)}
+    assert sum(tensor.nbytes for tensor in tensors) == (3 + 1) * page + (2 + 1) * slot
+    assert [layer.is_shared for layer in cache.values()] == [False, False, False, True]
+
+
+def test_no_two_tensors_of_a_group_overlap():
+    cache = allocate(every_sixth_is_full(14, (3, 8, 4), (1, 12, 12)))
+    for group in {layer.group for layer in cache.values()}:
+        own = [
+            t for layer in cache.values() if layer.group == group for t in layer.tensors.values()
+        ]
+        for index, tensor in enumerate(own):
+            tensor.fill_(index)
+        assert all((t == index).all() and t.data_ptr() % 16 == 0 for index, t in enumerate(own))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_windows_make_room_for_several_times_as_many_long_requests(model):
+    def request_bytes(num_tokens, frees_windows):
+        layout = lay_out(MODELS[model], frees_windows=frees_windows)
+        paging = Paging(64, layout.windows)
+        return paging.pages_needed(num_tokens) * page_bytes(layout, torch.bfloat16)
+
+    assert request_bytes(32_768, False) > 4 * request_bytes(32_768, True)
+    assert request_bytes(500, True) < 1.07 * request_bytes(500, False)

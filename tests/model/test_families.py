@@ -1,25 +1,37 @@
 """Each family against transformers and PEFT, with prompts longer than any window."""
 
+from unittest import mock
+
 import pytest
 import torch
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import remove_noop_ops
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from compiled_lora import LLM, LoRARequest
-from compiled_lora.compiler import build, internals
+from compiled_lora.compiler import build
+from compiled_lora.runner import startup
 from tests.conftest import CPU
+from tests.model.preemption import assert_matches_after_preemption
 from tests.models import (
     FAMILIES,
+    HYBRIDS,
     MULTIMODAL,
+    NEWER_ATTENTION,
     Oracle,
     generate,
     make_adapter,
     make_model,
     make_multimodal,
+    ours,
 )
 
-THROUGH_INDUCTOR = ["gpt2", "gpt_oss", "qwen3_moe"]
+THROUGH_INDUCTOR = ["gpt2", "gpt_oss", "qwen3_moe", "qwen3_5_text", "falcon_h1", "gemma4_text-e2b"]
+# Slow to trace, and much like a family that is traced in every run.
+RELATIVES = ["qwen3_5_moe_text", "qwen3_next", "granitemoehybrid", "granitemoehybrid-micro"]
+RELATIVES += ["gemma4_text-31b", "gemma3n_text", "deepseek_v3"]
+TRACED = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in RELATIVES))
+    for name in FAMILIES
+    if name not in THROUGH_INDUCTOR
+]
 MIXTURES = ["mixtral", "qwen3_moe", "granitemoe", "olmoe", "gpt_oss", "phimoe", "qwen2_moe"]
 
 
@@ -46,29 +58,19 @@ def test_a_decoder_that_nobody_listed(tmp_path, family, settings):
         Oracle(model).assert_matches(output)
 
 
-@pytest.fixture
-def without_inductor(monkeypatch, tmp_path):
-    """Pieces are traced, split and rewritten by our passes, and then run as FX graphs."""
-    modules = []
-
-    def compile_piece(piece, inputs, settings):
-        functional = torch.func.functionalize(piece)
-        modules.append(make_fx(functional, select_decomp_table(), "symbolic")(*inputs))
-        remove_noop_ops(modules[-1].graph)  # as Inductor does before our passes
-        settings["post_grad_custom_pre_pass"](modules[-1].graph)
-        modules[-1].recompile()
-        return bytes([len(modules) - 1])
-
-    monkeypatch.setattr(internals, "compile_piece", compile_piece)
-    monkeypatch.setattr(internals, "load_piece", lambda data: modules[data[0]])
-    monkeypatch.setattr(build, "GPU_ONLY", ())
-    monkeypatch.setenv("COMPILED_LORA_CACHE_DIR", str(tmp_path))
+@pytest.mark.parametrize("family", HYBRIDS | NEWER_ATTENTION)
+def test_after_preemption(tiny, family):
+    setup = tiny(family)
+    assert_matches_after_preemption(setup.model, setup.loras[0], setup.oracle)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in THROUGH_INDUCTOR])
+@pytest.mark.parametrize("family", TRACED)
 def test_traced_split_and_rewritten(tiny, family, without_inductor):
     llm = LLM(tiny(family).model, kv_cache_memory_bytes=2**21, **CPU)  # these graphs copy it
     assert llm.compile_stats.fusions["fuse_expand"] > 0
+    assert_all_match(tiny(family), llm)
+    if family in HYBRIDS | NEWER_ATTENTION:
+        return
     assert (llm.compile_stats.fusions["gate_gemm"] > 0) == (family in MIXTURES)
     assert (llm.compile_stats.fusions["fuse_norm"] > 0) == (family not in ("gpt_neox", "phimoe"))
     assert llm.compile_stats.fusions["fuse_rotary"] > 0 or family in (
@@ -76,7 +78,6 @@ def test_traced_split_and_rewritten(tiny, family, without_inductor):
         "gpt_neox",
         "phi3",
     )
-    assert_all_match(tiny(family), llm)
 
 
 @pytest.mark.parametrize("family", THROUGH_INDUCTOR)
@@ -84,10 +85,34 @@ def test_compiled(tiny, family, monkeypatch, tmp_path):
     monkeypatch.setattr(build, "GPU_ONLY", ())
     llm = LLM(tiny(family).model, cache_dir=tmp_path, **CPU)
     assert_all_match(tiny(family), llm)
+    if family in ("qwen3_5_text", "falcon_h1"):
+        with mock.patch.object(startup, "probe_model", side_effect=AssertionError):
+            warm = LLM(tiny(family).model, cache_dir=tmp_path, **CPU)
+        assert (warm.compile_stats.traces, warm.compile_stats.pieces_compiled) == (0, 0)
+        assert_all_match(tiny(family), warm)
     if family in MIXTURES:
         # Layers share their pieces: one between two attentions, and one after the last.
         assert llm.compile_stats.fusions["gate_gemm"] == 2
         assert llm.compile_stats.fusions["router_top_k"] == 2
+
+
+def test_layers_with_slices_of_one_embedding_share_their_pieces(tmp_path, without_inductor):
+    kinds = ["full_attention"] * 3
+    shape = {"num_hidden_layers": 3, "layer_types": kinds, "num_kv_shared_layers": 0}
+    llm = LLM(make_model(tmp_path / "model", "gemma4_text-e2b", **shape), **CPU)
+    assert llm.compile_stats.pieces_compiled == 4
+
+
+def test_a_float32_router_in_a_16_bit_model_takes_an_adapter(tiny, without_inductor):
+    setup = tiny("deepseek_v3")
+    only_router = {"target_modules": [], "target_parameters": ["gate.weight"]}
+    path = make_adapter(setup.model, setup.model.parent / "router", strength=0.5, **only_router)
+    lora = LoRARequest("router", 9, path)
+    llm = LLM(setup.model, dtype="bfloat16", kv_cache_memory_bytes=2**21, **CPU)
+    (output,) = generate(llm, [lora], [90])
+    adapted, base = (setup.oracle.for_output(output, own) for own in (lora, None))
+    pefts = Oracle(setup.model, torch.bfloat16).for_output(output, lora)
+    assert (ours(output) - adapted).norm() <= 2 * (pefts - adapted).norm() < (base - adapted).norm()
 
 
 @pytest.mark.parametrize("kind", MULTIMODAL)

@@ -13,18 +13,22 @@ from compiled_lora.model.loader import load_model
 from tests.conftest import CPU
 from tests.models import Oracle, load_base, make_model, make_multimodal, random_prompt, scored
 
+_PHIMOE_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+_PHIMOE_ROPE |= {"short_mscale": 1.1, "long_mscale": 1.2, "original_max_position_embeddings": 64}
+
 
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
+        ("phimoe", {"rope_parameters": _PHIMOE_ROPE}, "RoPE depends on the longest request"),
+        ("llama", {"head_dim": 520}, "heads wider than 512"),
         ("llama", {"attn_logit_softcapping": 5.0}, "soft-capping in its config"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "non-causal"),
-        ("deepseek_v3", {"first_k_dense_replace": 3}, "latent attention"),
-        ("mamba", {}, "state-space layers"),
+        ("mamba", {}, "mixes tokens by other means"),
+        ("jetmoe", {"kv_channels": 16}, "experts do not go through"),
         ("roberta", {"is_decoder": True}, "position, from 0"),
         ("bloom", {}, "BloomForCausalLM cannot be served"),
-        ("lfm2", {"full_attn_idxs": [1]}, "conv layers"),
+        ("minimax", {}, "it has linear_attention layers"),
     ],
 )
 def test_what_we_would_get_wrong_is_refused(tmp_path, family, settings, message):

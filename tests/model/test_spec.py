@@ -16,7 +16,7 @@ def spec_of(llm):
     return llm.llm_engine.core.executor.runner.decoder.spec
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "gpt_oss", "lfm2", "gemma4_text-e2b"])
 def test_a_spec_survives_json(tiny, family):
     spec = spec_of(tiny(family).engine())
     assert ModelSpec.from_json(spec.to_json()) == spec

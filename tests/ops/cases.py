@@ -235,7 +235,7 @@ class AttentionCase:
     """Where each row's own key and value are."""
 
     def for_kernels(self):
-        return (*self.arguments[:7], Softmax(*self.arguments[7:]))
+        return (*self.arguments[:7], Softmax(*self.arguments[7:-1]), self.arguments[-1])
 
     def run(self, kernels=None):
         kernels(*self.for_kernels()) if kernels else paged_attention(*self.arguments)
@@ -249,17 +249,24 @@ class AttentionCase:
 
 def attention_case(
     requests, heads=6, kv_heads=2, dim=24, window=0, *,
-    softcap=0.0, sinks=False, dtype=torch.float32, device="cpu",
+    value_dim=None, softcap=0.0, sinks=False, dtype=torch.float32, device="cpu",
 ):  # fmt: skip
     """`requests` holds (cached tokens, new tokens). Pages are shuffled.
 
     NaN is in every slot that no row sees: in page 0, past a request's end and behind its window.
+    With `value_dim`, keys and values share a bank, and belong to the last of three layer groups.
     """
     torch.manual_seed(0)
     counts = [-(-(cached + new) // PAGE_SIZE) for cached, new in requests]
     pages = F.pad(torch.randperm(sum(counts), device=device) + 1, (0, 1))
-    shape = (len(pages) * PAGE_SIZE, kv_heads, dim)
-    keys, values = (torch.full(shape, torch.nan, dtype=dtype, device=device) for _ in "kv")
+    dims = [dim, value_dim or dim]
+    shape = (len(pages) * PAGE_SIZE, kv_heads * sum(dims))
+    bank = torch.full(shape, torch.nan, dtype=dtype, device=device)
+    parts = bank.split([kv_heads * size for size in dims], 1)
+    keys, values = (
+        t.unflatten(1, (kv_heads, -1)) if value_dim else t.reshape(len(t), kv_heads, -1).clone()
+        for t in parts
+    )
     q = torch.randn(sum(new for _, new in requests) + 1, heads, dim, device=device).to(dtype)
     sinks = (torch.randn(heads, device=device) + 3).to(dtype) if sinks else None
     decodes = [Segment(0, 0, 0, 0)]  # padding
@@ -270,7 +277,7 @@ def attention_case(
     for (cached, new), count in zip(requests, counts, strict=True):
         context = torch.arange(cached + new, device=device)
         slots = pages[first_page + context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
-        k, v = torch.randn(2, len(context), kv_heads, dim, device=device).to(dtype)
+        k, v = (torch.randn(len(context), kv_heads, n, device=device).to(dtype) for n in dims)
         seen = context > cached - (window or len(context))
         keys[slots[seen]], values[slots[seen]] = k[seen], v[seen]
         own_slots.append(slots[cached:])
@@ -293,5 +300,16 @@ def attention_case(
         torch.tensor(s, dtype=torch.int32).view(-1, 4).to(device) for s in (decodes, prefills)
     ]
     softmax = (dim**-0.5, window, softcap, sinks)
-    arguments = (torch.full_like(q, 7), q, keys, values, pages.int(), *tables, *softmax)
+    group = 2 if value_dim else 0
+    out = q.new_full((len(q), heads, dims[1]), 7)
+    arguments = (
+        out,
+        q,
+        keys,
+        values,
+        F.pad(pages.int()[:, None], (group, 0)),
+        *tables,
+        *softmax,
+        group,
+    )
     return AttentionCase(arguments, torch.cat(expected), torch.cat(own_slots))

@@ -7,7 +7,7 @@ from triton.runtime import interpreter
 from compiled_lora.ops.experts import expert_linear, expert_routes
 from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
-from tests.ops import isolation
+from tests.ops import isolation, recurrent_cases
 from tests.ops.cases import (
     MANY_TILES,
     assert_close,
@@ -130,8 +130,15 @@ def test_routing(tokens):
     ids=["split", "whole", "mixed"],
 )
 def test_attention(requests, window, dtype):
-    options = {"softcap": 1.5, "sinks": True} if window else {}
+    options = {"softcap": 1.5, "sinks": True, "value_dim": 40} if window else {}
     attention_case(requests, window=window, dtype=dtype, **options).check(attention.attend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", recurrent_cases.OPS)
+def test_recurrent_ops(op, dtype):
+    recurrent_cases.recurrent_case(op, heads=2, key_heads=1, dtype=dtype).check(kernels=True)
+    recurrent_cases.check_isolation(op, kernels=True, heads=2, value_dim=16, width=3, dtype=dtype)
 
 
 def test_gate(monkeypatch):

@@ -18,6 +18,7 @@ from tests.ops.cases import (
     norm_results,
     rotary_results,
 )
+from tests.ops.recurrent_cases import OPS, recurrent_case
 
 
 def distinct(card, dtype, op):
@@ -90,8 +91,21 @@ def launch_each_setting(card, dtype, device, tokens=37):
     many_decodes = [(3 * i, 1) for i in range(70)]
     for requests, features in (
         ([(100, 131), (700, 1)], {}),
-        ([(100, 131), *many_decodes], {"window": 70, "softcap": 1.5, "sinks": True}),
+        (
+            [(100, 131), *many_decodes],
+            {"window": 70, "softcap": 1.5, "sinks": True, "value_dim": 64},
+        ),
     ):
         case = attention_case(requests, 8, 2, 128, **features, **options)
         results.append((case.run(attention.attend)[:-1], case.expected))
+    if dtype.itemsize == 2:
+        for dim in (256, 512):
+            case = attention_case([(100, 131)], 2, 1, dim, **options)
+            results.append((case.run(attention.attend)[:-1], case.expected))
+    # Float32 builds slowly, so it has narrow heads.
+    sizes = {"key_dim": 128, "value_dim": 128} if dtype.itemsize == 2 else {}
+    for op in OPS:
+        case = recurrent_case(op, **sizes, **options)
+        case.launch_kernels()
+        results += case.results()
     return results

@@ -37,6 +37,17 @@ def test_soft_capping_and_sinks(device, batch, dtype, dim):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch", ["one long decode", "mixed"])
+@pytest.mark.parametrize(
+    ("dtype", "dim", "value_dim"),
+    [(torch.bfloat16, 192, 128), (torch.bfloat16, 512, 512), (torch.float32, 512, 24)],
+)
+def test_wide_and_unequal_heads_in_a_shared_bank(device, batch, dtype, dim, value_dim):
+    options = {"value_dim": value_dim, "dtype": dtype, "device": device}
+    attention_case(BATCHES[batch], 4, 2, dim, **options).check()
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_opcheck(device):
     arguments = attention_case([(3, 1), (0, 5)], device=device).arguments
     for cache in arguments[2:4]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from compiled_lora.ops.layout import Segment, TileColumn
+from compiled_lora.ops.layout import Run, Segment, TileColumn
 
 columns = pytest.importorskip("compiled_lora.ops.kernels.columns")
 
@@ -13,8 +13,10 @@ def test_each_tile_column_has_its_offset(column):
     assert pointer_to(100) == 100 + column
 
 
-def test_a_segment_is_read_as_it_was_written(monkeypatch):
-    width = len(Segment._fields)
+@pytest.mark.parametrize("record", [Segment, Run])
+def test_a_record_is_read_as_it_was_written(monkeypatch, record):
+    width = len(record._fields)
     memory = list(range(100, 100 + 3 * width))
     monkeypatch.setattr(columns.tl, "load", memory.__getitem__)
-    assert columns.load_segment.fn(0, 2) == Segment(*memory[2 * width :])
+    load = getattr(columns, f"load_{record.__name__.lower()}").fn
+    assert load(0, 2) == record(*memory[2 * width :])

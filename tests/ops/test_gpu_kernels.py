@@ -54,7 +54,8 @@ def test_compute_sanitizer_finds_nothing(monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name"]
     command += [
-        "regex=^(shrink|linear|swiglu|activation|experts|top_k|routes|attention|merge|norm|rotary|gate)_k",
+        "regex=^(shrink|linear|swiglu|activation|experts|top_k|routes|attention|merge|norm|rotary|gate"
+        "|(conv|scan)_[a-z]+)_k",
         sys.executable,
     ]
     result = subprocess.run([*command, "-m", "tests.ops.sanitized"], capture_output=True, text=True)

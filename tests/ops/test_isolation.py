@@ -1,10 +1,10 @@
 """NaN and infinity stay in their own request, in every op."""
 
 import pytest
-import torch.nn.functional as F
 
 from compiled_lora.ops.experts import expert_linear, top_k
 from compiled_lora.ops.gate import gate_gemm
+from compiled_lora.ops.gemm import isolated_linear
 from compiled_lora.ops.lora import fused_linear, fused_swiglu, lora_expand, lora_shrink
 from compiled_lora.ops.norm import add_rms_norm
 from compiled_lora.ops.rotary import rotate_and_cache
@@ -30,7 +30,7 @@ def every_linear(case):
     lora = (case.pool, tables[0], case.spans, case.scales)
     return [
         *fused_linear(*case.arguments),
-        lora_expand(F.linear(x, weights[0]), lora_shrink(x, *lora), *lora),
+        lora_expand(isolated_linear(x, weights[0]), lora_shrink(x, *lora), *lora),
         gate_gemm(x, weights[0], biases[0], x.dtype, tables[:1], *shared),
     ]
 

@@ -18,6 +18,7 @@ def test_kernels_build_for(target):
     architecture, *kernels = run_python("-m", "tests.ops.cross_compile", target).split()
     assert architecture == target
     everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink"]
-    everywhere += ["norm", "rotary", "top_k"]
+    everywhere += ["norm", "rotary", "top_k", "conv_decode", "conv_prefill"]
+    everywhere += ["scan_decode", "scan_prepare", "scan_prefill"]
     assert set(kernels) >= {f"{name}_kernel" for name in everywhere}
     assert ({"gate_kernel", "swiglu_kernel"} <= {*kernels}) == (target == "sm_90")

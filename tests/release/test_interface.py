@@ -47,6 +47,7 @@ SIGNATURES = {
 SETTINGS = {
     "tokenizer": None,
     "revision": None,
+    "hf_overrides": None,
     "trust_remote_code": False,
     "load_format": "auto",
     "skip_tokenizer_init": False,

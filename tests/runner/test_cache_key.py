@@ -69,7 +69,7 @@ def test_a_draft_model_has_a_key_of_its_own_and_how_far_it_drafts_is_in_neither(
     }
     target, own = keys(**draft, num_speculative_tokens=2)
     assert target == ingredients(llama.model)
-    assert changed(target, own) == {"config.rms_norm_eps", "enable_lora"}
+    assert changed(target, own) == {"config.rms_norm_eps", "enable_lora", "is a draft"}
     assert keys(**draft, num_speculative_tokens=5, adaptive=False) == [target, own]
     assert keys(method="ngram", num_speculative_tokens=3, prompt_lookup_max=2) == [target]
 
@@ -161,7 +161,7 @@ SOURCES_NOT_IN_KEY = """
     adapters/store/{__init__,host_cache,pinned_memory,pool_allocator,sharding,spill_file}.py
     adapters/{hub,pins}.py
     distributed/{__init__,backends,executor,group,launch,messages,worker}.py
-    kv_cache/{__init__,manager,page_pool}.py
+    kv_cache/{__init__,manager,page_pool,page_table,states}.py
     runner/{__init__,cuda_graphs,executor,memory,models,startup,startup_errors,vocabulary}.py
     speculation/{__init__,cost_model,draft_model,factory,model_proposer,ngram,policy}.py
     speculation/{proposer,speculator}.py

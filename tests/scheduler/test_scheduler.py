@@ -31,6 +31,14 @@ LIMITS = Limits(
     pool=POOL,
     num_speculative_tokens=3,
 )
+LAYERS = {
+    "full": LIMITS,
+    "windows": dataclasses.replace(LIMITS, windows=(0, 6, 6, 2), num_pages=38),
+    "recurrent": dataclasses.replace(LIMITS, num_pages=12, num_state_slots=14),
+    "both, with few slots": dataclasses.replace(
+        LIMITS, windows=(0, 5), num_pages=26, num_state_slots=7
+    ),
+}
 ADAPTERS = [Adapter(bytes([i]), 20 + 6 * i, 1 + i % 3, None) for i in range(6)]
 
 
@@ -49,8 +57,9 @@ def scored(token):
 class Device:
     """Its KV cache holds tokens, and its answer is a hash of all that a request can see."""
 
-    def __init__(self):
-        self.slots, self.pool, self.sampled = {}, [None] * POOL.size, []
+    def __init__(self, limits):
+        self.limits = limits
+        self.slots, self.states, self.pool, self.sampled = {}, {}, [None] * POOL.size, []
 
     def run(self, plan):
         assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= LIMITS.max_num_batched_tokens
@@ -65,26 +74,46 @@ class Device:
             tiles += [(adapter.content_hash, scale)] * adapter.num_tiles
         assert len(tiles) <= POOL.max_step_tiles
 
-        def slot(chunk, position):
-            return chunk.pages[position // LIMITS.page_size], position % LIMITS.page_size
+        windows = self.limits.windows
+
+        def slot(chunk, position, group=0):
+            index, offset = divmod(position, LIMITS.page_size)
+            return chunk.pages[index * len(windows) + group], offset
 
         rows = []
         for chunk in plan.chunks:
             keys = [tiles[index] for index in chunk.tile_span]
             for position, token in enumerate(chunk.token_ids, chunk.first_position):
-                self.slots[slot(chunk, position)] = (
-                    self.sampled[~token] if token < 0 else token,
-                    keys,
-                )
+                entry = (self.sampled[~token] if token < 0 else token, keys)
+                for group in range(len(windows)):
+                    self.slots[slot(chunk, position, group)] = (group, entry)
                 rows.append((chunk, position, keys))
+        for chunk in plan.chunks:
+            end = chunk.first_position + len(chunk.token_ids)
+            context = [self.slots[slot(chunk, p)][1] for p in range(end)]
+            for group, window in enumerate(windows):
+                seen = range(max(chunk.first_position - window + 1, 0) if window else 0, end)
+                assert all(self.slots[slot(chunk, p, group)] == (group, context[p]) for p in seen)
+            if self.limits.num_state_slots:
+                self.carry_state(chunk, context, [c for c in plan.chunks if c is not chunk])
         tokens = []
         for chunk, position, keys in (rows[sample.row] for sample in plan.samples):
-            context = [self.slots[slot(chunk, p)] for p in range(position + 1)]
+            context = [self.slots[slot(chunk, p)][1] for p in range(position + 1)]
             assert all(written_with == keys for _, written_with in context)
             tokens.append(next_token([token for token, _ in context], keys))
         self.sampled[: len(tokens)] = tokens
         scores = [[scored(token) for token in s.next_token_ids] for s in plan.prompt_scores]
         return StepResult(tokens, prompt_logprobs=scores)
+
+    def carry_state(self, chunk, context, others):
+        """A state is the tokens that it has taken in."""
+        source, saves = chunk.states
+        assert (self.states[source] if source else []) == context[: chunk.first_position]
+        touched = {
+            slot for c in others for slot in (c.states.source_slot, *c.states.saves.values())
+        }
+        assert touched.isdisjoint(saves.values())
+        self.states |= {slot: context[:position] for position, slot in saves.items()}
 
 
 class Proposer:
@@ -92,13 +121,13 @@ class Proposer:
 
     max_model_len = 36
 
-    def __init__(self, rng):
-        self.rng, self.slots = rng, {}
+    def __init__(self, rng, has_state):
+        self.rng, self.has_state, self.slots, self.states = rng, has_state, {}, {}
 
     def propose(self, contexts):
         return [self.draft(*context) for context in contexts]
 
-    def draft(self, tokens, pages, cached, wanted):
+    def draft(self, tokens, pages, cached, wanted, kept_slot, scratch_slot):
         text, size = list(tokens), LIMITS.page_size
         assert cached < len(text) <= min(len(pages) * size, self.max_model_len) - wanted
         for _ in range(wanted):
@@ -107,12 +136,23 @@ class Proposer:
             slot = pages[position // size], position % size
             assert position >= cached or self.slots[slot] == text[: position + 1]
             self.slots[slot] = text[: position + 1]
-        return Draft(text[len(tokens) :], len(text) - 1)
+        if not self.has_state:
+            return Draft(text[len(tokens) :], len(text) - 1)
+        assert not cached or self.states[kept_slot] == text[:cached]
+        self.states |= {kept_slot: list(tokens), scratch_slot: None}
+        return Draft(text[len(tokens) :], len(tokens))
 
 
 def shifting_cost(rng):
     """Drafting starts and stops, so steps overlap and do not."""
     return lambda _, drafts, __: 1 + drafts * rng.choice([0, 0, 9])
+
+
+class SeededAdapter(Adapter):
+    """A set of these has the same order in every run, so a seed repeats its traffic."""
+
+    def __hash__(self):
+        return int.from_bytes(self.content_hash, "big")
 
 
 class Host:
@@ -138,7 +178,7 @@ class Host:
 
     def load(self, lora_id):
         size, tiles = self.rng.randint(15, 45), self.rng.randint(1, 3)
-        self.made.append(Adapter(self.rng.randbytes(4), size, tiles, None))
+        self.made.append(SeededAdapter(self.rng.randbytes(4), size, tiles, None))
         self.ids[lora_id] = self.made[-1]
 
     def tick(self, pool, mixes, is_busy):
@@ -175,15 +215,23 @@ def at_once(adapter):
 
 def make_scheduler(limits, pool=None, speculator=None, prefix_caching=True):
     kv_cache = KVCacheManager(
-        limits.num_pages, limits.page_size, enable_prefix_caching=prefix_caching
+        limits.num_pages,
+        limits.paging,
+        limits.num_state_slots,
+        enable_prefix_caching=prefix_caching,
     )
     return Scheduler(limits, kv_cache, pool or PoolAllocator(limits.pool, at_once), speculator)
 
 
-def random_sequence(rng, adapters):
+def random_sequence(rng, adapters, earlier):
     count = min(rng.choice([0, 1, 1, 2]), len(adapters))
     mix = Mix(ScaledAdapter(a, rng.choice([1.0, 0.5])) for a in rng.sample(adapters, count))
     prompt = [1] * rng.randrange(20) + [rng.randrange(5) for _ in range(rng.randint(1, 10))]
+    if earlier and {*earlier[-1].mix.adapters} <= {*adapters} and rng.random() < 0.4:
+        # The same prompt or the next turn, which the prefix cache may serve.
+        last = earlier[-1]
+        length = rng.randint(last.num_prompt_tokens, last.num_known_tokens)
+        mix, prompt = last.mix, list(last.token_ids[: min(length, 29)])
     params = SamplingParams(
         max_tokens=rng.randint(1, 20),
         ignore_eos=rng.random() < 0.7,
@@ -207,18 +255,20 @@ def assert_answered(sequence):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_traffic_is_answered_and_leaves_everything_free(seed):
-    rng, device = random.Random(seed), Device()
+    limits = list(LAYERS.values())[seed // 5 % 4]
+    rng, device = random.Random(seed), Device(limits)
     host = Host(rng)
     for lora_id in range(6):
         host.load(lora_id)
     policy = DraftPolicy(3, shifting_cost(rng) if seed % 3 else None)
-    speculation = Speculator(Proposer(rng), policy, LIMITS) if seed >= 20 else None
+    proposer = Proposer(rng, has_state=limits.num_state_slots > 0 and seed % 5 < 3)
+    speculation = Speculator(proposer, policy, limits) if seed >= 20 else None
     pool = PoolAllocator(POOL, host.fetch, host.pinned)
-    scheduler = make_scheduler(LIMITS, pool, speculation, prefix_caching=seed % 4 > 0)
+    scheduler = make_scheduler(limits, pool, speculation, prefix_caching=seed % 4 > 0)
     sequences, previous = [], None
     for step in range(5000):
         if step < 400 and rng.random() < 0.3:
-            sequence = random_sequence(rng, list(host.ids.values()))
+            sequence = random_sequence(rng, list(host.ids.values()), sequences)
             if fits(sequence.mix, host.pinned):
                 sequences.append(sequence)
                 scheduler.add(sequence)

@@ -77,7 +77,7 @@ def test_sampling_penalties_and_stops(setup, method):
 @pytest.mark.parametrize("method", METHODS)
 def test_preemption_and_later_hits_in_the_prefix_cache(setup, method):
     decoder = setup.plain.llm_engine.core.executor.runner.decoder
-    page = page_bytes(decoder.kv_cache_groups, decoder.dtype)
+    page = page_bytes(decoder.page_layout, decoder.dtype)
     llm = setup.start(method, kv_cache_memory_bytes=(16 if method == "draft_model" else 10) * page)
     lengths, loras = [50, 60, 110, 63, 40], [None, setup.loras[0]]
     first, expected = (generate(e, loras, lengths, greedy(45)) for e in (llm, setup.plain))

@@ -27,6 +27,9 @@ class _Table(NamedTuple):
     whole: Tensor
     """The saved weight, or else the model's."""
 
+    def is_the_models(self, site: Site) -> bool:
+        return not len(self.ids) and self.size == site.out_features
+
 
 class _SavedTable(NamedTuple):
     """The tensors that an adapter has for the embedding, or for the head."""
@@ -62,9 +65,9 @@ class _VocabularyMatcher:
 
     def match(self) -> tuple[Deltas, LoRAPair | None]:
         embedding, head = self._tables()
-        deltas = Deltas(embedding.size)
+        deltas = Deltas(head.size)
         for site, table in ((self._targets.embedding, embedding), (self._targets.head, head)):
-            if len(table.ids) or table.size != site.out_features:
+            if not table.is_the_models(site):
                 deltas.replaced.add(site.name)
         self._match_embedding(embedding, deltas)
         return deltas, self._match_head(head, deltas)
@@ -95,25 +98,26 @@ class _VocabularyMatcher:
         return pair.select_outputs(rows) if pair else None
 
     def _tables(self) -> tuple[_Table, _Table]:
-        """The adapter's embedding and head, which must have one size."""
+        """The adapter's embedding and head, which must have one size if it changes either."""
         saved_embedding, saved_head = self._take_saved_tables()
         embedding = self._table(self._targets.embedding, saved_embedding)
         head = self._table(self._targets.head, saved_head)
+        keeps_embedding = embedding.is_the_models(self._targets.embedding)
+        keeps_head = head.is_the_models(self._targets.head)
+        if keeps_embedding and keeps_head:  # a model may embed tokens that it never predicts
+            return embedding, head
         # When a vocabulary was cut short, PEFT may save just one of the two.
         size = min(embedding.size, head.size)
-        embedding, head = (
-            table._replace(size=size) if self._is_the_models(table) else table
-            for table in (embedding, head)
-        )
+        if keeps_embedding:
+            embedding = embedding._replace(size=size)
+        if keeps_head:
+            head = head._replace(size=size)
         if embedding.size != head.size:
             self._report.add_fault(
                 "an embedding and a head of different sizes: put both in modules_to_save",
                 f"{embedding.size} tokens against {head.size}",
             )
         return embedding, head
-
-    def _is_the_models(self, table: _Table) -> bool:
-        return not len(table.ids) and table.size == self._targets.vocab_size
 
     def _take_saved_tables(self) -> tuple[_SavedTable, _SavedTable]:
         """Where the model ties the two, each has what PEFT would give it from the other."""

@@ -2,6 +2,7 @@
 
 from typing import Any, Final, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -51,7 +52,8 @@ AttentionInterface.register(IMPLEMENTATION, dispatch)
 class PagedAttention(NamedTuple):
     """One step's attention: it writes each layer's keys and values, and then attends."""
 
-    slot_mapping: Tensor
+    slot_mappings: tuple[Tensor, ...]
+    """One for each layer group."""
     pages: Tensor
     decodes: Tensor
     prefills: Tensor
@@ -60,11 +62,12 @@ class PagedAttention(NamedTuple):
         cache = kv_cache_of(call.module)
         keys = cache.tensors["keys"]
         values = cache.tensors["values"]
-        q, k, v = (t[0].transpose(0, 1).to(keys.dtype) for t in (call.query, call.key, call.value))
-        # Plain indexing, so that Inductor fuses the write with the rotation before it.
-        keys.index_put_((self.slot_mapping,), k)
-        values.index_put_((self.slot_mapping,), v)
-        out = q.new_empty(q.shape)
+        q = _by_row(call.query, keys.dtype)
+        if not cache.is_shared:
+            # Plain indexing, so that Inductor fuses the write with the rotation before it.
+            keys.index_put_((self.slot_mappings[cache.group],), _by_row(call.key, keys.dtype))
+            values.index_put_((self.slot_mappings[cache.group],), _by_row(call.value, keys.dtype))
+        out = q.new_empty(*q.shape[:-1], values.shape[-1])
         paged_attention(
             out,
             q.contiguous(),
@@ -74,8 +77,13 @@ class PagedAttention(NamedTuple):
             self.decodes,
             self.prefills,
             float(call.options.get("scaling") or q.shape[-1] ** -0.5),
-            cache.spec.sliding_window,
+            cache.sliding_window,
             float(call.options.get("softcap") or 0),
             call.options.get("s_aux"),
+            cache.group,
         )
         return out[None]
+
+
+def _by_row(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    return heads[0].transpose(0, 1).to(dtype)

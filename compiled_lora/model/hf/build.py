@@ -1,7 +1,7 @@
 """Builds the text model that a config describes."""
 
 import copy
-import logging
+from typing import Any
 
 import torch
 import transformers
@@ -11,13 +11,16 @@ from ...api.config import EngineConfig
 from ...errors import UnsupportedModelError
 from . import internals
 from .attention import IMPLEMENTATION
-from .config import hub_options, key_mapping, load_hf_config, loading
+from .config import hub_options, load_hf_config, loading
 from .experts import is_experts
-
-logger = logging.getLogger(__name__)
-
-_MULTIMODAL_CONFIG = "multimodal_config"
-"""The attribute in which a text model keeps the config of the model that it is a part of."""
+from .multimodal import (
+    USUAL_TEXT_KEYS,
+    TextOnlyModel,
+    WholeModel,
+    build_whole_model,
+    is_multimodal,
+    set_whole_model,
+)
 
 
 def build_skeleton(
@@ -28,11 +31,16 @@ def build_skeleton(
     text_config = _text_config(hf_config)
     if config.trust_remote_code and "AutoModelForCausalLM" in getattr(text_config, "auto_map", ()):
         options["code_revision"] = config.revision
+    whole = build_whole_model(hf_config)
+    model: PreTrainedModel
     try:
         with torch.device("meta"):
-            model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
-                text_config, trust_remote_code=config.trust_remote_code, **options
-            )
+            if whole and type(text_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                model = internals.from_config(TextOnlyModel, text_config, whole=whole, **options)
+            else:
+                model = _auto_class(text_config).from_config(
+                    text_config, trust_remote_code=config.trust_remote_code, **options
+                )
     except KeyError as error:
         if error.args != (IMPLEMENTATION,):
             raise
@@ -42,30 +50,8 @@ def build_skeleton(
         raise UnsupportedModelError(f"cannot load the model {config.model!r}: {error}") from error
     if any(map(is_experts, model.modules())):
         internals.set_experts_implementation(model.config, IMPLEMENTATION)
-    if hf_config is not hf_config.get_text_config():
-        setattr(model, _MULTIMODAL_CONFIG, hf_config)
+    set_whole_model(model, whole)
     return model
-
-
-def build_multimodal_skeleton(text_model: PreTrainedModel) -> PreTrainedModel | None:
-    """The model with towers that this one is a part of, if any, with shapes and no values.
-
-    Not while steps run: transformers changes the process's default dtype as it builds.
-    """
-    hf_config = getattr(text_model, _MULTIMODAL_CONFIG, None)
-    if hf_config is None:
-        return None
-    try:
-        with torch.device("meta"):
-            whole: PreTrainedModel = transformers.AutoModelForMultimodalLM.from_config(
-                copy.deepcopy(hf_config), trust_remote_code=False, attn_implementation="eager"
-            )
-    except Exception as error:  # a tower may need anything, and text needs no tower
-        logger.warning(
-            "adapters with tensors for this model's towers will be refused: %.200r", error
-        )
-        return None
-    return whole
 
 
 def load_reference_model(
@@ -73,24 +59,41 @@ def load_reference_model(
 ) -> PreTrainedModel:
     """The text model as transformers itself loads and runs it, to check ours against."""
     hf_config = load_hf_config(config)
+    text_config = _text_config(hf_config)
+    # Eager attention is the only kind that has every feature.
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
+    options |= hub_options(config)
+    model: PreTrainedModel
     with loading(f"the model {config.model!r}"):
-        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_pretrained(
-            config.model,
-            config=_text_config(hf_config),
-            key_mapping=key_mapping(hf_config),
-            dtype=dtype,
-            attn_implementation="eager",  # the only one that has every feature
-            **hub_options(config),
-        )
+        if build_whole_model(hf_config) is None:
+            key_mapping = USUAL_TEXT_KEYS if is_multimodal(hf_config) else None
+            model = _auto_class(text_config).from_pretrained(
+                config.model, config=text_config, key_mapping=key_mapping, **options
+            )
+        else:
+            auto = transformers.AutoModelForMultimodalLM
+            whole = WholeModel.of(auto.from_pretrained(config.model, config=hf_config, **options))
+            with torch.device("meta"):
+                model = TextOnlyModel(text_config, whole).train(False)
+            model.model = whole.model.get_submodule(whole.body_name)
+            model.lm_head = whole.model.get_submodule(whole.head_name)
     torch.nn.Module.to(model, device)
     return model.requires_grad_(False)
+
+
+def _auto_class(text_config: PreTrainedConfig) -> Any:
+    """transformers lists a few text models, such as Mistral 4, only among the multimodal ones."""
+    kind = type(text_config)
+    is_misfiled = kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
+        kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    )
+    return (
+        transformers.AutoModelForMultimodalLM if is_misfiled else transformers.AutoModelForCausalLM
+    )
 
 
 def _text_config(hf_config: PreTrainedConfig) -> PreTrainedConfig:
     text_config = copy.deepcopy(hf_config.get_text_config())
     if hasattr(hf_config, "tie_word_embeddings"):
         text_config.tie_word_embeddings = hf_config.tie_word_embeddings
-    # A setting for training, which would make the model return and score its routers' logits.
-    if getattr(text_config, "output_router_logits", False):
-        text_config.output_router_logits = False
     return text_config

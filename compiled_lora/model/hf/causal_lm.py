@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel as PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ...errors import UnsupportedModelError
-from . import internals
 from .attention import Attention
+from .multimodal import text_head
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -23,7 +22,7 @@ class CausalLM:
         """`aux_layers` numbers the layers, in order, whose inputs `hidden_states` gives too."""
         self.layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
         self._body = model.base_model
-        self._head = internals.with_child_replaced(model, self._body, _FinishedBody(self._body))
+        self._head = text_head(model)
         self._has_aux_layers = bool(aux_layers)
         if aux_layers:
             if len(self.layers) != model.config.num_hidden_layers:
@@ -56,24 +55,6 @@ class CausalLM:
         """Each row's logits, with whatever the model's own code does to them."""
         batch: Tensor = self._head.forward(inputs_embeds=hidden_states[None]).logits
         return batch[0]
-
-
-class _BodyOutput(BaseModelOutputWithPastAndCrossAttentions):
-    """Has every field that a head's code may read."""
-
-    router_logits = None
-
-
-class _FinishedBody(nn.Module):
-    """Stands in for the body, and gives the hidden states that it is handed."""
-
-    def __init__(self, body: nn.Module) -> None:
-        super().__init__()
-        if hasattr(body, "decoder"):  # some heads call this, not the body that wraps it
-            self.decoder = _FinishedBody(nn.Module())
-
-    def forward(self, *_: object, inputs_embeds: torch.FloatTensor, **__: object) -> _BodyOutput:
-        return _BodyOutput(last_hidden_state=inputs_embeds)
 
 
 def _collecting_input(times: int) -> Callable[..., _Arguments]:

@@ -15,16 +15,11 @@ from ...api.config import EngineConfig
 from ...errors import ConfigError, UnsupportedModelError
 from . import internals
 from .hub import hub_failure
+from .overrides import with_overrides
+from .rope import scaled_positions
 from .support import unsupported_features
 
 logger = logging.getLogger(__name__)
-
-# Where multimodal checkpoints keep their text model, before transformers 5 and since.
-_TEXT_MODEL_KEYS = {
-    r"^language_model\.lm_head\.": "lm_head.",
-    r"^language_model\.model\.": "model.",
-    r"^model\.language_model\.": "model.",
-}
 
 
 class HubOptions(TypedDict):
@@ -57,6 +52,11 @@ def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
     except (OSError, ValueError) as error:
         cause = _why_no_config(config.model, error)
         raise ConfigError(f"cannot load the model {config.model!r}: {cause}", "model") from error
+    if config.hf_overrides:
+        hf_config = with_overrides(hf_config, config.hf_overrides)
+    # A setting for training, which would make the model return and score its routers' logits.
+    if getattr(hf_config.get_text_config(), "output_router_logits", False):
+        hf_config.get_text_config().output_router_logits = False
     features = [
         *unsupported_features(hf_config),
         *unsupported_features(hf_config.get_text_config()),
@@ -69,14 +69,16 @@ def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
     return hf_config
 
 
-def max_positions(hf_config: PreTrainedConfig) -> int | None:
+def stated_positions(hf_config: PreTrainedConfig) -> int | None:
     """The model's context length, if its config gives one."""
-    return getattr(hf_config.get_text_config(), "max_position_embeddings", None)
+    stated = getattr(hf_config.get_text_config(), "max_position_embeddings", None)
+    return stated if stated and stated > 0 else None
 
 
-def key_mapping(hf_config: PreTrainedConfig) -> dict[str, str] | None:
-    """From a checkpoint's keys to those of its text model, where they differ."""
-    return None if hf_config is hf_config.get_text_config() else _TEXT_MODEL_KEYS
+def max_positions(hf_config: PreTrainedConfig) -> int | None:
+    """The longest context that may be asked for, which scaled RoPE takes past the stated one."""
+    stated = stated_positions(hf_config)
+    return stated and max(stated, scaled_positions(hf_config.get_text_config()))
 
 
 def load_eos_token_ids(

@@ -36,6 +36,11 @@ def is_experts(module: nn.Module) -> TypeGuard[Experts]:
     return internals.uses_experts_interface(module)
 
 
+def has_output_norm(experts: Experts) -> bool:
+    """Whether each expert's output goes through a norm. Only newer releases have the field."""
+    return getattr(experts, "has_post_expert_norm", False)
+
+
 def projection_names(experts: Experts) -> ProjectionNames:
     return ProjectionNames("gate_up_proj" if experts.has_gate else "up_proj")
 
@@ -56,8 +61,11 @@ def _forward(
 
     inner = linear(hidden_states, names.up)
     inner = internals.apply_gate(experts, inner) if experts.has_gate else experts.act_fn(inner)
-    outputs: Tensor = linear(inner, names.down).unflatten(0, top_k_index.shape)
-    return (outputs.float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    outputs = linear(inner, names.down)
+    if has_output_norm(experts):
+        outputs = internals.apply_post_expert_norm(experts, outputs, top_k_index.flatten())
+    by_token = torch.unflatten(outputs, 0, top_k_index.shape)
+    return (by_token.float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)

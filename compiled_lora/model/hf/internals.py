@@ -56,12 +56,16 @@ def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return activated
 
 
-def with_child_replaced(model: _Model, old: nn.Module, new: nn.Module) -> _Model:
-    """A shallow copy of a model with another child. Any copy would share torch's dict of them."""
+def apply_post_expert_norm(experts: Any, outputs: Tensor, expert_ids: Tensor) -> Tensor:
+    """The norm that some experts put their outputs through, before they are weighed."""
+    normed: Tensor = experts._apply_post_expert_norm(outputs, expert_ids)
+    return normed
+
+
+def with_children_replaced(model: _Model, replaced: Mapping[nn.Module, nn.Module]) -> _Model:
+    """A shallow copy of a model with other children. Any copy would share torch's dict of them."""
     copied = copy.copy(model)
-    copied._modules = {
-        name: new if child is old else child for name, child in model._modules.items()
-    }
+    copied._modules = {name: replaced.get(child, child) for name, child in model.named_children()}
     return copied
 
 
@@ -145,7 +149,8 @@ class RenamedTensors(NamedTuple):
     """By the model's name."""
     conversions: dict[str, Conversion]
     """By the model's name for the first result."""
-    unused: list[str]
+    unused: dict[str, str]
+    """From each other key to what the rules make of it."""
 
 
 def rename_tensors(
@@ -156,7 +161,7 @@ def rename_tensors(
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     wanted = model.state_dict()
-    renamed = RenamedTensors({}, {}, [])
+    renamed = RenamedTensors({}, {}, {})
     for key in sorted(saved, key=dot_natural_key):
         name, pattern = rename_source_key(
             key, renamings, converters, model.base_model_prefix, wanted
@@ -164,7 +169,7 @@ def rename_tensors(
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name not in wanted:
-            renamed.unused.append(name)
+            renamed.unused[key] = name
         elif pattern is None:
             renamed.as_saved[name] = saved[key]
         else:

@@ -9,14 +9,16 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ...errors import UnsupportedModelError
+from ...kv_cache.spec import StateSpec
+from ..apply_lora import is_cast
 from ..spec import Routing
 from . import internals
 from .attention import AttentionCall, dispatch
 from .experts import Experts, is_experts
+from .mixers import RecurrentMode
 
 _OBSERVING: Final = "compiled_lora_probe"
 
@@ -43,20 +45,25 @@ class Observation:
     input_shapes: dict[nn.Module, torch.Size] = field(default_factory=dict)
     """Of each module's first argument."""
     routings: set[Routing] = field(default_factory=set)
+    picks_top_k: bool = False
+    """Whether it chose the largest of some scores, as a router does."""
+    states: dict[nn.Module, list[StateSpec]] = field(default_factory=dict)
+    """Of each mixer's recurrent ops."""
 
     def attend(self, call: AttentionCall) -> Tensor:
         self.attention_calls.append(call)
-        return torch.zeros_like(call.query).transpose(1, 2)
+        batch_size, num_heads, num_rows, _ = call.query.shape
+        return call.query.new_zeros(batch_size, num_rows, num_heads, call.value.shape[-1])
 
 
 def observe(
     model: PreTrainedModel, token_ids: list[int], positions: list[int] | None
 ) -> Observation:
-    """Run the body. Attention gives zeros and experts their input, so we build no kernel."""
+    """Run the body. No kernel is built: attention gives zeros, experts and mixers their input."""
     seen = Observation()
     input_ids = torch.tensor([token_ids], device=model.device)
     position_ids = None if positions is None else torch.tensor([positions], device=model.device)
-    with _instrumented(model, seen), _RecordLinears(seen), running_model_code():
+    with _instrumented(model, seen), _RecordCalls(seen), running_model_code():
         output = model.base_model(
             input_ids, position_ids=position_ids, use_cache=False, engine_attention=seen
         )
@@ -75,13 +82,16 @@ def running_model_code() -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
+    except UnsupportedModelError:
+        raise
     except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
-        raise UnsupportedModelError(str(error)) from error
+        reason = f"its code does not take a step's rows as one sequence without a cache ({error})"
+        raise UnsupportedModelError(reason) from error
 
 
 def rule_of(mask: object) -> MaskRule | None:
-    """An observed mask's rule, if transformers' masking made it and the model left it alone."""
-    return getattr(mask, "rule", None)
+    """An observed mask's rule, if transformers' masking made it and the model at most sliced it."""
+    return getattr(getattr(mask, "_base", None), "rule", None) or getattr(mask, "rule", None)
 
 
 def _mask_with_rule(*, mask_function: MaskRule, **_: object) -> Tensor:
@@ -94,12 +104,26 @@ AttentionInterface.register(_OBSERVING, dispatch)
 AttentionMaskInterface.register(_OBSERVING, _mask_with_rule)
 
 
-class _RecordLinears(TorchFunctionMode):
-    """Notes each weight that goes through `F.linear`, or through the `addmm` of a `Conv1D`."""
+class _RecordCalls(RecurrentMode):
+    """Notes each recurrent op, and each weight of an `F.linear` or of a `Conv1D`'s `addmm`."""
 
     def __init__(self, seen: Observation) -> None:
         super().__init__()
         self._seen = seen
+        self._upcast_from: dict[Tensor, Tensor] = {}
+
+    def run(self, op: Any, args: tuple[Any, ...], mixer: nn.Module, index: int) -> None:
+        states = self._seen.states.setdefault(mixer, [])
+        if index != len(states):
+            raise UnsupportedModelError("it runs one recurrent layer several times")
+        if op is torch.ops.compiled_lora.causal_conv.default:
+            out, values, weight, *_ = args
+            channels, width = weight.shape
+            states.append(StateSpec((width - 1, channels), str(out.dtype).removeprefix("torch.")))
+        else:
+            out, _, keys, values, *_ = args
+            states.append(StateSpec((*values.shape[1:], keys.shape[-1]), "float32"))
+        out.copy_(values)
 
     def __torch_function__(
         self,
@@ -110,12 +134,18 @@ class _RecordLinears(TorchFunctionMode):
     ) -> object:
         if func is F.linear and len(args) >= 2:
             x, weight, *_ = args
+            weight = self._upcast_from.get(weight, weight)
             self._seen.linears[weight] = LinearCall(x.shape[:-1].numel(), is_transposed=False)
         elif func is torch.addmm and len(args) == 3 and not kwargs:
             bias, x, weight = args
             if bias.dim() == 1:
                 self._seen.linears[weight] = LinearCall(len(x), is_transposed=True)
-        return func(*args, **(kwargs or {}))
+        elif func in (torch.topk, Tensor.topk, F.one_hot):
+            self._seen.picks_top_k = True
+        result = super().__torch_function__(func, types, args, kwargs)
+        if is_cast(func) and isinstance(result, Tensor) and result.dtype == torch.float32:
+            self._upcast_from[result] = args[0]
+        return result
 
 
 @contextlib.contextmanager

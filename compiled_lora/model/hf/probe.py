@@ -7,13 +7,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...errors import UnsupportedModelError
-from ...kv_cache.spec import AttentionSpec, LayerSpec
+from ...kv_cache.spec import AttentionSpec, LayerSpec, RecurrentSpec, SharedAttentionSpec
 from ..spec import ModelSpec
 from .causal_lm import CausalLM
 from .config import max_positions
 from .observe import MaskRule, Observation, observe, rule_of, running_model_code
 from .sites import embedding_site, find_sites
-from .support import PROBE_TOKENS, check_behaviour
+from .support import PROBE_TOKENS, check_behaviour, unusual_layers
 
 
 def probe_model(model: PreTrainedModel) -> ModelSpec:
@@ -27,8 +27,11 @@ def probe_model(model: PreTrainedModel) -> ModelSpec:
         with running_model_code():
             head.logits(short.hidden_states)
     except UnsupportedModelError as error:
-        raise UnsupportedModelError(f"{type(model).__name__} cannot be served: {error}") from error
-    first = short.attention_calls[0]
+        message = f"{type(model).__name__} cannot be served: {error}"
+        if kinds := unusual_layers(model.config):
+            message += f"; it has {' and '.join(kinds)} layers"
+        raise UnsupportedModelError(message) from error
+    qkv = [t for call in short.attention_calls[:1] for t in (call.query, call.key, call.value)]
     return ModelSpec(
         vocab_size=model.config.vocab_size,
         num_layers=model.config.num_hidden_layers,
@@ -36,7 +39,7 @@ def probe_model(model: PreTrainedModel) -> ModelSpec:
         kv_cache=kv_cache,
         sites=find_sites(model, short, long),
         embedding=embedding_site(model),
-        qkv_widths=tuple(map(_width, (first.query, first.key, first.value))),
+        qkv_widths=tuple(map(_width, qkv)),
         routings=tuple(sorted(long.routings)),
     )
 
@@ -51,11 +54,18 @@ def _kv_cache_specs(model: PreTrainedModel, seen: Observation) -> dict[str, Laye
     length = min(max_positions(model.config) or 2**17, 2**20)
     window_of = functools.cache(functools.partial(_sliding_window, length=length))
     specs: dict[str, LayerSpec] = {}
+    owners: dict[tuple[int, int, int], str] = {}
     for call in seen.attention_calls:
-        _, num_kv_heads, _, head_size = call.key.shape
+        name = names[call.module]
         window = window_of(rule_of(call.mask))
-        specs[names[call.module]] = AttentionSpec(num_kv_heads, head_size, window)
-    return specs
+        owner = owners.setdefault((id(call.key), id(call.value), window), name)
+        if owner == name:
+            _, num_kv_heads, _, key_size = call.key.shape
+            sizes = (num_kv_heads, key_size, call.value.shape[-1])
+            specs[name] = AttentionSpec(*sizes, sliding_window=window)
+        else:
+            specs[name] = SharedAttentionSpec(owner, sliding_window=window)
+    return specs | {names[m]: RecurrentSpec(tuple(states)) for m, states in seen.states.items()}
 
 
 def _sliding_window(rule: MaskRule, length: int) -> int:

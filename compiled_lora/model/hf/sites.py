@@ -1,5 +1,6 @@
 """Finds the weights that adapters may change."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -13,15 +14,20 @@ from .observe import Observation
 def find_sites(model: PreTrainedModel, short: Observation, long: Observation) -> tuple[Site, ...]:
     """Every site, with the head last. Runs of two lengths show where each module has its tokens."""
     head = model.get_output_embeddings()
+    # Adapters go by the weight, so they could not tell apart the layers that share one.
+    num_owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     sites: list[Site] = []
     for name, module in model.named_modules():
         weight = dict(module.named_parameters(recurse=False)).get("weight")
         if is_experts(module):
             sites += _expert_sites(name, module)
-        elif weight is None or module is head:
+        elif weight is None or module is head or num_owners[weight] > 1:
             continue
         elif call := long.linears.get(weight):
-            if call.num_rows == len(long.hidden_states) and weight.dtype == model.dtype:
+            # PEFT adapts a module's call, so it has no effect on a weight that is read directly.
+            is_bypassed = isinstance(module, nn.Linear) and module not in long.input_shapes
+            is_by_token = call.num_rows == len(long.hidden_states)
+            if is_by_token and not is_bypassed:
                 sites.append(_linear_site(name, module, is_transposed=call.is_transposed))
         elif weight.dim() == 1 and module in long.input_shapes:
             sites += _norm_sites(name, module, short, long)
@@ -83,10 +89,20 @@ def _norm_sites(
     """A norm's vectors, if exactly one axis of its input counts the tokens."""
     shape = long.input_shapes[norm]
     changed = [old != new for old, new in zip(short.input_shapes[norm], shape, strict=True)]
-    if changed.count(True) != 1 or shape[changed.index(True)] != len(long.hidden_states):
+    if changed.count(True) != 1:
+        return
+    rows_per_token, remainder = divmod(shape[changed.index(True)], len(long.hidden_states))
+    if remainder or short.input_shapes[norm][changed.index(True)] != rows_per_token * len(
+        short.hidden_states
+    ):
         return
     leading = [-1 if is_tokens else 1 for is_tokens in changed[:-1]]
     for own, vector in norm.named_parameters(recurse=False):
         if vector.shape == shape[-1:]:
-            broadcast_shape = (*leading, len(vector))
-            yield Site(f"{name}.{own}", SiteKind.NORM, len(vector), broadcast_shape=broadcast_shape)
+            yield Site(
+                f"{name}.{own}",
+                SiteKind.NORM,
+                len(vector),
+                broadcast_shape=(*leading, len(vector)),
+                rows_per_token=rows_per_token,
+            )

@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 from ...api.config import EngineConfig
 from ...errors import UnsupportedModelError, quote
 from .checkpoint import Checkpoint
+from .multimodal import whole_model_of
 
 _GENERATING_CLASS = re.compile("CausalLM|LMHead|DoubleHeads|Generation|Text2Text|MultimodalLM")
 
@@ -59,7 +60,9 @@ def _other_task(
         return None  # its tensors are exactly a language model's, whatever its config says
     own_class = type(model).__name__
     classes = [str(name) for name in hf_config.architectures or ()]
-    if classes and own_class not in classes and not any(map(_GENERATING_CLASS.search, classes)):
+    whole = whole_model_of(model)
+    is_known = own_class in classes or (whole and type(whole.model).__name__ in classes)
+    if classes and not is_known and not any(map(_GENERATING_CLASS.search, classes)):
         advice = f'if it does generate, set "architectures" in its config.json to ["{own_class}"]'
         return f"it was saved as {classes[0]}; {advice}"
     if checkpoint.is_body_alone and _has_pooling(config):

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...kv_cache.spec import HiddenStateSpec, LayerSpec
 from ...model.decoder import Decoder
 from ...model.inputs import StepInputs, sample_indices
+from ...ops.gemm import isolated_linear
 from ...runner.model_runner import ModelRunner
 from ..model_proposer import ModelProposer
 from ..proposer import DraftRequest
@@ -46,7 +46,7 @@ class Eagle3Proposer(ModelProposer):
 
     def _store_features(self, slot_mapping: Tensor, aux_hidden_states: Tensor) -> None:
         self._features.index_put_(
-            (slot_mapping,), F.linear(aux_hidden_states, self._feature_weight)
+            (slot_mapping,), isolated_linear(aux_hidden_states, self._feature_weight)
         )
 
     def complete_inputs(self, previous: Tensor | None, inputs: StepInputs) -> None:
