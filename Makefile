@@ -11,10 +11,12 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The compiler leans on torch's internals, so its tests also run on the oldest versions we declare.
+# The compiler and the models' hooks lean on other libraries' internals, so their tests also run on
+# the oldest versions we declare.
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
-		tests/compiler tests/passes tests/runner tests/model/test_loader.py tests/test_parity.py tests/cli/test_cache_commands.py
+		tests/compiler tests/passes tests/runner tests/model/test_loader.py tests/test_parity.py tests/cli/test_cache_commands.py \
+		tests/model/test_families.py::test_eager
 
 lint: install
 	$(BIN)/ruff check .
