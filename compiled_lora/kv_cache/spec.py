@@ -25,9 +25,9 @@ class LayerSpec:
         """The tensors that are kept in pages, by name, each with the shape of one token's entry."""
         return {}
 
-    def request_states(self) -> dict[str, StateSpec]:
-        """The tensors that are kept in state slots, by name."""
-        return {}
+    def request_states(self) -> tuple[StateSpec, ...]:
+        """The tensors that are kept in state slots, in order."""
+        return ()
 
     def to_dict(self) -> dict[str, object]:
         return {"kind": type(self).__name__, **dataclasses.asdict(self)}
@@ -72,8 +72,8 @@ class RecurrentSpec(LayerSpec):
 
     states: tuple[StateSpec, ...]
 
-    def request_states(self) -> dict[str, StateSpec]:
-        return {f"state{index}": state for index, state in enumerate(self.states)}
+    def request_states(self) -> tuple[StateSpec, ...]:
+        return self.states
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:

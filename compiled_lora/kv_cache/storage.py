@@ -43,7 +43,7 @@ def page_bytes(layout: PageLayout, dtype: torch.dtype) -> int:
 
 def state_slot_bytes(specs: Mapping[str, LayerSpec]) -> int:
     """What one state slot costs, over all layers."""
-    states = (state for spec in specs.values() for state in spec.request_states().values())
+    states = (state for spec in specs.values() for state in spec.request_states())
     return sum(math.prod(state.shape) * getattr(torch, state.dtype).itemsize for state in states)
 
 
@@ -75,7 +75,7 @@ def allocate_kv_cache(
         elif spec.request_states():
             states = tuple(
                 torch.empty(num_state_slots + 1, *shape, dtype=getattr(torch, kind), device=device)
-                for shape, kind in spec.request_states().values()
+                for shape, kind in spec.request_states()
             )
             caches[name] = LayerCache(states=states)
     return caches

@@ -22,7 +22,7 @@ from .hf.causal_lm import PreTrainedModel
 from .hf.checkpoint import Checkpoint, open_checkpoint
 from .hf.config import PreTrainedConfig, load_eos_token_ids, loading
 from .hf.mixers import route_mixers
-from .hf.multimodal import USUAL_TEXT_KEYS, is_multimodal
+from .hf.multimodal import is_multimodal, text_key_mapping
 from .hf.rope import separate_rows
 from .hf.task import check_task
 from .shard import ShardRule
@@ -70,8 +70,7 @@ def load_model(
     if reads_checkpoint(config, device):
         what = f"the model {config.model!r}"
         with loading(what):
-            key_mapping = USUAL_TEXT_KEYS if is_multimodal(hf_config) else None
-            checkpoint = open_checkpoint(config, model, key_mapping)
+            checkpoint = open_checkpoint(config, model, text_key_mapping(hf_config))
         check_task(config, hf_config, model, checkpoint)
         with loading(what):
             _refuse_misfit(loader.missing(checkpoint), loader.misshapen(checkpoint))

@@ -14,12 +14,11 @@ from .attention import IMPLEMENTATION
 from .config import hub_options, load_hf_config, loading
 from .experts import is_experts
 from .multimodal import (
-    USUAL_TEXT_KEYS,
     TextOnlyModel,
     WholeModel,
     build_whole_model,
-    is_multimodal,
     set_whole_model,
+    text_key_mapping,
 )
 
 
@@ -38,7 +37,7 @@ def build_skeleton(
             if whole and type(text_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 model = internals.from_config(TextOnlyModel, text_config, whole=whole, **options)
             else:
-                model = _auto_class(text_config).from_config(
+                model = _auto_class(text_config).from_config(  # type: ignore[no-untyped-call]
                     text_config, trust_remote_code=config.trust_remote_code, **options
                 )
     except KeyError as error:
@@ -66,9 +65,8 @@ def load_reference_model(
     model: PreTrainedModel
     with loading(f"the model {config.model!r}"):
         if build_whole_model(hf_config) is None:
-            key_mapping = USUAL_TEXT_KEYS if is_multimodal(hf_config) else None
             model = _auto_class(text_config).from_pretrained(
-                config.model, config=text_config, key_mapping=key_mapping, **options
+                config.model, config=text_config, key_mapping=text_key_mapping(hf_config), **options
             )
         else:
             auto = transformers.AutoModelForMultimodalLM
@@ -81,7 +79,9 @@ def load_reference_model(
     return model.requires_grad_(False)
 
 
-def _auto_class(text_config: PreTrainedConfig) -> Any:
+def _auto_class(
+    text_config: PreTrainedConfig,
+) -> type[transformers.AutoModelForCausalLM | transformers.AutoModelForMultimodalLM]:
     """transformers lists a few text models, such as Mistral 4, only among the multimodal ones."""
     kind = type(text_config)
     is_misfiled = kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (

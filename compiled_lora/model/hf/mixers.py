@@ -12,7 +12,7 @@ import math
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,9 @@ from ...ops.layout import RunTables
 from ..binding import kv_cache_of
 
 _ops = torch.ops.compiled_lora
+
+RecurrentOp: TypeAlias = Callable[..., object]
+"""One of the ops of `ops.recurrent`."""
 
 
 def route_mixers(model: nn.Module) -> None:
@@ -41,7 +44,7 @@ def route_mixers(model: nn.Module) -> None:
 class RecurrentMode(TorchFunctionMode):
     """Completes each recurrent op that the model calls, which comes without a state or tables."""
 
-    def run(self, op: Any, args: tuple[Any, ...], mixer: nn.Module, index: int) -> None:
+    def run(self, op: RecurrentOp, args: tuple[Any, ...], mixer: nn.Module, index: int) -> None:
         """Do the work of a mixer's index-th op."""
         raise NotImplementedError
 
@@ -64,7 +67,7 @@ class StepStates(RecurrentMode):
         super().__init__()
         self._tables = tables
 
-    def run(self, op: Any, args: tuple[Any, ...], mixer: nn.Module, index: int) -> None:
+    def run(self, op: RecurrentOp, args: tuple[Any, ...], mixer: nn.Module, index: int) -> None:
         op(*args, kv_cache_of(mixer).states[index], *self._tables)
 
 
@@ -99,7 +102,7 @@ def _is_recurrent_op(func: object) -> bool:
 
 @functools.cache
 def _routed_class(file_name: str, class_name: str) -> type[nn.Module]:
-    base: Any = getattr(_private_copy(file_name), class_name)
+    base: type[nn.Module] = getattr(_private_copy(file_name), class_name)
     # With the `kernels` package, a decorator would send its calls back to the original file.
     bare_forward = inspect.unwrap(base.forward)
 

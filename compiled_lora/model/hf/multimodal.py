@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import torch
 import transformers
@@ -15,7 +15,7 @@ from .head import head_alone
 
 logger = logging.getLogger(__name__)
 
-USUAL_TEXT_KEYS: Final = {
+_USUAL_TEXT_KEYS: Final = {
     r"^language_model\.lm_head\.": "lm_head.",
     r"^language_model\.model\.": "model.",
     r"^model\.language_model\.": "model.",
@@ -56,6 +56,11 @@ def _body_of(model: PreTrainedModel) -> nn.Module:
 
 def is_multimodal(hf_config: PreTrainedConfig) -> bool:
     return hf_config is not hf_config.get_text_config()
+
+
+def text_key_mapping(hf_config: PreTrainedConfig) -> dict[str, str] | None:
+    """From a checkpoint's keys to those of its text model, where they differ."""
+    return _USUAL_TEXT_KEYS if is_multimodal(hf_config) else None
 
 
 def build_whole_model(hf_config: PreTrainedConfig) -> WholeModel | None:
@@ -119,6 +124,6 @@ class TextOnlyModel(PreTrainedModel, GenerationMixin):
         self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
         self.post_init()  # type: ignore[no-untyped-call]
 
-    def forward(self, **inputs: Any) -> CausalLMOutputWithPast:
+    def forward(self, **inputs: object) -> CausalLMOutputWithPast:
         output: CausalLMOutputWithPast = text_head(self)(inputs_embeds=self.model(**inputs)[0])
         return output

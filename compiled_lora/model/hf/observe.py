@@ -18,7 +18,7 @@ from ..spec import Routing
 from . import internals
 from .attention import AttentionCall, dispatch
 from .experts import Experts, is_experts
-from .mixers import RecurrentMode
+from .mixers import RecurrentMode, RecurrentOp
 
 _OBSERVING: Final = "compiled_lora_probe"
 
@@ -80,9 +80,7 @@ def running_model_code() -> Iterator[None]:
     """
     try:
         yield
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise
-    except UnsupportedModelError:
+    except (torch.OutOfMemoryError, torch.AcceleratorError, UnsupportedModelError):
         raise
     except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
         reason = f"its code does not take a step's rows as one sequence without a cache ({error})"
@@ -112,7 +110,7 @@ class _RecordCalls(RecurrentMode):
         self._seen = seen
         self._upcast_from: dict[Tensor, Tensor] = {}
 
-    def run(self, op: Any, args: tuple[Any, ...], mixer: nn.Module, index: int) -> None:
+    def run(self, op: RecurrentOp, args: tuple[Any, ...], mixer: nn.Module, index: int) -> None:
         states = self._seen.states.setdefault(mixer, [])
         if index != len(states):
             raise UnsupportedModelError("it runs one recurrent layer several times")

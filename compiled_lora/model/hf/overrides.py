@@ -49,7 +49,9 @@ def _overridden(hf_config: PreTrainedConfig, overrides: Mapping[str, Any]) -> di
     return fields | {name: _overridden(nested[name], own) for name, own in for_nested.items()}
 
 
-def _in_current_spelling(hf_config: PreTrainedConfig, name: str, value: Any) -> tuple[str, Any]:
+def _in_current_spelling(
+    hf_config: PreTrainedConfig, name: str, value: object
+) -> tuple[str, object]:
     """Model cards still give RoPE's fields as they were before transformers 5."""
     if name == "rope_theta":
         return _ROPE, {name: value}
@@ -58,7 +60,7 @@ def _in_current_spelling(hf_config: PreTrainedConfig, name: str, value: Any) -> 
     return hf_config.attribute_map.get(name, name), value
 
 
-def _merged(old: Any, new: Any) -> Any:
+def _merged(old: object, new: object) -> object:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
     return new

@@ -87,14 +87,13 @@ def _norm_sites(
     name: str, norm: nn.Module, short: Observation, long: Observation
 ) -> Iterator[Site]:
     """A norm's vectors, if exactly one axis of its input counts the tokens."""
-    shape = long.input_shapes[norm]
-    changed = [old != new for old, new in zip(short.input_shapes[norm], shape, strict=True)]
+    short_shape, shape = short.input_shapes[norm], long.input_shapes[norm]
+    changed = [old != new for old, new in zip(short_shape, shape, strict=True)]
     if changed.count(True) != 1:
         return
-    rows_per_token, remainder = divmod(shape[changed.index(True)], len(long.hidden_states))
-    if remainder or short.input_shapes[norm][changed.index(True)] != rows_per_token * len(
-        short.hidden_states
-    ):
+    axis = changed.index(True)
+    rows_per_token, remainder = divmod(shape[axis], len(long.hidden_states))
+    if remainder or short_shape[axis] != rows_per_token * len(short.hidden_states):
         return
     leading = [-1 if is_tokens else 1 for is_tokens in changed[:-1]]
     for own, vector in norm.named_parameters(recurse=False):
