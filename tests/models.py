@@ -133,6 +133,10 @@ def adapters_for(family):
         "all": {"r": 3, "target_modules": linears, "exclude_modules": excluded},
         "head": {"r": 17, "target_modules": head, "modules_to_save": ["norm", "ln_1", "ln_f"]},
     }
+    # In these, PEFT's "all-linear" leaves the experts out.
+    if family in ("qwen3_5_moe_text", "nemotron_h", "granitemoehybrid", "gemma4_text-moe"):
+        up = "experts.up_proj" if family == "nemotron_h" else "experts.gate_up_proj"
+        chosen["all"]["target_parameters"] = [up, "experts.down_proj"]
     if family in HYBRIDS | NEWER_ATTENTION:
         return chosen
     if {"num_experts", "num_local_experts"} & FAMILIES[family].keys():

@@ -51,6 +51,8 @@ def test_every_field_of_a_step_with_a_decode_a_draft_and_a_prompt():
         "tile_scales": [0.5, 0.5, 1, 0],
         "norm_tiles": [0, 0, 0, *[3] * 130, 0],
     }
+    assert inputs.previous_token_ids.tolist() == [0] * 8
+    assert inputs.uses_inputs_embeds.tolist() == [0] * 134
     assert inputs.pages[:7, 0].tolist() == [3, 4, 5, 6, 7, 8, 9]
     assert inputs.inputs_embeds.shape == (134, 6)
     assert all(tensor.data_ptr() % 16 == 0 for tensor in inputs)
