@@ -14,6 +14,13 @@ class StateSpec(NamedTuple):
     """torch's name for it."""
 
 
+class KVScales(NamedTuple):
+    """One attention layer's scales in an FP8 cache: what is stored is key / scale, and so on."""
+
+    key: float
+    value: float
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     """The state of one layer. Its tensors and its cost follow from the two methods."""
