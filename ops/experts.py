@@ -3,7 +3,7 @@
 A token that chooses k experts makes k pairs, and pair p belongs to token p // k.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -67,16 +67,30 @@ def expert_linear(
         from .kernels import experts as kernels
 
         return kernels.expert_linear(x.contiguous(), weight, bias, Routes(order, offsets), lora)
-    out = x.new_empty(len(order), weight.shape[1])
-    for expert, pairs in enumerate(order.long().split(offsets.diff().tolist())):
+
+    def product(expert: int, rows: Tensor) -> Tensor:
+        return isolated_linear(x[rows], weight[expert], None if bias is None else bias[expert])
+
+    return for_each_expert(product, x, weight.shape[1], Routes(order, offsets), lora)
+
+
+def for_each_expert(
+    product: Callable[[int, Tensor], Tensor],
+    x: Tensor,
+    outputs: int,
+    routes: Routes,
+    lora: LoRA | None,
+) -> Tensor:
+    """The PyTorch path of the experts' linears. `product` gives an expert's, for rows of x."""
+    num_pairs = len(routes.order)
+    out = x.new_empty(num_pairs, outputs)
+    for expert, pairs in enumerate(routes.order.long().split(routes.offsets.diff().tolist())):
         if not len(pairs):
             continue
-        pairs_per_row = len(order) // len(x)
-        rows = x[pairs // pairs_per_row]
-        y = isolated_linear(rows, weight[expert], None if bias is None else bias[expert])
+        rows = pairs // (num_pairs // len(x))
+        y = product(expert, rows)
         if lora:
-            pairs_per_token = len(order) // len(lora.spans)
-            _add_lora(y, rows, lora, expert, tokens=pairs // pairs_per_token)
+            _add_lora(y, x[rows], lora, expert, tokens=pairs // (num_pairs // len(lora.spans)))
         out[pairs] = y
     return out
 

@@ -152,6 +152,19 @@ class LoRA(NamedTuple):
         return shrunk_width(self.scales)
 
 
+class QuantizedRows(NamedTuple):
+    """A linear's input in FP8: the results of `quantize_rows`. x[m] is codes[m] * scales[m]."""
+
+    codes: Tensor
+    scales: Tensor
+    """float32 [T]."""
+
+    @classmethod
+    def from_list(cls, tensors: Sequence[Tensor]) -> "QuantizedRows | None":
+        """From an op's argument, which is empty if the input is not quantised."""
+        return cls(*tensors) if tensors else None
+
+
 class NormOverrides(NamedTuple, Generic[_T]):
     """Where the rows whose adapters replace a norm's weight find their own.
 

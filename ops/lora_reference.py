@@ -50,12 +50,17 @@ def linear(
     """The PyTorch path of `fused_linear`."""
     outputs = base_outputs(x, weights, biases)
     if lora:
-        uses = tile_uses(lora.spans, lora.scales)
-        h = x.new_empty(len(x), lora.width)
-        for out, table in zip(outputs, lora.tile_tables, strict=True):
-            shrink_into(h, x, lora.a, table, uses)
-            expand_into(out, h, lora.b, table, uses)
+        add_lora(outputs, x, lora)
     return outputs
+
+
+def add_lora(outputs: Sequence[Tensor], x: Tensor, lora: LoRA) -> None:
+    """Add the adapters' delta to each slice's output."""
+    uses = tile_uses(lora.spans, lora.scales)
+    h = x.new_empty(len(x), lora.width)
+    for out, table in zip(outputs, lora.tile_tables, strict=True):
+        shrink_into(h, x, lora.a, table, uses)
+        expand_into(out, h, lora.b, table, uses)
 
 
 def tile_uses(spans: Tensor, scales: Tensor) -> Sequence[TileUse]:

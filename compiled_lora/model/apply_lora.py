@@ -12,7 +12,9 @@ from ..ops import collectives, experts  # noqa: F401 (registers the ops)
 from ..ops.gemm import isolated_linear
 from ..ops.layout import TILE_RANK, TileColumn
 from ..ops.lora import lora_expand, lora_shrink
+from . import quantized_ops
 from .binding import binding_of
+from .formats.quantized import QuantizedWeight
 from .inputs import HeadInputs, StepInputs
 
 _GAIN_COLUMN = int(TileColumn.GAIN)
@@ -53,9 +55,10 @@ class ApplyLoRA(TorchFunctionMode):
             return self._rms_norm(*args, **kwargs)
         if func is Tensor.unflatten:  # under a mode, Dynamo cannot trace the method
             func = torch.unflatten
-        # Reading an attribute, such as the shape, is a function too.
-        if getattr(func, "__name__", "") != "__get__":
+        if not reads_no_values(func):
             args = tuple([self._per_row(arg) if _is_replaceable(arg) else arg for arg in args])
+            if not is_cast(func):
+                args = tuple([quantized_ops.values_of(arg) for arg in args])
         result = func(*args, **kwargs)
         return args[0] if is_cast(func) and _skips_cast(args[0], result) else result
 
@@ -63,16 +66,18 @@ class ApplyLoRA(TorchFunctionMode):
         binding = binding_of(weight)
         if binding is None or binding.weight is None:
             return isolated_linear(input, weight, bias)
-        # Some routers run in float32 in a 16-bit model, whose adapters have 16 bits all the same.
-        values = binding.weight.dequantize().to(input.dtype)
+        x = input.reshape(-1, input.shape[-1]) if binding.tile_tables else input
+        if isinstance(binding.weight, QuantizedWeight):
+            y = quantized_ops.linear(x, binding.weight, bias)
+        else:
+            # Some routers run in float32 in a 16-bit model, whose adapters have 16 bits even so.
+            y = isolated_linear(x, binding.weight.dequantize().to(input.dtype), bias)
         if not binding.tile_tables:
-            return isolated_linear(input, values, bias)
-        x = input.reshape(-1, input.shape[-1])
+            return y
         (tile_table,) = binding.tile_tables
         lora = (self._pool, tile_table, self._inputs.tile_spans, self._inputs.tile_scales)
-        base = isolated_linear(x, values, bias)
-        y: Tensor = lora_expand(base, lora_shrink(x.to(self._pool.dtype), *lora), *lora)
-        return y.view(*input.shape[:-1], values.shape[0])
+        y = lora_expand(y, lora_shrink(x.to(self._pool.dtype), *lora), *lora)
+        return y.view(*input.shape[:-1], y.shape[-1])
 
     def _expert_linear(
         self,
@@ -88,9 +93,12 @@ class ApplyLoRA(TorchFunctionMode):
         assert binding.weight is not None
         lora = (self._pool, self._pool, self._inputs.tile_spans, self._inputs.tile_scales)
         tables = list(binding.tile_tables)
-        return torch.ops.compiled_lora.expert_linear.default(
-            x, binding.weight.dequantize(), bias, order, offsets, tables, *(lora if tables else ())
-        )
+        others = (bias, order, offsets, tables, *(lora if tables else ()))
+        if isinstance(binding.weight, QuantizedWeight):
+            operands = quantized_ops.operands(x, binding.weight)
+            return torch.ops.compiled_lora.quantized_expert_linear.default(*operands, *others)
+        weight = binding.weight.dequantize()
+        return torch.ops.compiled_lora.expert_linear.default(x, weight, *others)
 
     def _embedding(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         binding = binding_of(weight)
@@ -154,6 +162,11 @@ class ApplyLoRA(TorchFunctionMode):
         if binding.rows_per_token > 1:
             chosen = chosen.repeat_interleave(binding.rows_per_token, dim=0)
         return chosen.view(binding.broadcast_shape)
+
+
+def reads_no_values(func: object) -> bool:
+    """Whether a function that a mode sees only asks about a tensor, such as for its shape."""
+    return getattr(func, "__name__", "") in ("__get__", "__len__", "size", "dim")
 
 
 def is_cast(func: object) -> bool:

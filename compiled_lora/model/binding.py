@@ -11,10 +11,12 @@ an error, and never a silently dropped adapter.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from ..kv_cache.storage import LayerCache
 from .formats import DenseWeight, WeightFormat
+from .formats.quantized import QuantizedWeight
 from .spec import ModelSpec, Site, SiteKind
 
 
@@ -47,6 +49,23 @@ def binding_of(value: object) -> Binding | None:
     return value.binding if type(value) is nn.Parameter else None  # type: ignore[attr-defined]
 
 
+def stand_in_for(weight: QuantizedWeight, dtype: torch.dtype) -> nn.Parameter:
+    """A parameter with a quantised weight's shape, which takes no memory and is bound to it.
+
+    It holds NaN, so that code which reads it past its binding cannot go unnoticed.
+    """
+    nan = torch.full((), torch.nan, dtype=dtype, device=weight.packed.codes.device)
+    parameter = nn.Parameter(nan.expand(weight.shape), requires_grad=False)
+    parameter.binding = Binding(weight)  # type: ignore[attr-defined]
+    return parameter
+
+
+def quantized_weight_of(value: object) -> QuantizedWeight | None:
+    """The weight that a parameter stands in for, if any. The model need not be bound yet."""
+    binding = getattr(value, "binding", None) if type(value) is nn.Parameter else None
+    return binding.weight if binding and isinstance(binding.weight, QuantizedWeight) else None
+
+
 def kv_cache_of(module: nn.Module) -> LayerCache:
     """The cache that an attention module or a mixer has been bound to."""
     return module.layer_cache  # type: ignore[return-value]
@@ -67,7 +86,9 @@ def bind_weights(
         own = columns.get(parameter, [])
         site = spec.sites[own[0]] if own else None
         is_gemm = site and site.kind is not SiteKind.NORM
-        weight = _laid_out_for_gemm(parameter, site) if site and is_gemm else None
+        weight: WeightFormat | None = quantized_weight_of(parameter)
+        if weight is None and site and is_gemm:
+            weight = _laid_out_for_gemm(parameter, site)
         if parameter in side_tables:
             return Binding(is_side_table=True)
         if tile_table is None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from .binding import quantized_weight_of
 from .formats import DenseWeight, WeightFormat
 from .hf.internals import key_renamer
 from .loader import LoadedModel
@@ -33,9 +34,12 @@ class AdapterTargets:
         self.vocab_size = self.head.out_features
         self.names = ModuleNames(model, head=self.head.name.removesuffix(".weight"))
 
-        own = {n: DenseWeight(p) for n, p in model.named_parameters(remove_duplicate=False)}
+        own = {
+            name: quantized_weight_of(parameter) or DenseWeight(parameter)
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+        }
         self.parameters: Mapping[str, WeightFormat] = {**own, **loaded.unsharded}
-        self.is_tied = self.weight(self.embedding).data_ptr() == self.weight(self.head).data_ptr()
+        self.is_tied = self._addresses(self.embedding) == self._addresses(self.head)
         self._names_by_module: dict[str, list[str]] = {}
         for name in own:
             self._names_by_module.setdefault(name.rpartition(".")[0], []).append(name)
@@ -54,6 +58,9 @@ class AdapterTargets:
         if site.bias_name is None:
             return None
         return self.parameters[site.bias_name].dequantize()[..., site.outputs].float().cpu()
+
+    def _addresses(self, site: Site) -> list[int]:
+        return [tensor.data_ptr() for tensor in self.parameters[site.name].tensors().values()]
 
 
 def _unsharded(site: Site, rule: ShardRule | None) -> Site:

@@ -13,7 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from ...errors import UnsupportedModelError
 from ...kv_cache.spec import StateSpec
-from ..apply_lora import is_cast
+from ..apply_lora import is_cast, reads_no_values
+from ..binding import quantized_weight_of
 from ..spec import Routing
 from . import internals
 from .attention import AttentionCall, dispatch
@@ -140,10 +141,19 @@ class _RecordCalls(RecurrentMode):
                 self._seen.linears[weight] = LinearCall(len(x), is_transposed=True)
         elif func in (torch.topk, Tensor.topk, F.one_hot):
             self._seen.picks_top_k = True
-        result = super().__torch_function__(func, types, args, kwargs)
+        values = args if reads_no_values(func) else tuple(map(_values_of, args))
+        result = super().__torch_function__(func, types, values, kwargs)
         if is_cast(func) and isinstance(result, Tensor) and result.dtype == torch.float32:
             self._upcast_from[result] = args[0]
         return result
+
+
+def _values_of(argument: object) -> object:
+    """A quantised weight's values in place of its stand-in, by PyTorch, which builds no kernel."""
+    weight = quantized_weight_of(argument)
+    if weight is None or not isinstance(argument, Tensor):
+        return argument
+    return weight.dequantize().to(argument.dtype)
 
 
 @contextlib.contextmanager
