@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .layout import PAGE_SIZE, Segment, Softmax
+from .quantize_kv import widen
 
 _GATHER_TOKENS = 1 << 14
 """The PyTorch path gathers about this many cached tokens at a time, which bounds its memory."""
@@ -30,6 +31,7 @@ def paged_attention(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     group: int = 0,
+    kv_scales: Tensor | None = None,
 ) -> None:
     """out[m] = softmax(scale * q[m] K^T) V over the tokens of row m's request, up to its own.
 
@@ -49,25 +51,40 @@ def paged_attention(
         window: how many tokens a row sees, its own included; 0 for all.
         softcap: if not 0, each scaled score s becomes softcap * tanh(s / softcap).
         sinks: [heads], one more score in each softmax, whose value is zero.
+        kv_scales: float32 [2], if and only if the cache is FP8: it then holds the bytes that
+            `quantize_kv` gave with these scales.
     """
+    if (kv_scales is not None) != (keys.dtype == torch.uint8):
+        raise ValueError("paged_attention takes kv_scales with an FP8 cache, and with no other")
     softmax = Softmax(scale, window, softcap, sinks)
     if q.is_cuda:
         from .kernels import attention as kernels
 
-        kernels.attend(out, q, keys, values, pages, decodes, prefills, softmax, group)
+        kernels.attend(out, q, keys, values, pages, decodes, prefills, softmax, group, kv_scales)
         return
-    pages = pages[:, group]
+    key_scale, value_scale = (1.0, 1.0) if kv_scales is None else kv_scales.tolist()
+    cache = _Cache(keys, values, pages[:, group], key_scale, value_scale)
     segments = decodes.numpy().tobytes() + prefills.numpy().tobytes()
     for batch in _batches(segments, window):
-        out[batch.rows] = result = _attend(q, keys, values, pages, batch, softmax)
+        out[batch.rows] = result = _attend(q, cache, batch, softmax)
         if batch.segments[0].num_rows > 1 and not result.sum(dtype=torch.float32).isfinite():
             for segment in batch.segments:
-                _mend_first_rows(out, q, keys, values, pages, segment, softmax)
+                _mend_first_rows(out, q, cache, segment, softmax)
 
 
 @paged_attention.register_fake
 def _(*_: object, **__: object) -> None:
     return None
+
+
+class _Cache(NamedTuple):
+    """One layer's keys and values, its column of the page table, and the scales of its numbers."""
+
+    keys: Tensor
+    values: Tensor
+    pages: Tensor
+    key_scale: float
+    value_scale: float
 
 
 class _Batch(NamedTuple):
@@ -122,13 +139,7 @@ def _batch(segments: Sequence[Segment], window: int) -> _Batch:
 
 
 def _mend_first_rows(
-    out: Tensor,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    pages: Tensor,
-    segment: Segment,
-    softmax: Softmax,
+    out: Tensor, q: Tensor, cache: _Cache, segment: Segment, softmax: Softmax
 ) -> None:
     """Attend again for the rows before a token that overflows, whose NaN a mask does not hide."""
     if out[segment.first_row : segment.first_row + segment.num_rows].isfinite().all():
@@ -136,7 +147,7 @@ def _mend_first_rows(
     most_that_work, fewest_that_fail = 0, segment.num_rows
     while (num_rows := (most_that_work + fewest_that_fail) // 2) > most_that_work:
         first_rows = _batch([segment._replace(num_rows=num_rows)], softmax.window)
-        result = _attend(q, keys, values, pages, first_rows, softmax)
+        result = _attend(q, cache, first_rows, softmax)
         if result.isfinite().all():
             out[first_rows.rows] = result
             most_that_work = num_rows
@@ -144,20 +155,21 @@ def _mend_first_rows(
             fewest_that_fail = num_rows
 
 
-def _attend(
-    q: Tensor, keys: Tensor, values: Tensor, pages: Tensor, batch: _Batch, softmax: Softmax
-) -> Tensor:
+def _attend(q: Tensor, cache: _Cache, batch: _Batch, softmax: Softmax) -> Tensor:
     """[segments, rows, heads, V]: a batch's part of `out`."""
-    slots = batch.page_offset.add(pages[batch.page_index], alpha=PAGE_SIZE)
+    slots = batch.page_offset.add(cache.pages[batch.page_index], alpha=PAGE_SIZE)
     k, v = (
-        cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
-        for cache in (keys, values)
+        stored.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+        for stored in (cache.keys, cache.values)
     )
+    if k.dtype == torch.uint8:
+        k, v = widen(k, q.dtype), widen(v, q.dtype)
+    scale = softmax.scale * cache.key_scale
     queries = q[batch.rows].transpose(1, 2)
     if softmax.softcap or softmax.sinks is not None:
-        group = q.shape[1] // keys.shape[1]
+        group = q.shape[1] // cache.keys.shape[1]
         k, v = (t.float().repeat_interleave(group, 1) for t in (k, v))
-        scores = queries.float() @ k.mT * softmax.scale
+        scores = queries.float() @ k.mT * scale
         if softmax.softcap:
             scores = (scores / softmax.softcap).tanh() * softmax.softcap
         lse = scores.masked_fill_(~batch.visible, -torch.inf).logsumexp(-1, keepdim=True)
@@ -166,6 +178,8 @@ def _attend(
         result: Tensor = ((scores - lse).exp_() @ v).to(q.dtype)
     else:
         result = F.scaled_dot_product_attention(
-            queries, k, v, batch.visible, scale=softmax.scale, enable_gqa=True
+            queries, k, v, batch.visible, scale=scale, enable_gqa=True
         )
+    if cache.value_scale != 1:
+        result *= cache.value_scale
     return result.transpose(1, 2)

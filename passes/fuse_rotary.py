@@ -2,10 +2,12 @@
 
     the norms of q and k, RoPE, and the two writes to the KV cache  ->  rotate_and_cache
 
-One kernel then does it all, and may start before the GEMM ahead of it has ended.
+One kernel then does it all, and may start before the GEMM ahead of it has ended. For an FP8
+cache, it takes in `quantize_kv` too.
 """
 
 import contextlib
+import operator
 from typing import NamedTuple, cast
 
 import torch
@@ -20,6 +22,7 @@ from .nodes import (
     as_node,
     as_nodes,
     aten,
+    calls,
     erase_unused,
     fresh_value,
     is_input,
@@ -30,6 +33,7 @@ from .norms import match_norm
 from .outcome import Outcome
 
 _ROTATE_AND_CACHE = torch.ops.compiled_lora.rotate_and_cache.default
+_QUANTIZE_KV = torch.ops.compiled_lora.quantize_kv.default
 _HEAD_AXIS = 3
 """The axis along one head, in [1, heads, T, D]."""
 
@@ -40,6 +44,8 @@ class _CacheWrite(NamedTuple):
     cache: fx.Node
     indices: list[fx.Node]
     rows: fx.Node
+    kv_scales: fx.Node | None = None
+    """For an FP8 cache: what the rows are quantised with on their way."""
 
 
 class _Rotation(NamedTuple):
@@ -79,7 +85,7 @@ def _rewrite(graph: fx.Graph, copies: list[fx.Node]) -> None:
     v = _tokens_first(_heads_first(values.rows))
     result, q = _match_queries(graph)
     require(_are_alike(q, k), "q and k are treated unalike")
-    dtypes = {value(node).dtype for node in (q.x, k.x, v, keys.cache, result)}
+    dtypes = {value(node).dtype for node in (q.x, k.x, v, keys.rows, values.rows, result)}
     require(len(dtypes) == 1, "its dtypes differ")
 
     require(all(value(w.cache).is_contiguous() for w in (keys, values)), "a cache has gaps")
@@ -89,7 +95,9 @@ def _rewrite(graph: fx.Graph, copies: list[fx.Node]) -> None:
     tensors = (q.x, k.x, v, q.cos, q.sin, keys.cache, values.cache, slots)
     weights = [weight.to_list() if weight else [] for weight in (q.weight, k.weight)]
     with graph.inserting_before(graph.output_node()):
-        op = graph.call_function(_ROTATE_AND_CACHE, (*tensors, *weights, q.eps, q.offset))
+        op = graph.call_function(
+            _ROTATE_AND_CACHE, (*tensors, *weights, q.eps, q.offset, keys.kv_scales)
+        )
     op.meta["val"] = fresh_value(result)
     graph.output_node().replace_input_with(result, op)
     for node in (*copies, result):
@@ -102,13 +110,31 @@ def _match_cache_writes(copies: list[fx.Node]) -> tuple[_CacheWrite, _CacheWrite
     puts = [arguments(copy.args[1], aten.index_put.default) for copy in copies]
     require(all(len(put) == 3 for put in puts), "it accumulates into a cache")
     writes = [_CacheWrite(as_node(cache), as_nodes(at), as_node(rows)) for cache, at, rows in puts]
-    # The keys are the one of the two that is computed. The values are only transposed.
-    keys, values = sorted(writes, key=lambda w: _heads_first(w.rows).target is aten.permute.default)
+    is_quantized = any(calls(write.rows, operator.getitem) for write in writes)
+    keys, values = _before_quantizing(writes) if is_quantized else sorted(writes, key=_is_values)
     has_same_slots = keys.indices == values.indices and len(keys.indices) == 1
     require(has_same_slots, "keys and values go to different slots")
     require(is_input(keys.indices[0]), "its slots are computed in the graph")
     require(len(keys.cache.users) == len(values.cache.users) == 2, "something else reads a cache")
     return keys, values
+
+
+def _is_values(write: _CacheWrite) -> bool:
+    """The keys are the one of the two that is computed. The values are only transposed."""
+    return _heads_first(write.rows).target is aten.permute.default
+
+
+def _before_quantizing(writes: list[_CacheWrite]) -> list[_CacheWrite]:
+    """The writes of one `quantize_kv`'s results, the keys' first, with the rows that it takes."""
+    by_result = {arguments(write.rows, operator.getitem): write for write in writes}
+    op = writes[0].rows.args[0]
+    k, v, kv_scales = map(as_node, arguments(op, _QUANTIZE_KV))
+    require(by_result.keys() == {(op, 0), (op, 1)}, "its keys and values are quantised apart")
+    require(is_input(kv_scales), "its scales are computed in the graph")
+    return [
+        by_result[op, index]._replace(rows=rows, kv_scales=kv_scales)
+        for index, rows in enumerate((k, v))
+    ]
 
 
 def _match_queries(graph: fx.Graph) -> tuple[fx.Node, _Rotation]:

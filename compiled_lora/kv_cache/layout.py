@@ -14,8 +14,8 @@ from .spec import LayerSpec
 
 _MAX_GROUPS = 12
 """Each group costs a trace of its layers, and a column of every page table."""
-_ALIGNMENT = 8
-"""In elements. Compiled kernels expect each tensor to start on 16 bytes."""
+_ALIGNMENT = 16
+"""In elements, which may be bytes. Compiled kernels expect each tensor to start on 16 bytes."""
 
 
 class Place(NamedTuple):

@@ -91,7 +91,8 @@ class RecurrentSpec(LayerSpec):
 class HiddenStateSpec(LayerSpec):
     """One hidden state for each token, which a draft model reads when it catches up."""
 
-    hidden_size: int
+    width: int
+    """In the cache's elements. The state is never quantised, so in an FP8 cache it takes more."""
 
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"hidden_states": (self.hidden_size,)}
+        return {"hidden_states": (self.width,)}

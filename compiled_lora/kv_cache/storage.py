@@ -12,13 +12,17 @@ from torch import Tensor
 from ..ops import attention, recurrent  # noqa: F401 (registers the ops)
 from ..ops.layout import PAGE_SIZE
 from .layout import PageLayout
-from .spec import LayerSpec, SharedAttentionSpec
+from .spec import AttentionSpec, KVScales, LayerSpec, SharedAttentionSpec
 
 BOUNDARY_OPS: Final[Mapping[str, Callable[..., None]]] = {
     name: getattr(torch.ops.compiled_lora, name).default
     for name in ("paged_attention", "causal_conv", "gated_delta_rule", "selective_scan")
 }
 """The ops that tell a step's requests apart. The compiler splits a model's graph at them."""
+
+FP8_STORAGE: Final = torch.uint8
+"""The dtype of an FP8 cache's banks, which hold e4m3 as bytes."""
+_UNSCALED: Final = KVScales(key=1.0, value=1.0)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class LayerCache:
     sliding_window: int = 0
     is_shared: bool = False
     """Whether another layer writes the tensors."""
+    kv_scales: Tensor | None = None
+    """For FP8 keys and values: their `KVScales`, as a tensor so that layers trace alike."""
 
 
 def page_bytes(layout: PageLayout, dtype: torch.dtype) -> int:
@@ -54,8 +60,12 @@ def allocate_kv_cache(
     num_state_slots: int,
     dtype: torch.dtype,
     device: torch.device,
+    kv_scales: Mapping[str, KVScales] | None = None,
 ) -> dict[str, LayerCache]:
-    """Storage by layer name. Pages and slots count from 1: padding writes to page 0."""
+    """Storage by layer name. Pages and slots count from 1: padding writes to page 0.
+
+    `dtype` is the pages'. If it is `FP8_STORAGE`, a layer that `kv_scales` omits has scales of 1.
+    """
     num_slots = (num_pages + 1) * PAGE_SIZE
     banks = [torch.empty(num_slots, n, dtype=dtype, device=device) for n in layout.bank_widths]
     caches = {}
@@ -68,7 +78,11 @@ def allocate_kv_cache(
                 )
                 tensors[own] = columns.unflatten(1, shape).detach()
             window = specs[name].sliding_window
-            caches[name] = LayerCache(tensors, group=index, sliding_window=window)
+            scales = None
+            if dtype == FP8_STORAGE and isinstance(specs[name], AttentionSpec):
+                numbers = (kv_scales or {}).get(name, _UNSCALED)
+                scales = torch.tensor(numbers, dtype=torch.float32, device=device)
+            caches[name] = LayerCache(tensors, group=index, sliding_window=window, kv_scales=scales)
     for name, spec in specs.items():
         if isinstance(spec, SharedAttentionSpec):
             caches[name] = dataclasses.replace(caches[spec.owner], is_shared=True)

@@ -7,9 +7,10 @@ from typing import Final
 import torch
 from torch import Tensor
 
+from ..errors import UnsupportedModelError
 from ..kv_cache.layout import lay_out
-from ..kv_cache.spec import LayerSpec
-from ..kv_cache.storage import LayerCache
+from ..kv_cache.spec import KVScales, LayerSpec
+from ..kv_cache.storage import FP8_STORAGE, LayerCache
 from ..ops.layout import RunTables
 from .apply_lora import ApplyLoRA, SwapHead
 from .binding import Binding, bind_kv_cache, bind_weights
@@ -34,12 +35,20 @@ class Decoder:
         enable_lora: bool,
         aux_layers: Sequence[int] = (),
         frees_windows: bool = True,
+        kv_scales: Mapping[str, KVScales] | None = None,
     ) -> None:
-        """`aux_layers` numbers the layers, in order, whose inputs `body` gives too."""
+        """`aux_layers` numbers the layers, in order, whose inputs `body` gives too.
+
+        With `kv_scales`, even none, the KV cache is FP8. They are by attention module.
+        """
+        if strays := sorted((kv_scales or {}).keys() - spec.kv_cache.keys()):
+            raise UnsupportedModelError(f"it has KV scales for {strays[0]}, which does not attend")
         self.model = model
         self.spec = spec
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        self.kv_scales = kv_scales
+        self.page_dtype = self.dtype if kv_scales is None else FP8_STORAGE
         self.lora_sites: Sequence[Site] = spec.sites if enable_lora else ()
         self.embedding_weight = model.get_parameter(spec.embedding.name)
         self.page_layout = lay_out(self.kv_cache_specs(), frees_windows=frees_windows)
@@ -64,7 +73,9 @@ class Decoder:
         # A tensor for each group, made here, so that no group's number is in the layers' pieces.
         others = (column.clone() for column in inputs.other_slot_mappings.unbind(1))
         slot_mappings = (inputs.slot_mapping, *others)
-        attention = PagedAttention(slot_mappings, inputs.pages, inputs.decodes, inputs.prefills)
+        attention = PagedAttention(
+            slot_mappings, inputs.pages, inputs.decodes, inputs.prefills, self.dtype
+        )
         runs = RunTables(inputs.state_saves, inputs.decode_runs, inputs.prefill_runs, inputs.blocks)
         states = StepStates(runs) if self.has_state else contextlib.nullcontext()
         for rope in self._long_ropes:
@@ -98,6 +109,9 @@ class Decoder:
             state |= {f"{prefix}.{k}": v for k, v in vars(module).items() if isinstance(v, Tensor)}
         for prefix, binding in self.bindings.items():
             state |= {f"{prefix}.{name}": tensor for name, tensor in binding.tensors().items()}
+        for prefix, cache in self.kv_cache.items():
+            if cache.kv_scales is not None:
+                state[f"{prefix}.kv_cache.kv_scales"] = cache.kv_scales
         return state | self._paged_tensors() | self._slot_tensors() | {_POOL: self._pool}
 
     def resizable_state(self) -> dict[str, str]:

@@ -7,11 +7,13 @@ import logging
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from ..adapters.store.packing import packed_size
 from ..api.config import EngineConfig
 from ..errors import ConfigError
 from ..kv_cache.storage import page_bytes, state_slot_bytes
+from ..model.binding import quantized_weight_of
 from ..model.decoder import Decoder
 from ..ops.layout import TILE_RANK
 from ..scheduler.limits import Limits
@@ -75,7 +77,7 @@ def _divide_kv_cache(
     config: EngineConfig, decoders: Sequence[Decoder], limits: Limits, kv_bytes: int
 ) -> tuple[int, int]:
     """How many pages and state slots it holds, besides page 0 and slot 0, which are nobody's."""
-    per_page = sum(page_bytes(each.page_layout, each.dtype) for each in decoders)
+    per_page = sum(page_bytes(each.page_layout, each.page_dtype) for each in decoders)
     per_slot = sum(state_slot_bytes(each.kv_cache_specs()) for each in decoders)
     num_slots = 0
     if per_slot:
@@ -107,12 +109,22 @@ def _budget(config: EngineConfig, decoders: Sequence[Decoder], activation_bytes:
     gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    storages = [p.untyped_storage() for decoder in decoders for p in decoder.model.parameters()]
-    weight_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    weight_bytes = count_weight_bytes(*(decoder.model for decoder in decoders))
     allowed = int(total * (_GPU_FRACTION if fraction is None else fraction)) - weight_bytes
     # The graphs' own pool holds a second set of activations.
     graph_bytes = activation_bytes + _GRAPH_BYTES if config.compile and config.cuda_graphs else 0
     return min(allowed, free) - activation_bytes - graph_bytes
+
+
+def count_weight_bytes(*models: nn.Module) -> int:
+    """The memory that these models' weights take. What several of them share counts once."""
+    by_address = {}
+    for parameter in (each for model in models for each in model.parameters()):
+        quantized = quantized_weight_of(parameter)
+        for tensor in quantized.tensors().values() if quantized else [parameter]:
+            storage = tensor.untyped_storage()
+            by_address[storage.data_ptr()] = storage.nbytes()
+    return sum(by_address.values())
 
 
 def _ram_per_rank(config: EngineConfig) -> int:

@@ -113,8 +113,9 @@ class ModelRunner:
             decoder.page_layout,
             limits.num_pages,
             limits.num_state_slots,
-            decoder.dtype,
+            decoder.page_dtype,
             decoder.device,
+            decoder.kv_scales,
         )
         decoder.bind(kv_cache, self.pool.storage, self.pool.tile_table)
         self._programs = None

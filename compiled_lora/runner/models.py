@@ -40,6 +40,7 @@ class ServedModel(NamedTuple):
             enable_lora=self.config.enable_lora,
             aux_layers=self.aux_layers,
             frees_windows=not self.is_draft,
+            kv_scales=None if self.config.kv_cache_dtype == "auto" else self.loaded.kv_scales,
         )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..layout import PAGE_SIZE, SEGMENT_TOKENS, Softmax
 from .columns import load_segment
+from .fp8 import widen_e4m3
 from .gpu import Gpu, launch
 
 _MAX_SPLITS = 32
@@ -35,6 +36,24 @@ class _Cache(NamedTuple):
 def _slot_of(pages: tl.tensor, position: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
     page = tl.load(pages + position // CACHE.page_size * CACHE.page_stride)
     return page.to(tl.int64) * CACHE.page_size + position % CACHE.page_size
+
+
+@triton.jit
+def _load_cached(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Keys or values. Those of an FP8 cache are widened to `dtype`, and still lack their scale."""
+    cached = tl.load(pointers, mask, 0.0)
+    if cached.dtype == tl.uint8:
+        cached = widen_e4m3(cached, dtype)
+    return cached
+
+
+@triton.jit
+def _as_float16(query: tl.tensor) -> tl.tuple:
+    """bfloat16 rows in float16, each over a power of two that brings it in range; those powers."""
+    query = query.to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(query), 1, keep_dims=True), 1e-30)
+    power = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return (query * (1 / power)).to(tl.float16), power
 
 
 @triton.jit
@@ -74,7 +93,7 @@ def _attend_blocks(
             if WINDOW:
                 is_seen = is_seen & (first + n >= oldest)[:, None]
             key_mask, value_mask = key_mask & is_seen, value_mask & is_seen
-        key = tl.load(keys + slot * CACHE.key_stride + key_offsets, key_mask, 0.0)
+        key = _load_cached(keys + slot * CACHE.key_stride + key_offsets, key_mask, query.dtype)
         scores = tl.dot(query, key.T, input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
@@ -87,7 +106,9 @@ def _attend_blocks(
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights = tl.exp2(scores - new_max[:, None])
         decay = tl.exp2(row_max - new_max)
-        value = tl.load(values + slot * CACHE.value_stride + value_offsets, value_mask, 0.0)
+        value = _load_cached(
+            values + slot * CACHE.value_stride + value_offsets, value_mask, key.dtype
+        )
         total *= decay[:, None]
         total = tl.dot(weights.to(value.dtype), value, total, input_precision="ieee")
         row_max = new_max
@@ -114,7 +135,9 @@ def _rows_before_non_finite(
     count = num_rows
     for row in range(num_rows):
         slot = _slot_of(pages, first_position + row, CACHE)
-        value = tl.load(values + slot * CACHE.value_stride + e, e < CACHE.value_dim, 0.0)
+        value = _load_cached(
+            values + slot * CACHE.value_stride + e, e < CACHE.value_dim, tl.float32
+        )
         count = tl.min(tl.where(_is_finite(value), count, tl.minimum(count, row)))
     return count % num_rows
 
@@ -128,6 +151,7 @@ def _attend_rows(
     values: tl.tensor,
     pages: tl.tensor,
     sinks: tl.tensor,
+    kv_scales: tl.tensor,
     scale: tl.tensor,
     segment: tl.tensor,
     grid_head: tl.tensor,
@@ -164,6 +188,12 @@ def _attend_rows(
     head_rows = (first_row + token).to(tl.int64) * HEADS + head
     mask = valid[:, None] & (d < CACHE.key_dim)[None, :]
     query = tl.load(q + head_rows[:, None] * CACHE.key_dim + d[None, :], mask, 0.0)
+    if kv_scales is not None:
+        scale *= tl.load(kv_scales)
+        if query.dtype == tl.bfloat16:
+            # e4m3 widens to float16 far more cheaply, so the few queries change type instead.
+            query, power = _as_float16(query)
+            scale = scale * power
     # A finite floor keeps exp2(row_max - new_max) a number while a row has seen nothing.
     row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
@@ -196,6 +226,8 @@ def _attend_rows(
     if lse is not None:
         head_rows = (segment * HEADS + head) * splits + split
         tl.store(lse + head_rows, row_max + tl.log2(row_sum), valid)
+    if kv_scales is not None:
+        total *= tl.load(kv_scales + 1)
     result = (total / row_sum[:, None]).to(out.dtype.element_ty)
     mask = valid[:, None] & (e < CACHE.value_dim)[None, :]
     tl.store(out + head_rows[:, None] * CACHE.value_dim + e[None, :], result, mask)
@@ -212,6 +244,7 @@ def attention_kernel(
     pages: tl.tensor,
     segments: tl.tensor,
     sinks: tl.tensor,
+    kv_scales: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
     follows_prefill: tl.tensor,
@@ -262,7 +295,7 @@ def attention_kernel(
         num_rows = tl.minimum(num_rows - first_token, BLOCK_M)
     if num_rows > 0:
         is_finite = _attend_rows(
-            out, lse, q, keys, values, pages, sinks, scale,
+            out, lse, q, keys, values, pages, sinks, kv_scales, scale,
             segment, grid_head, first_row, num_rows, first_position,
             HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, BLOCK_M, BLOCK_N, BLOCK_D, BLOCK_V,
         )  # fmt: skip
@@ -275,7 +308,7 @@ def attention_kernel(
             tl.debug_barrier()  # other threads have stored these rows
             for done in range(0, num_again, 16):
                 _attend_rows(
-                    out, lse, q, keys, values, pages, sinks, scale, segment, grid_head,
+                    out, lse, q, keys, values, pages, sinks, kv_scales, scale, segment, grid_head,
                     first_row + done, tl.minimum(num_again - done, 16), first_position + done,
                     HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, 16, 16, BLOCK_D, BLOCK_V,
                 )  # fmt: skip
@@ -349,6 +382,7 @@ def attend(
     prefills: Tensor,
     softmax: Softmax,
     group: int = 0,
+    kv_scales: Tensor | None = None,
 ) -> None:
     """The GPU path of `paged_attention`."""
     if not all(t.is_contiguous() for t in (out, q, keys[0], values[0], pages, decodes, prefills)):
@@ -377,8 +411,8 @@ def attend(
         blocks = _prefill_blocks(gpu, row_bytes, q.dtype)
         launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
-            out, None, q, keys, values, pages, prefills, softmax.sinks, scale, group, 0,
-            DECODE=False, **constants, **blocks,
+            out, None, q, keys, values, pages, prefills, softmax.sinks, kv_scales, scale, group,
+            0, DECODE=False, **constants, **blocks,
         )  # fmt: skip
     if not len(decodes):
         return
@@ -396,7 +430,7 @@ def attend(
     follows_prefill = min(len(prefills), 1)
     launch(
         attention_kernel, (programs, splits), gpu,
-        partials, lse, q, keys, values, pages, decodes, softmax.sinks, scale, group,
+        partials, lse, q, keys, values, pages, decodes, softmax.sinks, kv_scales, scale, group,
         follows_prefill, DECODE=True, **constants, **blocks,
     )  # fmt: skip
     if splits > 1:

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..layout import NormWeight
 from .gpu import Gpu, launch
 from .norm import WeightOperands, load_weight
+from .quantize_kv import as_cached
 
 _BLOCK_HEADS = 8
 
@@ -23,6 +24,7 @@ def _rotate(
     offset: tl.tensor,
     first_head: tl.tensor,
     out: tl.tensor,
+    out_scale: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -30,7 +32,7 @@ def _rotate(
 ) -> None:
     """Normalise and rotate a block of one token's heads, each as two halves.
 
-    `out` is where the token's first head goes.
+    `out` is where the token's first head goes. It has a scale if it is an FP8 cache.
     """
     HALF: tl.constexpr = DIM // 2
     row = tl.program_id(0)
@@ -54,9 +56,11 @@ def _rotate(
     if weight is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         low, high = low * scale * low_gain, high * scale * high_gain
-    DTYPE: tl.constexpr = out.dtype.element_ty
-    tl.store(out + elements, (low * cos_low - high * sin_low).to(DTYPE), mask)
-    tl.store(out + elements + HALF, (high * cos_high + low * sin_high).to(DTYPE), mask)
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    new_low = (low * cos_low - high * sin_low).to(DTYPE)
+    tl.store(out + elements, as_cached(new_low, out_scale), mask)
+    new_high = (high * cos_high + low * sin_high).to(DTYPE)
+    tl.store(out + elements + HALF, as_cached(new_high, out_scale), mask)
 
 
 @triton.jit
@@ -70,6 +74,7 @@ def rotary_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
+    kv_scales: tl.tensor,
     q_weight: tl.tensor,
     q_overrides: tl.tuple,
     k_weight: tl.tensor,
@@ -91,16 +96,18 @@ def rotary_kernel(
     Q_BLOCKS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     KV_BLOCKS: tl.constexpr = (KV_HEADS + BLOCK_H - 1) // BLOCK_H
     slot = tl.load(slots + row).to(tl.int64) * KV_HEADS * DIM
+    key_scale = None if kv_scales is None else tl.load(kv_scales)
+    value_scale = None if kv_scales is None else tl.load(kv_scales + 1)
     if block < Q_BLOCKS:
         _rotate(
             q, cos, sin, q_weight, q_overrides, table_stride, eps, offset,
-            block * BLOCK_H, out + row.to(tl.int64) * HEADS * DIM,
+            block * BLOCK_H, out + row.to(tl.int64) * HEADS * DIM, None,
             HEADS, DIM, BLOCK_H, DEPENDENT,
         )  # fmt: skip
     elif block < Q_BLOCKS + KV_BLOCKS:
         _rotate(
             k, cos, sin, k_weight, k_overrides, table_stride, eps, offset,
-            (block - Q_BLOCKS) * BLOCK_H, keys + slot,
+            (block - Q_BLOCKS) * BLOCK_H, keys + slot, key_scale,
             KV_HEADS, DIM, BLOCK_H, DEPENDENT,
         )  # fmt: skip
     else:
@@ -110,7 +117,7 @@ def rotary_kernel(
         SIZE: tl.constexpr = BLOCK_H * triton.next_power_of_2(DIM)
         n = (block - Q_BLOCKS - KV_BLOCKS) * SIZE + tl.arange(0, SIZE)
         value = tl.load(v + row.to(tl.int64) * KV_HEADS * DIM + n, n < KV_HEADS * DIM)
-        tl.store(values + slot + n, value, n < KV_HEADS * DIM)
+        tl.store(values + slot + n, as_cached(value, value_scale), n < KV_HEADS * DIM)
 
 
 def rotate_and_cache(
@@ -126,6 +133,7 @@ def rotate_and_cache(
     k_weight: NormWeight[Tensor] | None,
     eps: float,
     offset: float,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     """The GPU path of `ops.rotary.rotate_and_cache`, for contiguous tensors."""
     _, tokens, heads, dim = q.shape
@@ -136,7 +144,7 @@ def rotate_and_cache(
     k_norm = WeightOperands.of(k_weight)
     launch(
         rotary_kernel, (tokens, blocks), Gpu.of(q.device),
-        out, q, k, v, cos, sin, keys, values, slots,
+        out, q, k, v, cos, sin, keys, values, slots, kv_scales,
         q_norm.base, q_norm.overrides, k_norm.base, k_norm.overrides, q_norm.table_stride,
         eps, offset,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK_H=_BLOCK_HEADS, num_warps=2,

@@ -6,11 +6,17 @@ from compiled_lora.kv_cache.manager import Paging
 from compiled_lora.kv_cache.spec import (
     AttentionSpec,
     HiddenStateSpec,
+    KVScales,
     RecurrentSpec,
     SharedAttentionSpec,
     StateSpec,
 )
-from compiled_lora.kv_cache.storage import allocate_kv_cache, page_bytes, state_slot_bytes
+from compiled_lora.kv_cache.storage import (
+    FP8_STORAGE,
+    allocate_kv_cache,
+    page_bytes,
+    state_slot_bytes,
+)
 
 
 def every_sixth_is_full(num_layers, windowed, full):
@@ -28,11 +34,8 @@ MODELS = {
 }
 
 
-def allocate(specs, num_pages=3, num_slots=2):
-    layout = lay_out(specs)
-    return allocate_kv_cache(
-        specs, layout, num_pages, num_slots, torch.float16, torch.device("cpu")
-    )
+def allocate(specs, dtype=torch.float16, kv_scales=None):
+    return allocate_kv_cache(specs, lay_out(specs), 3, 2, dtype, torch.device("cpu"), kv_scales)
 
 
 def test_a_models_layers_are_grouped_by_their_window(tiny):
@@ -53,8 +56,17 @@ def test_storage_takes_what_its_pages_and_slots_are_said_to_cost():
     assert [layer.is_shared for layer in cache.values()] == [False, False, False, True]
 
 
-def test_no_two_tensors_of_a_group_overlap():
-    cache = allocate(every_sixth_is_full(14, (3, 8, 4), (1, 12, 12)))
+def test_an_fp8_cache_has_each_owners_scales_and_leaves_states_alone():
+    specs = {"a": AttentionSpec(2, 8, 4), "b": AttentionSpec(2, 8, 4)}
+    specs |= {"c": SharedAttentionSpec("b"), "d": RecurrentSpec((StateSpec((3,), "float16"),))}
+    cache = allocate(specs, FP8_STORAGE, {"b": KVScales(0.5, 2.0), "c": KVScales(9.0, 9.0)})
+    assert [cache[name].kv_scales.tolist() for name in "abc"] == [[1, 1], [0.5, 2], [0.5, 2]]
+    assert cache["d"].states[0].dtype == torch.float16
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, FP8_STORAGE])
+def test_no_two_tensors_of_a_group_overlap(dtype):
+    cache = allocate(every_sixth_is_full(14, (3, 8, 4), (1, 12, 12)), dtype)
     for group in {layer.group for layer in cache.values()}:
         own = [
             t for layer in cache.values() if layer.group == group for t in layer.tensors.values()

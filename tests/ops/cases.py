@@ -23,6 +23,8 @@ from compiled_lora.ops.layout import (
 )
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+KV_SCALES = (0.004, 0.03)
+"""For an FP8 cache. A key of unit variance saturates now and then."""
 
 
 def assert_close(actual, expected, dtype=None):
@@ -209,6 +211,57 @@ def norm_results(run, tokens, width, summed, **options):
     return [(actual[0], exact[0]) for actual, exact in zip(outputs, expected, strict=True)]
 
 
+def to_e4m3(x, scale):
+    """The bytes that an FP8 cache holds for x."""
+    scaled = x.float() / torch.tensor(scale, device=x.device)
+    return scaled.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def from_e4m3(codes, scale=1.0):
+    return codes.view(torch.float8_e4m3fn).double() * scale
+
+
+def without_signed_nan(codes):
+    """e4m3 has two NaNs, and either will do."""
+    return torch.where(codes == 0xFF, 0x7F, codes)
+
+
+def quantize_kv_results(run, dtype, device="cpu"):
+    """Every bfloat16 or float16 there is, so each tie, subnormal and infinity, as bytes."""
+    patterns = torch.arange(-(2**15), 2**15, device=device).short()
+    numbers = patterns.view(dtype if dtype.itemsize == 2 else torch.float16).to(dtype)
+    k, v = numbers.view(32, 2, 1024), numbers.view(32, 2, 1024)[..., :1000].contiguous()
+    scales = (1.0, 0.3)
+    actual = run(k, v, torch.tensor(scales, device=device))
+    expected = map(to_e4m3, (k, v), scales)
+    return [tuple(map(without_signed_nan, pair)) for pair in zip(actual, expected, strict=True)]
+
+
+def fp8_rotary_results(run, tokens, heads, kv_heads, dim, **options):
+    """Small integers rotate exactly, so the cache's bytes are known. Some keys saturate."""
+    q, k, v = (
+        torch.randint(-9, 10, (1, tokens, n, dim), **options) for n in (heads, kv_heads, kv_heads)
+    )
+    cos, sin = torch.randint(-9, 10, (2, 1, tokens, dim), **options)
+    keys, values = q.new_zeros(2, tokens + 3, kv_heads, dim, dtype=torch.uint8)
+    slots = torch.randperm(tokens + 3, device=q.device).int()[:tokens]
+    rotated_q, rotated_k = (rotate(x[0].double(), cos, sin) for x in (q, k))
+    scales = (0.15, 0.7)
+    kv_scales = torch.tensor(scales, device=q.device)
+    out = run(q, k, v, cos, sin, keys, values, slots, None, None, 0.1, 0.0, kv_scales)
+    negative_zero = 0x80
+    cached, expected = (
+        codes.masked_fill(codes == negative_zero, 0)
+        for codes in (keys[slots], to_e4m3(rotated_k, scales[0]))
+    )
+    return [(out, rotated_q), (cached, expected), (values[slots], to_e4m3(v[0], scales[1]))]
+
+
+def rotate(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return x * cos[0, :, None] + torch.cat([-high, low], -1) * sin[0, :, None]
+
+
 def rotary_results(run, tokens, heads, kv_heads, dim, normed, **options):
     q, k, v = (torch.randn(1, tokens, n, dim, **options) for n in (heads, kv_heads, kv_heads))
     cos, sin = torch.randn(2, 1, tokens, dim, **options)
@@ -218,8 +271,7 @@ def rotary_results(run, tokens, heads, kv_heads, dim, normed, **options):
     for x in (q[0].double(), k[0].double()):
         weight, rows = norm_weight(tokens, dim, **options)
         x = F.rms_norm(x, [dim], eps=0.1) * rows[:, None] if normed else x
-        turned = torch.cat([-x[..., dim // 2 :], x[..., : dim // 2]], -1)
-        expected.append(x * cos[0, :, None] + turned * sin[0, :, None])
+        expected.append(rotate(x, cos, sin))
         weights.append(weight if normed else None)
     out = run(q, k, v, cos, sin, keys, values, slots, *weights, 0.1, 0.0)
     return [(out, expected[0]), (keys[slots], expected[1]), (values[slots], v[0].double())]
@@ -235,7 +287,13 @@ class AttentionCase:
     """Where each row's own key and value are."""
 
     def for_kernels(self):
-        return (*self.arguments[:7], Softmax(*self.arguments[7:-1]), self.arguments[-1])
+        return (*self.arguments[:7], Softmax(*self.arguments[7:11]), *self.arguments[11:])
+
+    def move_scale_to_queries(self, factor):
+        """The same problem, with larger queries and a smaller scale for the FP8 keys."""
+        _, q, *_, kv_scales = self.arguments
+        q *= factor
+        kv_scales[0] /= factor
 
     def run(self, kernels=None):
         kernels(*self.for_kernels()) if kernels else paged_attention(*self.arguments)
@@ -249,7 +307,7 @@ class AttentionCase:
 
 def attention_case(
     requests, heads=6, kv_heads=2, dim=24, window=0, *,
-    value_dim=None, softcap=0.0, sinks=False, dtype=torch.float32, device="cpu",
+    value_dim=None, softcap=0.0, sinks=False, fp8=False, dtype=torch.float32, device="cpu",
 ):  # fmt: skip
     """`requests` holds (cached tokens, new tokens). Pages are shuffled.
 
@@ -262,6 +320,7 @@ def attention_case(
     dims = [dim, value_dim or dim]
     shape = (len(pages) * PAGE_SIZE, kv_heads * sum(dims))
     bank = torch.full(shape, torch.nan, dtype=dtype, device=device)
+    bank = to_e4m3(bank, 1.0) if fp8 else bank
     parts = bank.split([kv_heads * size for size in dims], 1)
     keys, values = (
         t.unflatten(1, (kv_heads, -1)) if value_dim else t.reshape(len(t), kv_heads, -1).clone()
@@ -279,7 +338,9 @@ def attention_case(
         slots = pages[first_page + context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
         k, v = (torch.randn(len(context), kv_heads, n, device=device).to(dtype) for n in dims)
         seen = context > cached - (window or len(context))
+        k, v = map(to_e4m3, (k, v), KV_SCALES) if fp8 else (k, v)
         keys[slots[seen]], values[slots[seen]] = k[seen], v[seen]
+        k, v = map(from_e4m3, (k, v), KV_SCALES) if fp8 else (k, v)
         own_slots.append(slots[cached:])
         k, v = (t.double().repeat_interleave(heads // kv_heads, 1) for t in (k, v))
         scores = torch.einsum("thd,nhd->htn", q[row : row + new].double(), k) * dim**-0.5
@@ -311,5 +372,6 @@ def attention_case(
         *tables,
         *softmax,
         group,
+        torch.tensor(KV_SCALES, device=device) if fp8 else None,
     )
     return AttentionCase(arguments, torch.cat(expected), torch.cat(own_slots))

@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from triton.runtime import interpreter
 
 from compiled_lora.ops.experts import expert_linear, expert_routes
 from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, rotary, routing, tuning
+from compiled_lora.ops.kernels.fp8 import widen_e4m3
+from compiled_lora.ops.kernels.quantize_kv import quantize_kv
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
 from tests.ops import isolation, recurrent_cases
 from tests.ops.cases import (
@@ -13,8 +17,11 @@ from tests.ops.cases import (
     assert_close,
     attention_case,
     experts_case,
+    fp8_rotary_results,
+    from_e4m3,
     linear_case,
     norm_results,
+    quantize_kv_results,
     rotary_results,
 )
 
@@ -132,6 +139,39 @@ def test_routing(tokens):
 def test_attention(requests, window, dtype):
     options = {"softcap": 1.5, "sinks": True, "value_dim": 40} if window else {}
     attention_case(requests, window=window, dtype=dtype, **options).check(attention.attend)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window"), [(torch.float32, 70), (torch.float16, 0), (torch.bfloat16, 70)]
+)
+def test_attention_over_an_fp8_cache(dtype, window):
+    options = {"softcap": 1.5, "sinks": True, "value_dim": 40} if window else {}
+    case = attention_case([(30, 70), (200, 1)], 2, 1, 24, window, fp8=True, dtype=dtype, **options)
+    if dtype == torch.bfloat16:
+        case.move_scale_to_queries(2.0**30)
+    case.check(attention.attend)
+
+
+@pytest.mark.parametrize("place", ["key", "value"])
+def test_nan_reaches_no_earlier_row_from_an_fp8_cache(place):
+    isolation.check_attention(attention.attend, place, torch.nan, heads=1, kv_heads=1, fp8=True)
+
+
+@triton.jit
+def widen_every_byte(out):
+    codes = tl.arange(0, 256)
+    tl.store(out + codes, widen_e4m3(codes.to(tl.uint8), tl.float32))
+
+
+def test_conversions_of_e4m3_are_exact():
+    widen_every_byte[(1,)](numbers := torch.empty(256))
+    exact = from_e4m3(torch.arange(256).byte()).float()
+    torch.testing.assert_close(numbers, exact, atol=0, rtol=0, equal_nan=True)
+    results = fp8_rotary_results(rotary.rotate_and_cache, 4, 18, 9, 24, dtype=torch.float32)
+    for dtype in (torch.float16, torch.bfloat16):
+        results += quantize_kv_results(quantize_kv, dtype)
+    for actual, expected in results:
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -6,7 +6,7 @@ Each takes the function to check, so that it serves the ops and the interpreted 
 import torch
 
 from compiled_lora.ops.layout import TILE_RANK, NormWeight, TileColumn
-from tests.ops.cases import assert_close, attention_case, norm_weight
+from tests.ops.cases import assert_close, attention_case, norm_weight, to_e4m3
 
 POISONS = [torch.nan, torch.inf]
 PLACES = ["row", "scale", "A", "B", "GAIN", "BIAS"]
@@ -115,7 +115,8 @@ def check_attention(kernels, place, poison, **options):
     if place == "query":
         q[spoilt] = poison
     else:
-        (keys if place == "key" else values)[case.slots[spoilt]] = poison
+        stored = to_e4m3(q.new_tensor(poison), 1.0) if keys.dtype == torch.uint8 else poison
+        (keys if place == "key" else values)[case.slots[spoilt]] = stored
         rows[40:50] = True  # the rest of its prompt sees it
     out = case.run(kernels)[:-1]
     assert not out[rows].isfinite().flatten(1).all(1).any()

@@ -8,14 +8,17 @@ import torch.nn.functional as F
 from compiled_lora.ops.kernels import attention, experts, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.linear import launch_linear
 from compiled_lora.ops.kernels.operands import LoRAOperands
+from compiled_lora.ops.kernels.quantize_kv import quantize_kv
 from compiled_lora.ops.kernels.shrink import shrink
 from compiled_lora.ops.layout import TileColumn
 from tests.ops.cases import (
     MANY_TILES,
     attention_case,
     experts_case,
+    fp8_rotary_results,
     linear_case,
     norm_results,
+    quantize_kv_results,
     rotary_results,
 )
 from tests.ops.recurrent_cases import OPS, recurrent_case
@@ -31,6 +34,19 @@ def distinct(card, dtype, op):
             rows.append(row)
             seen |= settings
     return rows
+
+
+def launch_fp8_kv_cache(**options):
+    """Its two writers, and attention with the plainest and with the widest heads."""
+    results = quantize_kv_results(quantize_kv, **options)
+    results += fp8_rotary_results(rotary.rotate_and_cache, 37, 18, 9, 96, **options)
+    features = {"window": 70, "softcap": 1.5, "sinks": True, "value_dim": 256}
+    for case in (
+        attention_case([(100, 131), (700, 1)], 8, 2, 128, fp8=True, **options),
+        attention_case([(100, 131)], 2, 1, 512, fp8=True, **features, **options),
+    ):
+        results.append((case.run(attention.attend)[:-1], case.expected))
+    return results
 
 
 def launch_each_setting(card, dtype, device, tokens=37):
@@ -102,6 +118,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
         for dim in (256, 512):
             case = attention_case([(100, 131)], 2, 1, dim, **options)
             results.append((case.run(attention.attend)[:-1], case.expected))
+        results += launch_fp8_kv_cache(**options)
     # Float32 builds slowly, so it has narrow heads.
     sizes = {"key_dim": 128, "value_dim": 128} if dtype.itemsize == 2 else {}
     for op in OPS:

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from compiled_lora.ops.attention import paged_attention
+from compiled_lora.ops.quantize_kv import quantize_kv
 from tests.devices import DEVICES
-from tests.ops.cases import TOLERANCE, assert_close, attention_case
+from tests.ops import isolation
+from tests.ops.cases import TOLERANCE, assert_close, attention_case, from_e4m3, quantize_kv_results
 
 BATCHES = {
     "one long decode": [(2500, 1)],
@@ -45,6 +47,49 @@ def test_soft_capping_and_sinks(device, batch, dtype, dim):
 def test_wide_and_unequal_heads_in_a_shared_bank(device, batch, dtype, dim, value_dim):
     options = {"value_dim": value_dim, "dtype": dtype, "device": device}
     attention_case(BATCHES[batch], 4, 2, dim, **options).check()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize(
+    ("dtype", "dim", "features"),
+    [
+        (torch.bfloat16, 128, {}),
+        (torch.float16, 64, {"window": 70, "softcap": 1.5, "sinks": True}),
+        (torch.float32, 24, {"value_dim": 40}),
+    ],
+)
+def test_an_fp8_cache(device, batch, dtype, dim, features):
+    options = {"fp8": True, "dtype": dtype, "device": device}
+    case = attention_case(BATCHES[batch], 8, 2, dim, **features, **options)
+    if dtype == torch.bfloat16:
+        case.move_scale_to_queries(2.0**30)  # beyond float16, in which the kernel multiplies
+    case.check()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("place", ["query", "key", "value"])
+def test_nan_reaches_no_earlier_row_from_an_fp8_cache(device, place):
+    options = {"fp8": True, "dtype": torch.bfloat16, "device": device}
+    isolation.check_attention(None, place, torch.nan, heads=8, dim=128, **options)
+
+
+def test_an_fp8_cache_needs_its_scales():
+    with pytest.raises(ValueError, match="takes kv_scales with an FP8 cache"):
+        paged_attention(*attention_case([(3, 1)], fp8=True).arguments[:-1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_quantize_kv_rounds_to_nearest_and_saturates(device, dtype):
+    for actual, expected in quantize_kv_results(quantize_kv, dtype, device):
+        assert_close(actual, expected)
+    x = torch.tensor([[[17, 19, 470, -6e4, torch.inf, torch.nan]]], dtype=dtype, device=device)
+    arguments = (x, x, torch.tensor([1.0, 2.0], device=device))
+    stored = from_e4m3(torch.cat(quantize_kv(*arguments))[:, 0])
+    assert stored[:, :-1].tolist() == [[16, 20, 448, -448, 448], [8, 10, 240, -448, 448]]
+    assert stored[:, -1].isnan().all()
+    torch.library.opcheck(quantize_kv, arguments)
 
 
 @pytest.mark.parametrize("device", DEVICES)

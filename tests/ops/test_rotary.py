@@ -5,15 +5,14 @@ import torch
 
 from compiled_lora.ops.rotary import rotate_and_cache
 from tests.devices import DEVICES
-from tests.ops.cases import assert_close, rotary_results
+from tests.ops.cases import assert_close, fp8_rotary_results, rotary_results
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
-def checked(*arguments):
-    *tensors, q_weight, k_weight, eps, offset = arguments
+def checked(q, k, v, cos, sin, keys, values, slots, q_weight, k_weight, *rest):
     weights = [weight.to_list() if weight else [] for weight in (q_weight, k_weight)]
-    arguments = (*tensors, *weights, eps, offset)
+    arguments = (q, k, v, cos, sin, keys, values, slots, *weights, *rest)
     torch.library.opcheck(rotate_and_cache, arguments)
     return rotate_and_cache(*arguments)
 
@@ -24,4 +23,10 @@ def checked(*arguments):
 )
 def test_rotate_and_cache(device, shape, dtype, normed):
     for actual, expected in rotary_results(checked, *shape, normed, dtype=dtype, device=device):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_fp8_cache(device, dtype):
+    for actual, expected in fp8_rotary_results(checked, 50, 27, 9, 24, dtype=dtype, device=device):
         assert_close(actual, expected)

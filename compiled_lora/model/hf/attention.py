@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 
 from ...errors import UnsupportedModelError
 from ...ops.attention import paged_attention
+from ...ops.quantize_kv import quantize_kv
 from ..binding import kv_cache_of
 
 IMPLEMENTATION: Final = "compiled_lora"
@@ -57,16 +58,22 @@ class PagedAttention(NamedTuple):
     pages: Tensor
     decodes: Tensor
     prefills: Tensor
+    dtype: torch.dtype
+    """The model's. Some layers hand over queries or keys in another."""
 
     def attend(self, call: AttentionCall) -> Tensor:
         cache = kv_cache_of(call.module)
         keys = cache.tensors["keys"]
         values = cache.tensors["values"]
-        q = _by_row(call.query, keys.dtype)
+        q = _by_row(call.query, self.dtype)
         if not cache.is_shared:
+            k = _by_row(call.key, self.dtype)
+            v = _by_row(call.value, self.dtype)
+            if cache.kv_scales is not None:
+                k, v = quantize_kv(k, v, cache.kv_scales)
             # Plain indexing, so that Inductor fuses the write with the rotation before it.
-            keys.index_put_((self.slot_mappings[cache.group],), _by_row(call.key, keys.dtype))
-            values.index_put_((self.slot_mappings[cache.group],), _by_row(call.value, keys.dtype))
+            keys.index_put_((self.slot_mappings[cache.group],), k)
+            values.index_put_((self.slot_mappings[cache.group],), v)
         out = q.new_empty(*q.shape[:-1], values.shape[-1])
         paged_attention(
             out,
@@ -81,6 +88,7 @@ class PagedAttention(NamedTuple):
             float(call.options.get("softcap") or 0),
             call.options.get("s_aux"),
             cache.group,
+            cache.kv_scales,
         )
         return out[None]
 

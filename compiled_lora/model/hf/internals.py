@@ -40,6 +40,11 @@ def using_attention(config: PreTrainedConfig, implementation: str) -> Iterator[N
         config._attn_implementation = before
 
 
+def set_attention_implementation(config: PreTrainedConfig, implementation: str) -> None:
+    """`using_attention`, for good."""
+    config._attn_implementation = implementation
+
+
 def set_experts_implementation(config: PreTrainedConfig, implementation: str) -> None:
     """Switch a model's experts for good. The public setter asks questions of the class."""
     config._experts_implementation = implementation

@@ -21,7 +21,8 @@ class Eagle3Decoder(Decoder):
     """A head's decoder. It caches features too, so that it need not run until drafts are wanted."""
 
     def kv_cache_specs(self) -> Mapping[str, LayerSpec]:
-        return {**self.spec.kv_cache, _FEATURES: HiddenStateSpec(self.spec.hidden_size)}
+        width = self.spec.hidden_size * self.dtype.itemsize // self.page_dtype.itemsize
+        return {**self.spec.kv_cache, _FEATURES: HiddenStateSpec(width)}
 
     def layer_arguments(self, inputs: StepInputs) -> dict[str, Tensor]:
         return {"features": inputs.inputs_embeds[None]}
@@ -39,7 +40,8 @@ class Eagle3Proposer(ModelProposer):
     def __init__(self, runner: ModelRunner, target: ModelRunner) -> None:
         super().__init__(runner, target.decoder.spec.vocab_size)
         head = runner.decoder.model
-        self._features = runner.decoder.kv_cache[_FEATURES].tensors["hidden_states"]
+        stored = runner.decoder.kv_cache[_FEATURES].tensors["hidden_states"]
+        self._features = stored.view(runner.decoder.dtype)
         self._feature_weight = head.get_parameter(f"{_FEATURES}.weight")
         self._draft_to_target = head.get_buffer("d2t")
         target.on_aux_hidden_states = self._store_features
