@@ -12,6 +12,7 @@ from triton.testing import do_bench
 
 from compiled_lora.ops.attention import paged_attention
 from compiled_lora.ops.layout import PAGE_SIZE, SEGMENT_TOKENS, Segment
+from compiled_lora.ops.quantize_kv import quantize_kv
 
 HEADS = 32
 KV_HEADS = 8
@@ -47,7 +48,11 @@ def kernels(requests: int, context: int, new: int) -> Iterator[tuple[str, Callab
     pages = torch.arange(requests * pages_each, dtype=torch.int32, device="cuda")[:, None]
     decodes, prefills = (table, table[:0]) if new == 1 else (table[:0], table)
     rows = [tensor.flatten(0, 1) for tensor in (out, q, k, v)]
-    yield "ours", lambda: paged_attention(*rows, pages, decodes, prefills, DIM**-0.5, 0)
+    scales = torch.ones(2, device="cuda")
+    fp8 = (torch.empty_like(rows[0]), rows[1], *quantize_kv(rows[2], rows[3], scales))
+    tables = (pages, decodes, prefills)
+    yield "ours_fp8", lambda: paged_attention(*fp8, *tables, DIM**-0.5, 0, kv_scales=scales)
+    yield "ours", lambda: paged_attention(*rows, *tables, DIM**-0.5, 0)
 
     def theirs() -> torch.Tensor:
         query, key, value = (tensor.transpose(1, 2) for tensor in (q, k, v))
