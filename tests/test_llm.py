@@ -168,7 +168,7 @@ def test_an_interrupted_step_leaves_no_unwritten_page_to_be_reused(llama, eager,
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quantization": "awq"}, "not supported: quantization"),
+        ({"quantization": "awq"}, "is not quantised"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
         ({"compile": True, "enforce_eager": True}, "contradicts"),
         ({"dtype": "int8"}, "dtype"),

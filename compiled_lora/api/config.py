@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Self, TypeVar
 
-from ..errors import ConfigError
+from ..errors import ConfigError, quote
 from ..utils.checks import Checker
 from .speculative_config import SpeculativeConfig
 
@@ -22,6 +22,18 @@ DTYPES: Final = {
     "float": "float32",
 }
 """From each accepted spelling to torch's."""
+
+QUANTIZATIONS_AT_LOAD: Final = ("fp8", "bitsandbytes")
+QUANTIZATIONS: Final = (
+    *QUANTIZATIONS_AT_LOAD,
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "mxfp4", "gpt_oss_mxfp4"),
+    *("compressed-tensors", "compressed_tensors"),
+    *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed"),
+)
+"""The others are vLLM's names for what a checkpoint has already, and only have to agree with it."""
+
+KV_CACHE_DTYPES: Final = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
+"""From each accepted spelling to the one that the config then holds."""
 
 MAX_STEP_TOKENS: Final = 32_768
 """Compiled kernels index activations with 32 bits."""
@@ -55,6 +67,10 @@ class EngineConfig:
     skip_tokenizer_init: bool = _setting(False, "Load no tokenizer: token ids in and out.")
     device: str = _setting("auto", "'cpu', 'cuda' or 'cuda:N'. 'auto' takes a GPU if there is one.")
     dtype: str = _setting("auto", "'auto' is the model's own on a GPU and float32 on the CPU.")
+    quantization: str | None = _setting(
+        None,
+        "Quantise as it loads: 'fp8', or 'bitsandbytes' for NF4. A quantised model needs none.",
+    )
     seed: int = _setting(0, "Seeds dummy weights and requests that have no seed.")
 
     compile: bool = _setting(True, "Compile the model and, on a GPU, capture CUDA graphs.")
@@ -74,6 +90,7 @@ class EngineConfig:
         None, "Fraction of the GPU's memory to use (0.9), or of the free RAM on the CPU (0.25)."
     )
     kv_cache_memory_bytes: int | None = _setting(None, "Size of the KV cache.")
+    kv_cache_dtype: str = _setting("auto", "'fp8' holds twice the tokens of a 16-bit cache.")
     enable_prefix_caching: bool = _setting(True, "Reuse the KV cache of prompts that start alike.")
 
     enable_lora: bool = _setting(True, "Accept adapters.")
@@ -138,9 +155,15 @@ class EngineConfig:
                 _check.integer(field.name, value, 1)
             elif field.type is str or (field.type == str | None and value is not None):
                 _check.text(field.name, value)
-        if self.dtype not in DTYPES:
-            message = f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}"
-            raise ConfigError(message, "dtype")
+        for name, choices in (
+            ("dtype", DTYPES),
+            ("quantization", QUANTIZATIONS),
+            ("kv_cache_dtype", KV_CACHE_DTYPES),
+        ):
+            if (value := getattr(self, name)) is not None and value not in choices:
+                message = f"{name} must be one of {', '.join(choices)}, not {quote(value)}"
+                raise ConfigError(message, name)
+        object.__setattr__(self, "kv_cache_dtype", KV_CACHE_DTYPES[self.kv_cache_dtype])
         if self.load_format not in ("auto", "dummy"):
             message = f"load_format must be 'auto' or 'dummy', not {self.load_format!r}"
             raise ConfigError(message, "load_format")

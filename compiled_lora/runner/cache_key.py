@@ -17,6 +17,7 @@ from torch import nn
 from ..api.config import EngineConfig
 from ..compiler.cache import Ingredients
 from ..compiler.internals import inductor_overrides
+from ..model.binding import quantized_weight_of
 from ..model.hf.causal_lm import PreTrainedModel
 from ..ops import dependent_launch
 
@@ -57,6 +58,8 @@ SETTINGS_IN_KEY: Final = frozenset(
         "trust_remote_code",
         "device",
         "dtype",
+        "quantization",
+        "kv_cache_dtype",
         "speculative_config",
     }
 )
@@ -111,12 +114,15 @@ def ingredients(
     """All that names a model's entry in the compile cache. `model` may be on the meta device."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     shapes = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]
+    quantized = [(name, w.signature) for name, t in tensors if (w := quantized_weight_of(t))]
     on_gpu = device.type == "cuda"
     return {
         **_flatten("config", model.config.to_dict()),
         "model source": _digest(path.read_bytes() for path in _model_files(model)),
         "weight shapes": _digest([repr(shapes).encode()]),
         "dtype": str(model.dtype).removeprefix("torch."),
+        "quantised weights": _digest([repr(quantized).encode()]) if quantized else "none",
+        "kv_cache_dtype": config.kv_cache_dtype,
         "device": describe_device(device),
         "enable_lora": str(config.enable_lora),
         "tensor_parallel_size": str(config.tensor_parallel_size if config.is_parallel else None),

@@ -21,7 +21,7 @@ def find_draft_model(config: EngineConfig, hf_config: PreTrainedConfig) -> Draft
         return None
     dump_dir = config.debug_dump_dir and str(Path(config.debug_dump_dir, "draft"))
     unset: dict[str, Any] = dict.fromkeys(
-        (*LORA_SIZES, "tokenizer", "hf_overrides", "speculative_config")
+        (*LORA_SIZES, "tokenizer", "hf_overrides", "quantization", "speculative_config")
     )
     own = dataclasses.replace(
         config,

@@ -1,6 +1,7 @@
 """Builds the text model that a config describes."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...api.config import EngineConfig
 from ...errors import UnsupportedModelError
+from ..weight_loader import WeightLoader
 from . import internals
 from .attention import IMPLEMENTATION
 from .config import hub_options, load_hf_config, loading
@@ -20,6 +22,8 @@ from .multimodal import (
     set_whole_model,
     text_key_mapping,
 )
+from .quantization_config import remove_quantization
+from .weights import find_weights, is_quantized
 
 
 def build_skeleton(
@@ -28,8 +32,6 @@ def build_skeleton(
     """The text model with shapes and no values, its attention and experts routed to our ops."""
     options: dict[str, object] = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
     text_config = _text_config(hf_config)
-    if config.trust_remote_code and "AutoModelForCausalLM" in getattr(text_config, "auto_map", ()):
-        options["code_revision"] = config.revision
     whole = build_whole_model(hf_config)
     model: PreTrainedModel
     try:
@@ -37,9 +39,7 @@ def build_skeleton(
             if whole and type(text_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 model = internals.from_config(TextOnlyModel, text_config, whole=whole, **options)
             else:
-                model = _auto_class(text_config).from_config(  # type: ignore[no-untyped-call]
-                    text_config, trust_remote_code=config.trust_remote_code, **options
-                )
+                model = _from_config(config, text_config, options)
     except KeyError as error:
         if error.args != (IMPLEMENTATION,):
             raise
@@ -56,8 +56,13 @@ def build_skeleton(
 def load_reference_model(
     config: EngineConfig, device: torch.device, dtype: torch.dtype
 ) -> PreTrainedModel:
-    """The text model as transformers itself loads and runs it, to check ours against."""
+    """The text model as transformers itself loads and runs it, to check ours against.
+
+    Quantised weights, by the checkpoint or by the setting, are dequantised.
+    """
     hf_config = load_hf_config(config)
+    if is_quantized(config, hf_config):
+        return _dequantized_model(config, hf_config, device, dtype)
     text_config = _text_config(hf_config)
     # Eager attention is the only kind that has every feature.
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
@@ -79,6 +84,36 @@ def load_reference_model(
     return model.requires_grad_(False)
 
 
+def _dequantized_model(
+    config: EngineConfig, hf_config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    """transformers would need each format's library, so it is our loader that fills this one."""
+    text_config = _text_config(hf_config)
+    options = {"dtype": dtype, "attn_implementation": "eager"}
+    whole = build_whole_model(hf_config)
+    model: PreTrainedModel
+    with torch.device("meta"):
+        if whole:
+            model = internals.from_config(TextOnlyModel, text_config, whole=whole, **options)
+        else:
+            model = _from_config(config, text_config, options)
+    loader = WeightLoader(model, device, dequantizes=True)
+    found = find_weights(config, hf_config, model, device, loader.check_fit)
+    loader.fill(found.weights, config.seed)
+    return model
+
+
+def _from_config(
+    config: EngineConfig, text_config: PreTrainedConfig, options: Mapping[str, object]
+) -> PreTrainedModel:
+    if config.trust_remote_code and "AutoModelForCausalLM" in getattr(text_config, "auto_map", ()):
+        options = {**options, "code_revision": config.revision}
+    model: PreTrainedModel = _auto_class(text_config).from_config(  # type: ignore[no-untyped-call]
+        text_config, trust_remote_code=config.trust_remote_code, **options
+    )
+    return model
+
+
 def _auto_class(
     text_config: PreTrainedConfig,
 ) -> type[transformers.AutoModelForCausalLM | transformers.AutoModelForMultimodalLM]:
@@ -94,6 +129,7 @@ def _auto_class(
 
 def _text_config(hf_config: PreTrainedConfig) -> PreTrainedConfig:
     text_config = copy.deepcopy(hf_config.get_text_config())
+    remove_quantization(text_config)
     if hasattr(hf_config, "tie_word_embeddings"):
         text_config.tie_word_embeddings = hf_config.tie_word_embeddings
     return text_config

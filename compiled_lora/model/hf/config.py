@@ -12,10 +12,11 @@ from transformers import PreTrainedConfig as PreTrainedConfig
 from transformers import PreTrainedModel
 
 from ...api.config import EngineConfig
-from ...errors import ConfigError, UnsupportedModelError
+from ...errors import ConfigError, UnsupportedModelError, UserError
 from . import internals
 from .hub import hub_failure
 from .overrides import with_overrides
+from .quantization_config import resolve_quantization
 from .rope import scaled_positions
 from .support import unsupported_features
 
@@ -38,6 +39,8 @@ def loading(what: str) -> Iterator[None]:
     """Report what transformers raises in the block about a user's files as their ConfigError."""
     try:
         yield
+    except UserError as error:
+        raise type(error)(f"cannot load {what}: {error}", error.param) from error
     except (OSError, ValueError) as error:
         cause = failure.cause if (failure := hub_failure(error)) else error
         raise ConfigError(f"cannot load {what}: {cause}") from error
@@ -64,6 +67,7 @@ def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
     if features:
         listed = ", ".join(dict.fromkeys(features))
         raise UnsupportedModelError(f"{config.model!r} uses what is not supported: {listed}")
+    resolve_quantization(config, hf_config)
     if Path(config.model, "adapter_config.json").exists():
         logger.warning("%s holds an adapter too, which only a request can apply", config.model)
     return hf_config

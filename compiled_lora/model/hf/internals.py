@@ -5,7 +5,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,18 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
 )
+from transformers.quantizers.base import get_keys_to_not_convert
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 _Model = TypeVar("_Model", bound=PreTrainedModel)
+_Source = TypeVar("_Source")
+_Other = TypeVar("_Other")
 
 
 def from_config(kind: type[_Model], config: PreTrainedConfig, **options: object) -> _Model:
@@ -80,6 +85,17 @@ def dtype_override(model: PreTrainedModel, name: str) -> torch.dtype | None:
     return next((d for glob, d in plan.items() if re.search(glob.replace("*", ".*"), name)), None)
 
 
+def is_kept_in_float32(model: PreTrainedModel, name: str) -> bool:
+    """Whether `from_pretrained` would keep this tensor wider in either of the 16-bit dtypes."""
+    return any(re.search(g.replace("*", ".*"), name) for g in model._get_dtype_plan(torch.float16))
+
+
+def quantizer_converts(model: PreTrainedModel) -> Callable[[str], bool]:
+    """Whether transformers' quantisers convert the linear of some name, if given no skip list."""
+    skipped = [*get_keys_to_not_convert(model), *(model._keep_in_fp32_modules or ())]
+    return lambda name: bool(should_convert_module(name, skipped))
+
+
 def may_be_missing(model: PreTrainedModel, name: str) -> bool:
     """Whether the model expects checkpoints to lack this tensor, and makes it itself."""
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
@@ -126,11 +142,13 @@ def key_renamer(model: PreTrainedModel) -> Callable[[str], str]:
     return rename
 
 
-class Conversion(NamedTuple):
-    """Saved tensors that transformers combines or cuts, to make one or more of the model's."""
+class Conversion(NamedTuple, Generic[_Source]):
+    """Saved weights that transformers combines or cuts, to make one or more of the model's."""
 
+    name: str
+    """The model's, for the first result."""
     rule: WeightConverter
-    sources: dict[str, list[Tensor]]
+    sources: dict[str, list[_Source]]
     """For each of the rule's patterns, in the order of their keys."""
 
     @property
@@ -139,34 +157,51 @@ class Conversion(NamedTuple):
         steps = [(type(step), getattr(step, "dim", None)) for step in self.rule.operations]
         return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
-    def apply(self, name: str, model: PreTrainedModel) -> dict[str, Tensor]:
-        """The model's tensors by name, of which `name` is the first."""
+    @property
+    def only_transposes(self) -> bool:
+        return [type(step) for step in self.rule.operations] == [Transpose]
+
+    def transposes(self, saved: torch.Size, model: PreTrainedModel) -> bool:
+        """Whether a rule that only transposes does so to this shape. Some take either layout."""
+        wanted = model.get_parameter(self.name)
+        is_needed = saved == wanted.mT.shape != wanted.shape
+        return is_needed or not cast(Transpose, self.rule.operations[0]).check_dims
+
+    def by_pattern(self) -> list[list[_Source]]:
+        return [self.sources.get(pattern, []) for pattern in self.rule.source_patterns]
+
+    def with_sources(self, change: Callable[[_Source], _Other]) -> "Conversion[_Other]":
+        changed = {pattern: list(map(change, own)) for pattern, own in self.sources.items()}
+        return Conversion(self.name, self.rule, changed)
+
+    def apply(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """The model's tensors by name. The sources must be tensors."""
         rule: Any = copy.deepcopy(self.rule)
         rule.collected_tensors.update(self.sources)
-        made = rule.convert(name, model=model, config=model.config)
+        made = rule.convert(self.name, model=model, config=model.config)
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
 
-class RenamedTensors(NamedTuple):
-    """A checkpoint's tensors, sorted as `from_pretrained` sorts them before it reads any."""
+class RenamedTensors(NamedTuple, Generic[_Source]):
+    """A checkpoint's weights, sorted as `from_pretrained` sorts them before it reads any."""
 
-    as_saved: dict[str, Tensor]
-    """By the model's name."""
-    conversions: dict[str, Conversion]
-    """By the model's name for the first result."""
+    keys: dict[str, str]
+    """From the model's name to the key, for those that it takes as they were saved."""
+    conversions: list[Conversion[_Source]]
     unused: dict[str, str]
     """From each other key to what the rules make of it."""
 
 
 def rename_tensors(
-    saved: Mapping[str, Tensor], model: PreTrainedModel, key_mapping: dict[str, str] | None
-) -> RenamedTensors:
+    saved: Mapping[str, _Source], model: PreTrainedModel, key_mapping: dict[str, str] | None
+) -> RenamedTensors[_Source]:
     """Apply transformers' rules for this model, whose own loader cannot stop short of reading."""
     rules = get_model_conversion_mapping(model, key_mapping)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     wanted = model.state_dict()
-    renamed = RenamedTensors({}, {}, {})
+    keys, unused = {}, {}
+    conversions: dict[str, Conversion[_Source]] = {}
     for key in sorted(saved, key=dot_natural_key):
         name, pattern = rename_source_key(
             key, renamings, converters, model.base_model_prefix, wanted
@@ -174,11 +209,11 @@ def rename_tensors(
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name not in wanted:
-            renamed.unused[key] = name
+            unused[key] = name
         elif pattern is None:
-            renamed.as_saved[name] = saved[key]
+            keys[name] = key
         else:
             rule = next(rule for rule in converters if pattern in rule.source_patterns)
-            conversion = renamed.conversions.setdefault(name, Conversion(rule, {}))
+            conversion = conversions.setdefault(name, Conversion(name, rule, {}))
             conversion.sources.setdefault(pattern, []).append(saved[key])
-    return renamed
+    return RenamedTensors(keys, list(conversions.values()), unused)

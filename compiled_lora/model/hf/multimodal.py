@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Callable
 from typing import Final, NamedTuple
 
 import torch
@@ -86,6 +87,21 @@ def set_whole_model(text_model: PreTrainedModel, whole: WholeModel | None) -> No
 
 def whole_model_of(text_model: PreTrainedModel) -> WholeModel | None:
     return getattr(text_model, _WHOLE, None)
+
+
+def names_in_whole_model(text_model: PreTrainedModel) -> Callable[[str], str]:
+    """From a module's name in a text model to its name in the multimodal one, if there is one."""
+    whole = whole_model_of(text_model)
+    prefixes = whole.text_prefixes(text_model) if whole else {}
+
+    def rename(name: str) -> str:
+        path = f"{name}."
+        own = (
+            old + path.removeprefix(new) for old, new in prefixes.items() if path.startswith(new)
+        )
+        return next(own, path).removesuffix(".")
+
+    return rename
 
 
 def text_head(text_model: PreTrainedModel) -> PreTrainedModel:

@@ -22,11 +22,7 @@ _HARMLESS = {"position_ids", "use_cache", "cache_position", "output_router_logit
 
 def unsupported_features(config: PreTrainedConfig) -> list[str]:
     """What we lack that no run could show. All else is decided by what the layers do."""
-    present = {
-        "an encoder": config.is_encoder_decoder,
-        "quantized weights": getattr(config, "quantization_config", None),
-    }
-    return [feature for feature, value in present.items() if value]
+    return ["an encoder"] if config.is_encoder_decoder else []
 
 
 def unusual_layers(config: PreTrainedConfig) -> list[str]:

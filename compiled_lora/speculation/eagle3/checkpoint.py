@@ -14,13 +14,16 @@ from ...model.hf.attention import IMPLEMENTATION
 from ...model.hf.checkpoint import Checkpoint, open_checkpoint
 from ...model.hf.config import loading
 from ...model.hf.support import unsupported_features
-from ...model.loader import LoadedModel, WeightLoader, reads_checkpoint
+from ...model.hf.weights import reads_checkpoint
+from ...model.loader import LoadedModel
+from ...model.weight_loader import WeightLoader
 from ...runner.models import ServedModel
 from .model import Eagle3ForCausalLM
 from .proposer import Eagle3Decoder
 
 _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _UNSUPPORTED_VARIANTS = ("norm_output", "fc_norm", "norm_before_fc", "parallel_drafting")
+_QUANTIZATION = "quantization_config"
 _KEY_MAPPING = {
     r"^(midlayer|layers\.0)\.": "model.layers.0.",
     r"^embed_tokens\.": "model.embed_tokens.",
@@ -62,14 +65,14 @@ class Eagle3Head:
                 saved = open_checkpoint(self._config, model, _KEY_MAPPING)
                 checkpoint = Checkpoint({**implied, **saved.weights}, saved.unused)
                 self._check_tensors(checkpoint, loader)
-        loader.fill(checkpoint, self._config.seed)
+        loader.fill(checkpoint.weights, self._config.seed)
         return ServedModel(self._config, LoadedModel(model), decoder_class=Eagle3Decoder)
 
     def _check_tensors(self, checkpoint: Checkpoint, loader: WeightLoader) -> None:
         faults = {
-            "lacks": loader.missing(checkpoint),
+            "lacks": loader.missing(checkpoint.weights),
             "has unknown tensors": checkpoint.unused,
-            "has another shape than its config says for": loader.misshapen(checkpoint),
+            "has another shape than its config says for": loader.misshapen(checkpoint.weights),
         }
         if found := [
             f"it {what} {', '.join(sorted(keys))}" for what, keys in faults.items() if keys
@@ -108,7 +111,7 @@ def _aux_layers(saved: Mapping[str, Any], num_layers: int) -> list[int]:
 
 def _misfits(saved: Mapping[str, Any], head: LlamaConfig, target: PreTrainedConfig) -> list[str]:
     options = {**saved, **(saved.get("eagle_config") or {})}
-    features = [name for name in _UNSUPPORTED_VARIANTS if options.get(name)]
+    features = [name for name in (*_UNSUPPORTED_VARIANTS, _QUANTIZATION) if options.get(name)]
     features += unsupported_features(head)
     reasons = [f"it uses {feature}, which is not supported" for feature in features]
     for name, size in (("hidden_size", head.target_hidden_size), ("vocab_size", head.vocab_size)):
