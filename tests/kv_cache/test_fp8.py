@@ -1,6 +1,7 @@
 """`kv_cache_dtype="fp8"` through the engine, against PEFT with the same rounding simulated."""
 
-from pathlib import Path
+import json
+import shutil
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ class Setup:
     """A model whose checkpoint has other scales for each layer, and an adapter for it."""
 
     def __init__(self, folder, family="llama", device="cpu", has_scales=True, **sizes):
-        self.model = make_model(folder / "model", family, device, **sizes)
+        self.model = self.plain = make_model(folder / "model", family, device, **sizes)
         self.device = device
         strength = 0.05 if device == "cpu" else 0.01
         adapter = {"r8": ADAPTERS["r8"]}
@@ -45,13 +46,14 @@ class Setup:
         if has_scales:
             own = names[: len(names) - getattr(self.exact.base.config, "num_kv_shared_layers", 0)]
             scales = [KVScales(0.011 * (i + 1), 0.007 * (i + 1)) for i in range(len(own))]
-            add_kv_scales(self.model, dict(zip(own, scales, strict=True)))
+            by_name = dict(zip(own, scales, strict=True))
+            self.model = with_kv_scales(self.plain, folder / "scaled", by_name)
             # The tiny models that share KV do so in the owners' order.
             self.scales = {name: scales[i % len(scales)] for i, name in enumerate(names)}
 
     def errors(self, outputs, dtype=torch.float32):
         """The engine's and the simulation's differences from PEFT in float32."""
-        simulated = Oracle(self.model, dtype, self.device)
+        simulated = Oracle(self.plain, dtype, self.device)
         simulate_fp8_kv_cache(simulated.base, self.scales)
         truth, simulation = (
             torch.cat([oracle.for_output(output, output.lora_request) for output in outputs])
@@ -75,12 +77,25 @@ class Setup:
         assert engines.norm() <= 2 * simulations.norm()
 
 
-def add_kv_scales(model, scales):
-    path = Path(model, "model.safetensors")
+def with_kv_scales(model, folder, scales):
+    """A copy of a model in which only the KV cache is quantised, in compressed-tensors' form."""
+    shutil.copytree(model, folder)
+    config = json.loads((folder / "config.json").read_text())
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "dense",
+        "config_groups": {},
+        "kv_cache_scheme": scheme | {"dynamic": False},
+        "quantization_status": "frozen",
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    path = folder / "model.safetensors"
     tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
     for name, (key, value) in scales.items():
         tensors |= {f"{name}.k_scale": torch.tensor(key), f"{name}.v_scale": torch.tensor(value)}
     save_file(tensors, path, {"format": "pt"})
+    return folder
 
 
 @pytest.fixture(scope="module")
