@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..model.binding import quantized_weight_of
 from ..model.decoder import Decoder
-from ..model.spec import SiteKind
+from ..model.spec import Site, SiteKind
 from .policy import StepSeconds
 
 
@@ -42,25 +43,44 @@ def estimate_step_seconds(target: Decoder, draft: Decoder | None) -> StepSeconds
     return step_seconds
 
 
+class _Size(NamedTuple):
+    """How much of a model is of one kind."""
+
+    num_weights: int
+    num_bytes: float
+
+
+def _size_of(decoder: Decoder, kind: SiteKind) -> _Size:
+    sites = [site for site in decoder.spec.sites if site.kind is kind]
+    counts = [site.num_experts * site.out_features * site.in_features for site in sites]
+    widths = [_bytes_per_weight(decoder, site) for site in sites]
+    return _Size(sum(counts), sum(n * width for n, width in zip(counts, widths, strict=True)))
+
+
+def _bytes_per_weight(decoder: Decoder, site: Site) -> float:
+    """A CPU widens a quantised weight in memory before it multiplies, and so reads no less."""
+    quantized = quantized_weight_of(decoder.model.get_parameter(site.name))
+    if quantized is None or decoder.device.type == "cpu":
+        return decoder.dtype.itemsize
+    return quantized.nbytes / quantized.shape.numel()
+
+
 def _forward_seconds(decoder: Decoder) -> Callable[[float], float]:
     """The time of one pass through a model, from its number of rows."""
     spec = decoder.spec
     speeds = _SPEEDS[decoder.device.type]
 
-    def num_weights(kind: SiteKind) -> int:
-        sites = (site for site in spec.sites if site.kind is kind)
-        return sum(site.num_experts * site.out_features * site.in_features for site in sites)
-
-    dense = num_weights(SiteKind.LINEAR)
-    sparse = num_weights(SiteKind.EXPERTS)
+    dense = _size_of(decoder, SiteKind.LINEAR)
+    sparse = _size_of(decoder, SiteKind.EXPERTS)
     active_fraction = max((r.top_k / r.num_experts for r in spec.routings), default=1.0)
     launch_seconds = spec.num_layers * speeds.layer_seconds
-    seconds_per_weight = decoder.dtype.itemsize / speeds.bytes_per_second
-    seconds_per_row = 2 * (dense + sparse * active_fraction) / speeds.flops_per_second
+    num_active = dense.num_weights + sparse.num_weights * active_fraction
+    seconds_per_row = 2 * num_active / speeds.flops_per_second
 
     def seconds(num_rows: float) -> float:
         touched_fraction = 1 - (1 - active_fraction) ** num_rows
-        read_seconds = (dense + sparse * touched_fraction) * seconds_per_weight
+        num_bytes = dense.num_bytes + sparse.num_bytes * touched_fraction
+        read_seconds = num_bytes / speeds.bytes_per_second
         return float(launch_seconds + read_seconds + num_rows * seconds_per_row)
 
     return seconds
