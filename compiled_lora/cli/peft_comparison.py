@@ -18,14 +18,21 @@ from ..api.lora_request import LoRARequest
 from ..api.sampling_params import SamplingParams
 from ..engine.input_processor import InputProcessor
 from ..errors import AdapterError
+from ..kv_cache.spec import KVScales
 from ..llm import LLM
+from ..model.binding import quantized_weight_of
+from ..model.decoder import Decoder
 from ..model.hf.build import load_reference_model
+from ..model.hf.simulation import simulate_fp8_inputs, simulate_fp8_kv_cache
 from ..model.names import ModuleNames
+from ..model.quantized_ops import multiplies_in_fp8
 from ..utils.imports import needing_extra
 from .peft_spelling import respell
+from .trained_base import base_mismatch
 
 TOLERANCE: Final = 2e-3
 """The most that a log-probability may differ from PEFT's in float32."""
+_SMALLEST_EFFECT = 1e-4
 _NUM_TOP = 20
 _TEXT = "The quick brown fox jumps over the lazy dog. What is the capital of France, and why?"
 
@@ -39,6 +46,10 @@ class Verdict(NamedTuple):
     from_peft: float
     allowed: float
     from_base: float
+    bound: str | None
+    """The run whose own distance, doubled, is `allowed`; None if that is TOLERANCE."""
+    base_mismatch: str | None
+    """What to do, if the adapter was trained on a 4-bit base other than this one."""
 
     @property
     def matches(self) -> bool:
@@ -46,7 +57,43 @@ class Verdict(NamedTuple):
 
     @property
     def has_effect(self) -> bool:
-        return self.from_base > max(self.from_peft, 1e-4)
+        return self.from_base > max(self.from_peft, _SMALLEST_EFFECT)
+
+    @property
+    def is_lost_in_rounding(self) -> bool:
+        """Whether it has an effect in PEFT, but no larger than the engine's error."""
+        return _SMALLEST_EFFECT < self.from_base <= self.from_peft
+
+
+class _Rounding(NamedTuple):
+    """What a run rounds, besides the weights."""
+
+    dtype: torch.dtype = torch.float32
+    fp8_inputs: tuple[str, ...] = ()
+    """The weights whose inputs are rounded to FP8."""
+    kv_scales: Mapping[str, KVScales] = {}
+    """For an FP8 KV cache: every attention module's."""
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> "_Rounding":
+        weights = {n: quantized_weight_of(p) for n, p in decoder.model.named_parameters()}
+        fp8_inputs = tuple(
+            name
+            for name, weight in weights.items()
+            if weight and multiplies_in_fp8(weight, decoder.dtype, decoder.device)
+        )
+        kv_scales = {
+            name: KVScales(*cache.kv_scales.tolist())
+            for name, cache in decoder.kv_cache.items()
+            if cache.kv_scales is not None
+        }
+        return cls(decoder.dtype, fp8_inputs, kv_scales)
+
+    def describe(self) -> str:
+        parts = {"activations": self.fp8_inputs, "KV cache": self.kv_scales}
+        in_fp8 = " and ".join(part for part, is_rounded in parts.items() if is_rounded)
+        run = f"PEFT in {str(self.dtype).removeprefix('torch.')}"
+        return f"{run}, with its {in_fp8} rounded to FP8" if in_fp8 else run
 
 
 class _Scores(NamedTuple):
@@ -60,22 +107,27 @@ class _Scores(NamedTuple):
 def verify(
     model: str, settings: Mapping[str, object], lora: LoRARequest, text: str | None
 ) -> Verdict:
-    """Score one prompt with the engine and then, once that has closed, with PEFT."""
+    """Score one prompt with the engine and then, once that has closed, with PEFT.
+
+    On a quantised base, PEFT has the dequantised weights.
+    """
     with needing_extra("verify"):
         import peft  # noqa: F401 (missed now, not after the engine has run)
     config = EngineConfig.from_arguments(model, settings)
     with LLM(model, **settings) as llm:
         core = llm.llm_engine.core
         device = core.executor.targets.device
-        dtype = core.executor.targets.dtype
+        rounding = _Rounding.of(core.executor.runner.decoder)
         names = core.executor.targets.names
         loaded = AdapterLoader(core.executor.targets, core.limits.pool.size).load(lora)
         prompt = _prompt(core.input_processor, loaded, text)
         ours = _score(llm, prompt, lora)
 
-    def reference(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def reference(rounding: _Rounding) -> tuple[Tensor, Tensor]:
         """The base model's scores and PEFT's. A token that the base lacks has none."""
-        base = load_reference_model(config, device, dtype)
+        base = load_reference_model(config, device, rounding.dtype)
+        simulate_fp8_inputs(base, rounding.fp8_inputs)
+        simulate_fp8_kv_cache(base, rounding.kv_scales)
         size = base.config.get_text_config().vocab_size
         plain = _logprobs(base, [min(token_id, size - 1) for token_id in prompt], device)
         if loaded.adapter.vocab_size not in (None, size):
@@ -86,17 +138,20 @@ def verify(
             adapted[ours.positions, ours.token_ids],
         )
 
-    base, exact = reference(torch.float32)
+    base, exact = reference(_Rounding())
     allowed = TOLERANCE
-    if dtype != torch.float32:
-        _, rounded = reference(dtype)
+    if rounding != _Rounding():
+        _, rounded = reference(rounding)
         allowed = max(2 * _distance(rounded, exact), allowed)
+    trained_on = loaded.source.read_config().get("base_model_name_or_path")
     return Verdict(
         holds=_describe(loaded),
         destinations=loaded.destinations,
         from_peft=_distance(ours.logprobs, exact),
         allowed=allowed,
         from_base=_distance(exact, base),
+        bound=rounding.describe() if allowed > TOLERANCE else None,
+        base_mismatch=base_mismatch(trained_on, config),
     )
 
 

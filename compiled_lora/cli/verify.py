@@ -35,8 +35,14 @@ def run(options: argparse.Namespace) -> None:
     print("\nLargest difference in a log-probability:")
     print(f"  from PEFT in float32   {verdict.from_peft:.2e} (at most {verdict.allowed:.2e})")
     print(f"  from the base model    {verdict.from_base:.2e}\n")
+    if verdict.bound:
+        print(f"The bound is twice the difference of {verdict.bound}.\n")
+    if verdict.base_mismatch:
+        print(f"OTHER BASE: {verdict.base_mismatch}.")
     if not verdict.matches:
         print("MISMATCH: the output differs from PEFT's.")
+    elif verdict.is_lost_in_rounding:
+        print("NO EFFECT: it changes the output by less than the engine's rounding does.")
     elif not verdict.has_effect:
         print("NO EFFECT: the output is the base model's. Was it saved before it was trained?")
     else:

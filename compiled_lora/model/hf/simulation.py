@@ -4,11 +4,13 @@ It is plain PyTorch, and shares no code with the ops, whose faults it would othe
 """
 
 import sys
-from collections.abc import Mapping
-from typing import Final
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
@@ -39,6 +41,55 @@ def _attend(
 
 AttentionInterface.register(_WITH_FP8_CACHE, _attend)
 AttentionMaskInterface.register(_WITH_FP8_CACHE, eager_mask)
+
+
+def simulate_fp8_inputs(model: PreTrainedModel, weight_names: Iterable[str]) -> None:
+    """From now on, round each token's input to these weights, with a scale of its own.
+
+    Call it before PEFT wraps the modules: LoRA on a linear then reads the input as it was.
+    """
+    for module in {model.get_submodule(name.rpartition(".")[0]) for name in weight_names}:
+        if internals.uses_experts_interface(module):
+            internals.set_experts_implementation(model.config.get_text_config(), "eager")
+            module.register_forward_pre_hook(_start_rounding)
+            module.register_forward_hook(_stop_rounding, always_call=True)
+        else:
+            module.register_forward_pre_hook(_round_input)
+
+
+def _round_input(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return _rounded_by_row(args[0]), *args[1:]
+
+
+def _start_rounding(*_: object) -> None:
+    _ROUND_PRODUCTS.__enter__()  # type: ignore[no-untyped-call]
+
+
+def _stop_rounding(*_: object) -> None:
+    _ROUND_PRODUCTS.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+
+class _RoundProducts(TorchFunctionMode):
+    """Rounds the input of each product with one expert's weight, which no module of its own has."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if func in (F.linear, Tensor.matmul) and args[1].dim() == 2:
+            args = (_rounded_by_row(args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+_ROUND_PRODUCTS: Final = _RoundProducts()
+
+
+def _rounded_by_row(x: Tensor) -> Tensor:
+    largest = x.float().abs().amax(-1, keepdim=True)
+    return _rounded(x, torch.where(largest == 0, 1, largest / _LARGEST))
 
 
 def _rounded(x: Tensor, scale: Tensor | float) -> Tensor:
