@@ -1,5 +1,6 @@
 """Sizes and groups of arguments that the ops and their callers must agree on."""
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Final, Generic, NamedTuple, TypeVar, cast
@@ -163,6 +164,13 @@ class QuantizedRows(NamedTuple):
     def from_list(cls, tensors: Sequence[Tensor]) -> "QuantizedRows | None":
         """From an op's argument, which is empty if the input is not quantised."""
         return cls(*tensors) if tensors else None
+
+    @classmethod
+    def empty_for(cls, x: Tensor) -> "QuantizedRows":
+        """Room for the rows of x [..., K]."""
+        rows = math.prod(x.shape[:-1])
+        codes = x.new_empty(rows, x.shape[-1], dtype=torch.float8_e4m3fn)
+        return cls(codes, x.new_empty(rows, dtype=torch.float32))
 
 
 class NormOverrides(NamedTuple, Generic[_T]):

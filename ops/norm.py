@@ -5,16 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .layout import NormWeight, TileColumn
+from .layout import NormWeight, QuantizedRows, TileColumn
+from .quantized import round_rows
 
 
 @torch.library.custom_op("compiled_lora::add_rms_norm", mutates_args=())
 def add_rms_norm(
-    terms: Sequence[Tensor], weight: Sequence[Tensor], eps: float, offset: float
+    terms: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    eps: float,
+    offset: float,
+    *,
+    quantizes: bool = False,
 ) -> list[Tensor]:
     """RMSNorm of x, which is one term or, with a residual, the sum of two.
 
     Returns [x / sqrt(mean(x^2) + eps) * (weight + offset)], and then x too if it is a sum.
+    With `quantizes`, the results of `quantize_rows` for the first follow.
     The one or two terms are [..., H], with a row for each token. `weight` is a `NormWeight` as a
     list. Mutates nothing.
     """
@@ -23,10 +30,11 @@ def add_rms_norm(
     if terms[0].is_cuda:
         from .kernels import norm as kernels
 
-        return kernels.add_rms_norm(terms, norm_weight, eps, offset)
+        return kernels.add_rms_norm(terms, norm_weight, eps, offset, quantizes)
     x = terms[0] if len(terms) == 1 else terms[0] + terms[1]
     y = normalise(x.view(-1, 1, x.shape[-1]), norm_weight, eps, offset).view(x.shape).to(x.dtype)
-    return [y, x][: len(terms)]
+    results = [y, x][: len(terms)]
+    return [*results, *round_rows(y.view(-1, y.shape[-1]))] if quantizes else results
 
 
 def normalise(x: Tensor, weight: NormWeight[Tensor], eps: float, offset: float) -> Tensor:
@@ -42,5 +50,6 @@ def normalise(x: Tensor, weight: NormWeight[Tensor], eps: float, offset: float) 
 
 
 @add_rms_norm.register_fake
-def _(terms: Sequence[Tensor], *_: object, **__: object) -> list[Tensor]:
-    return [terms[0].new_empty(terms[0].shape) for _ in terms]
+def _(terms: Sequence[Tensor], *_: object, quantizes: bool = False) -> list[Tensor]:
+    results = [terms[0].new_empty(terms[0].shape) for _ in terms]
+    return [*results, *QuantizedRows.empty_for(terms[0])] if quantizes else results

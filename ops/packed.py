@@ -12,6 +12,9 @@ _T = TypeVar("_T")
 FP8: Final = torch.float8_e4m3fn
 FP8_MAX: Final = 448.0
 
+MIN_ROW_SCALE: Final = 1e-12
+"""Keeps a row of zeros from being divided by zero, when activations are quantised."""
+
 STRIPE: Final = 128
 """Inputs whose 4-bit codes are packed together, and the largest group."""
 
@@ -75,12 +78,20 @@ class Packed(NamedTuple, Generic[_T]):
     row_scales: _T | None = None
     """float32 [..., N]."""
     group_scales: _T | None = None
-    """Floating point [..., groups, N]. 4-bit codes always have them."""
+    """[..., groups, N], in `scale_dtype`. 4-bit codes always have them."""
     zeros: _T | None = None
-    """uint8, like `group_scales`."""
+    """Like `group_scales`, in their dtype."""
     group_size: int = STRIPE
     """A power of two, from MIN_GROUP_SIZE to STRIPE. The last group may be shorter."""
     table: tuple[float, ...] = ()
+
+
+def scale_dtype(saved: torch.dtype, group_size: int) -> torch.dtype:
+    """The dtype in which to keep scales.
+
+    Triton loads them ahead only if each thread takes four bytes, and large groups have too few.
+    """
+    return torch.float32 if group_size >= STRIPE // 2 else saved
 
 
 def pack_codes(codes: Tensor) -> Tensor:

@@ -20,10 +20,16 @@ from . import lora_reference as reference
 from .experts import for_each_expert
 from .gemm import isolated_linear
 from .layout import LoRA, QuantizedRows, Routes
-from .packed import FP8, FP8_MAX, Packed, PackedArguments, dequantize, select_expert, select_outputs
-
-MIN_ROW_SCALE: Final = 1e-12
-"""Keeps a row of zeros from being divided by zero."""
+from .packed import (
+    FP8,
+    FP8_MAX,
+    MIN_ROW_SCALE,
+    Packed,
+    PackedArguments,
+    dequantize,
+    select_expert,
+    select_outputs,
+)
 
 _CHUNK_VALUES: Final = 2**18
 """The PyTorch path widens about this many of a weight's values at a time, to stay in the cache."""
@@ -99,6 +105,7 @@ def quantized_swiglu(
     b: Tensor | None = None,
     spans: Tensor | None = None,
     scales: Tensor | None = None,
+    *,
     quantizes: bool = False,
 ) -> list[Tensor]:
     """[silu(gate) * up], where gate, up = quantized_linear(...) of two like weights.
@@ -205,14 +212,9 @@ def _product(x: Tensor, weight: Packed[Tensor], bias: Tensor | None) -> Tensor:
     return y if bias is None else y.add_(bias)
 
 
-def empty_quantized_rows(like: Tensor) -> list[Tensor]:
-    """The fake results of `quantize_rows`, for the rows of a tensor [..., K]."""
-    rows = like.numel() // like.shape[-1]
-    codes = like.new_empty(rows, like.shape[-1], dtype=FP8)
-    return [codes, like.new_empty(rows, dtype=torch.float32)]
-
-
-quantize_rows.register_fake(empty_quantized_rows)
+@quantize_rows.register_fake
+def _(x: Tensor) -> list[Tensor]:
+    return list(QuantizedRows.empty_for(x))
 
 
 @quantized_linear.register_fake
@@ -221,10 +223,11 @@ def _(x: Tensor, _: object, codes: Sequence[Tensor], *__: object, **___: object)
 
 
 @quantized_swiglu.register_fake
-def _(x: Tensor, _: object, codes: Sequence[Tensor], *others: object) -> list[Tensor]:
+def _(
+    x: Tensor, _: object, codes: Sequence[Tensor], *__: object, quantizes: bool = False
+) -> list[Tensor]:
     y = x.new_empty(x.shape[0], codes[0].shape[0])
-    # The dispatcher leaves out the last argument while it has its default.
-    return [y, *empty_quantized_rows(y)] if others[-1] is True else [y]
+    return [y, *QuantizedRows.empty_for(y)] if quantizes else [y]
 
 
 @quantized_expert_linear.register_fake

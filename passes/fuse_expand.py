@@ -3,12 +3,12 @@
     lora_expand(linear(x), lora_shrink(x))  ->  fused_linear(x)
 
 The expand then adds into the GEMM's accumulator, so the output is written once and never read
-back, and the shrink runs beside the GEMM.
+back, and the shrink runs beside the GEMM. A `quantized_linear` takes its adapters in the same way.
 """
 
 from torch import fx
 
-from .linears import EXPAND, SHRINK, LoRAInputs, input_key, match_plain, replace_with_fused
+from .linears import EXPAND, SHRINK, LoRAInputs, input_key, match_base, replace_with_fused
 from .nodes import as_node
 from .outcome import Outcome
 
@@ -18,7 +18,7 @@ def fuse_expand(graph: fx.Graph) -> Outcome:
     outcome = Outcome()
     for expand in graph.find_nodes(op="call_function", target=EXPAND):
         base, shrink, b, tile_table, spans, scales = map(as_node, expand.args)
-        linear = match_plain(base)
+        linear = match_base(base)
         if linear is None:
             outcome.miss(expand, None, "what it adds to is not a linear's output")
         elif shrink.target is not SHRINK or shrink.args[2:] != (tile_table, spans, scales):

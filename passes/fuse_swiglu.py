@@ -5,37 +5,38 @@
 Neither half then goes to memory and back, where the GPU's table says that this pays.
 """
 
-from typing import NamedTuple, cast
+import operator
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from .linears import FUSED
-from .nodes import CONVERT, RESHAPES, as_nodes, aten, erase_unused, only_user, same_shape, value
+from .linears import QUANTIZED_SWIGLU, Linear, fused_arguments, slices_of
+from .nodes import CONVERT, RESHAPES, aten, erase_unused, only_user, same_shape, value
 from .outcome import Outcome
 
 _FUSED_SWIGLU = torch.ops.compiled_lora.fused_swiglu.default
 
 
 class _SwiGLU(NamedTuple):
-    """The two outputs of a fused linear, and their `product`, silu(gate) * up."""
+    """The two slices of a fused linear, and the `product` of their results, silu(gate) * up."""
 
-    gate: fx.Node
-    up: fx.Node
+    gate: Linear
+    up: Linear
     product: fx.Node
 
 
 def fuse_swiglu(graph: fx.Graph) -> Outcome:
     """Replace each fused linear of two weights whose outputs go only to a SwiGLU."""
     outcome = Outcome()
-    for fused in graph.find_nodes(op="call_function", target=FUSED):
-        weights = as_nodes(fused.args[1])
-        if len(weights) != 2 or len(fused.users) != 2:
+    for fused in list(graph.nodes):
+        slices = slices_of(fused)
+        if len(slices) != 2:
             continue
-        first, second = fused.users
+        first, second = slices
         swiglu = _match(gate=first, up=second) or _match(gate=second, up=first)
         if swiglu is None:
-            outcome.miss(fused, weights[0], "its outputs do not go to silu(gate) * up alone")
+            outcome.miss(fused, first.weight, "its outputs do not go to silu(gate) * up alone")
         else:
             _rewrite(graph, fused, swiglu)
             outcome.rewrites += 1
@@ -43,16 +44,15 @@ def fuse_swiglu(graph: fx.Graph) -> Outcome:
 
 
 def _rewrite(graph: fx.Graph, fused: fx.Node, swiglu: _SwiGLU) -> None:
-    gate, up, product = swiglu
-    x, weights, biases, tile_tables, *lora = fused.args
-    # The op takes the gate's slice first. Each output is a getitem of its slice.
-    order = [cast(int, output.args[1]) for output in (gate, up)]
-    slices = [
-        [items[index] for index in order] if items else []
-        for items in map(as_nodes, (weights, biases, tile_tables))
-    ]
+    up, product = swiglu.up.result, swiglu.product
+    arguments = fused_arguments([swiglu.gate, swiglu.up])
     with graph.inserting_before(fused):
-        op = graph.call_function(_FUSED_SWIGLU, (x, *slices, *lora))
+        if swiglu.up.quantization:
+            results = graph.call_function(QUANTIZED_SWIGLU, arguments)
+            results.meta["val"] = [value(up)]
+            op = graph.call_function(operator.getitem, (results, 0))
+        else:
+            op = graph.call_function(_FUSED_SWIGLU, arguments)
     op.meta["val"] = value(up)
     # The reshapes that led from `up` to the product now shape the result.
     shaped = _skip_forward(up, *RESHAPES)
@@ -62,16 +62,17 @@ def _rewrite(graph: fx.Graph, fused: fx.Node, swiglu: _SwiGLU) -> None:
         erase_unused(graph, node)
 
 
-def _match(gate: fx.Node, up: fx.Node) -> _SwiGLU | None:
-    x = _skip_forward(gate, *RESHAPES, CONVERT)
-    factor = _skip_forward(up, *RESHAPES)
+def _match(gate: Linear, up: Linear) -> _SwiGLU | None:
+    x = _skip_forward(gate.result, *RESHAPES, CONVERT)
+    factor = _skip_forward(up.result, *RESHAPES)
     silu = _silu_of(x)
     if silu is None or not same_shape(x, factor):
         return None
     product = _sole_call(_skip_forward(silu, CONVERT), aten.mul.Tensor)
     if product is None or product is not _sole_call(factor, aten.mul.Tensor):
         return None
-    if value(product).dtype != value(up).dtype or value(gate).shape[1] != value(up).shape[1]:
+    is_same_width = value(gate.result).shape[1] == value(up.result).shape[1]
+    if value(product).dtype != value(up.result).dtype or not is_same_width:
         return None
     return _SwiGLU(gate, up, product)
 

@@ -19,7 +19,7 @@ def gate_gemm(graph: fx.Graph) -> Outcome:
     outcome = Outcome()
     for node in router_linears(graph):
         linear = match_linear(node)
-        if linear is None:
+        if linear is None or linear.quantization:
             outcome.miss(node, None, "it leads to the experts' routes, but is not a plain linear")
             continue
         logits = linear.result

@@ -6,14 +6,18 @@ from typing import NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
-from ..ops import gate, lora  # noqa: F401 (registers the ops)
+from ..ops import gate, lora, quantized  # noqa: F401 (registers the ops)
+from ..ops.packed import Packed, PackedArguments
 from .nodes import RESHAPES, as_ints, as_node, as_nodes, aten, erase_unused, skip_back, value
 
 SHRINK = torch.ops.compiled_lora.lora_shrink.default
 EXPAND = torch.ops.compiled_lora.lora_expand.default
 FUSED = torch.ops.compiled_lora.fused_linear.default
 GATE = torch.ops.compiled_lora.gate_gemm.default
+QUANTIZED = torch.ops.compiled_lora.quantized_linear.default
+QUANTIZED_SWIGLU = torch.ops.compiled_lora.quantized_swiglu.default
 
 
 class LoRAInputs(NamedTuple):
@@ -25,6 +29,14 @@ class LoRAInputs(NamedTuple):
     scales: fx.Node
 
 
+class Quantization(NamedTuple):
+    """The operands of a linear whose weight is quantised."""
+
+    weight: Packed[fx.Node]
+    x: tuple[fx.Node, ...]
+    """The results of `quantize_rows`, or none."""
+
+
 class Linear(NamedTuple):
     """A linear in a graph: `result` is x weight^T + bias, with adapters if it has a tile table."""
 
@@ -34,6 +46,8 @@ class Linear(NamedTuple):
     bias: fx.Node | None = None
     tile_table: fx.Node | None = None
     lora: LoRAInputs | None = None
+    quantization: Quantization | None = None
+    """If there is one, `weight` is its codes."""
 
 
 def match_plain(node: fx.Node) -> Linear | None:
@@ -52,24 +66,44 @@ def match_plain(node: fx.Node) -> Linear | None:
     return Linear(node, x, weight, bias)
 
 
-def match_fused(node: fx.Node) -> Linear | None:
-    """The linear that this node is, if it is a `fused_linear` of one weight."""
-    if node.target is not FUSED or len(node.users) != 1 or node.kwargs:
-        return None
-    x, weights, biases, tile_tables, *lora_inputs = node.args
-    weights, biases, tile_tables = map(as_nodes, (weights, biases, tile_tables))
-    if len(weights) != 1:
-        return None
-    (result,) = node.users
+def slices_of(node: fx.Node) -> list[Linear]:
+    """The linears of a fused or a quantised op whose results are all read, in the op's order."""
+    if node.target not in (FUSED, QUANTIZED) or node.kwargs:
+        return []
+    x, *others = node.args
+    forms: Sequence[Quantization | None]
+    if node.target is FUSED:
+        weights = as_nodes(others.pop(0))
+        forms = [None] * len(weights)
+    else:
+        quantized_x = tuple(as_nodes(others.pop(0)))
+        fields = [others.pop(0) for _ in PackedArguments._fields]
+        packed: PackedArguments[fx.Node] = PackedArguments._make(fields)
+        weights = list(packed.codes)
+        forms = [Quantization(weight, quantized_x) for weight in packed.weights()]
+    biases, tile_tables, *lora_inputs = others
     has_lora = len(lora_inputs) == len(LoRAInputs._fields)
-    return Linear(
-        result,
-        x=as_node(x),
-        weight=weights[0],
-        bias=biases[0] if biases else None,
-        tile_table=tile_tables[0] if tile_tables else None,
-        lora=LoRAInputs(*map(as_node, lora_inputs)) if has_lora else None,
-    )
+    results = {user.args[1]: user for user in node.users}
+    if not len(results) == len(node.users) == len(weights):
+        return []
+    return [
+        Linear(
+            results[index],
+            x=as_node(x),
+            weight=weight,
+            bias=as_nodes(biases)[index] if biases else None,
+            tile_table=as_nodes(tile_tables)[index] if tile_tables else None,
+            lora=LoRAInputs(*map(as_node, lora_inputs)) if has_lora else None,
+            quantization=forms[index],
+        )
+        for index, weight in enumerate(weights)
+    ]
+
+
+def match_fused(node: fx.Node) -> Linear | None:
+    """The linear that this node is, if it is a fused or a quantised op of one weight."""
+    slices = slices_of(node)
+    return slices[0] if len(slices) == 1 else None
 
 
 def match_linear(node: fx.Node) -> Linear | None:
@@ -77,21 +111,36 @@ def match_linear(node: fx.Node) -> Linear | None:
     return match_fused(node) or match_plain(node)
 
 
+def match_base(result: fx.Node) -> Linear | None:
+    """The linear without adapters that gives this node, whether plain or quantised."""
+    if result.target is not operator.getitem:
+        return match_plain(result)
+    linear = match_fused(as_node(result.args[0]))
+    return linear if linear and not linear.lora else None
+
+
 def input_key(x: fx.Node) -> tuple[fx.Node, int]:
     """Identifies a linear's input: equal for one tensor, reshaped separately to the same width."""
     return as_node(skip_back(x, *RESHAPES)), int(value(x).shape[1])
 
 
-def replace_with_fused(graph: fx.Graph, linears: Sequence[Linear], before: fx.Node) -> None:
-    """Compute linears with the same x and `lora` in one op, and erase what that leaves unused."""
+def fused_arguments(linears: Sequence[Linear]) -> tuple[Argument, ...]:
+    """The arguments of one op for linears with the same x and `lora`, and weights of one form."""
     first = linears[0]
-    weights = [linear.weight for linear in linears]
+    weights: tuple[Argument, ...] = ([linear.weight for linear in linears],)
+    if first.quantization:
+        packed = [linear.quantization.weight for linear in linears if linear.quantization]
+        weights = (list(first.quantization.x), *PackedArguments.of(packed))
     biases = [linear.bias for linear in linears if linear.bias is not None]
     tile_tables = [linear.tile_table for linear in linears if linear.tile_table is not None]
+    return first.x, *weights, biases, tile_tables, *(first.lora or ())
+
+
+def replace_with_fused(graph: fx.Graph, linears: Sequence[Linear], before: fx.Node) -> None:
+    """Compute linears with the same x and `lora` in one op, and erase what that leaves unused."""
+    op = QUANTIZED if linears[0].quantization else FUSED
     with graph.inserting_before(before):
-        fused = graph.call_function(
-            FUSED, (first.x, weights, biases, tile_tables, *(first.lora or ()))
-        )
+        fused = graph.call_function(op, fused_arguments(linears))
         fused.meta["val"] = [value(linear.result) for linear in linears]
         for index, linear in enumerate(linears):
             output = graph.call_function(operator.getitem, (fused, index))

@@ -39,20 +39,38 @@ def _group_siblings(graph: fx.Graph, outcome: Outcome) -> list[list[fx.Node]]:
         if readers[input_key(linear.x)] == 1:
             outcome.miss(node, linear.weight, "no other linear reads its input")
         # All siblings run where the first did, so what they do not share must exist by then.
-        elif not all(
-            is_input(own) for own in (linear.weight, linear.bias, linear.tile_table) if own
-        ):
+        elif not all(map(is_input, _own_tensors(linear))):
             outcome.miss(node, linear.weight, "its weight, bias or tiles are computed in the graph")
         else:
             groups.setdefault(_sibling_key(linear), []).append(node)
     for group in groups.values():
         if len(group) % MAX_SLICES == 1:
-            reason = "its siblings differ in bias or LoRA" if len(group) == 1 else "the op is full"
+            is_alone = len(group) == 1
+            reason = "its siblings differ in bias, LoRA or format" if is_alone else "the op is full"
             outcome.miss(group[-1], linears[group[-1]].weight, reason)
     return list(groups.values())
+
+
+def _own_tensors(linear: Linear) -> list[fx.Node]:
+    weight = linear.quantization.weight if linear.quantization else [linear.weight]
+    return [own for own in (*weight, linear.bias, linear.tile_table) if isinstance(own, fx.Node)]
+
+
+def _weight_form(linear: Linear) -> Hashable:
+    if linear.quantization is None:
+        return None
+    weight, quantized_x = linear.quantization
+    fields = (value(field).dtype if isinstance(field, fx.Node) else field for field in weight)
+    return *fields, bool(quantized_x)
 
 
 def _sibling_key(linear: Linear) -> Hashable:
     """All that the slices of one fused linear must have in common."""
     table_strides = str(value(linear.tile_table).stride()) if linear.tile_table else None
-    return input_key(linear.x), linear.bias is None, table_strides, linear.lora
+    return (
+        input_key(linear.x),
+        linear.bias is None,
+        table_strides,
+        linear.lora,
+        _weight_form(linear),
+    )

@@ -12,6 +12,7 @@ from .. import ops
 from ..errors import ConfigError
 from .fuse_expand import fuse_expand
 from .fuse_norm import fuse_norm
+from .fuse_quantize import fuse_quantize
 from .fuse_rotary import fuse_rotary
 from .fuse_swiglu import fuse_swiglu
 from .gate_gemm import gate_gemm
@@ -27,6 +28,7 @@ PASSES: dict[str, Callable[[fx.Graph], Outcome]] = {
     "fuse_swiglu": fuse_swiglu,
     "fuse_rotary": fuse_rotary,
     "fuse_norm": fuse_norm,
+    "fuse_quantize": fuse_quantize,
 }
 """Each rewrites a graph in place, and may rely on those before it."""
 GPU_ONLY = ("fuse_rotary", "fuse_norm")

@@ -6,11 +6,11 @@ import torch
 from torch import fx
 
 from ..ops import experts  # noqa: F401 (registers the ops)
-from .linears import EXPAND, FUSED, GATE
+from .linears import EXPAND, FUSED, GATE, QUANTIZED
 from .nodes import aten
 
 _ROUTES = torch.ops.compiled_lora.expert_routes.default
-_LINEARS = (FUSED, GATE, aten.mm.default, aten.addmm.default)
+_LINEARS = (FUSED, GATE, QUANTIZED, aten.mm.default, aten.addmm.default)
 
 
 def routing_nodes(graph: fx.Graph) -> list[fx.Node]:

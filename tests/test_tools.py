@@ -1,8 +1,10 @@
 """The scripts in tools/, as far as they go without a GPU or a network."""
 
 import importlib
+import itertools
 import math
 import pkgutil
+import typing
 
 import pytest
 
@@ -11,7 +13,7 @@ from compiled_lora import LLM
 from tools import scheduling, workloads
 from tools.shapes import SHAPES
 
-NEED_TRITON = {"compare_attention", "problems", "tune"}
+NEED_TRITON = {"candidates", "compare_attention", "problems", "tune"}
 TINY = SHAPES["llama-8b"] | {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -34,9 +36,9 @@ def test_each_tier_has_candidates_to_tune():
     pytest.importorskip("triton")
     from tools import tune
 
-    for op, tiers in tune.TIERS.items():
-        for tier in tiers:
-            assert list(tune.CANDIDATES[op](tier))
+    for op, form in itertools.product(tune.TIERS, typing.get_args(tune.Form)):
+        for tier in tune.tiers_of(op, form):
+            assert tune.gemm_candidates(op, form, tier)
             assert len(tune.shrink_candidates(op, tier)) >= 2
 
 

@@ -1,6 +1,6 @@
 """Time decode, prefill, mixed traffic and start-up on a GPU.
 
-    python -m tools.benchmark llama-8b [--rows "decode b1 a1" ...] [--json FILE]
+    python -m tools.benchmark llama-8b [--format fp8] [--rows "decode b1 a1" ...] [--json FILE]
 
 docs/performance.md describes the rows.
 """
@@ -21,7 +21,7 @@ import torch
 
 from compiled_lora import LLM
 from tools.serving import mixed_over_http
-from tools.shapes import SHAPES
+from tools.shapes import FORMATS, SHAPES
 from tools.workloads import (
     MIXED_RANKS,
     SETTINGS,
@@ -89,9 +89,9 @@ def rows_of(space: Workspace) -> dict[str, Row]:
     return SPARSE if "num_experts" in space.config else DENSE
 
 
-def start_seconds(space: Workspace, cache: Path) -> float:
+def start_seconds(space: Workspace, **extra: Any) -> float:
     """From a new process to its first answer. torch's and Triton's own caches are empty."""
-    settings = SETTINGS | next(iter(rows_of(space).values())).settings | {"cache_dir": str(cache)}
+    settings = SETTINGS | next(iter(rows_of(space).values())).settings | extra
     arguments = (space.model, json.dumps(settings), space.adapter(0).lora_path)
     with tempfile.TemporaryDirectory() as empty:
         caches = [f"{name}_CACHE_DIR={empty}/{name}" for name in ("TORCHINDUCTOR", "TRITON")]
@@ -117,22 +117,29 @@ def measure(space: Workspace, names: Sequence[str], **extra: Any) -> Iterator[tu
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--format", choices=FORMATS, default="bf16")
+    parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--rows", nargs="+", metavar="ROW")
     parser.add_argument("--disabled-passes", nargs="+", default=())
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     results: dict[str, Any] = {"device": torch.cuda.get_device_name()}
     with tempfile.TemporaryDirectory() as folder:
-        space, cache = Workspace(options.shape, Path(folder)), Path(folder, "cache")
+        weights = FORMATS[options.format]
+        space = Workspace(options.shape, Path(folder), **weights.config)
         known = [*STARTS, *rows_of(space), *[OVER_HTTP] * (rows_of(space) is DENSE)]
         if unknown := set(options.rows or ()) - set(known):
             parser.error(f"no row is named {unknown.pop()!r}; there are {known}")
         names = [name for name in rows_of(space) if name in (options.rows or known)]
         starts = STARTS if set(STARTS) & set(options.rows or known) else ()
         served = {OVER_HTTP} & set(options.rows or known)
-        extra = {"cache_dir": cache, "disabled_passes": options.disabled_passes}
+        extra = weights.settings | {
+            "cache_dir": str(Path(folder, "cache")),
+            "disabled_passes": options.disabled_passes,
+            "kv_cache_dtype": options.kv_cache_dtype,
+        }
         for name, value in itertools.chain(
-            ((name, start_seconds(space, cache)) for name in starts),
+            ((name, start_seconds(space, **extra)) for name in starts),
             measure(space, names, **extra),
             ((name, mixed_over_http(space, SETTINGS | extra)) for name in served),
         ):

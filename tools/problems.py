@@ -13,11 +13,18 @@ from triton.runtime.errors import OutOfResources
 from compiled_lora.ops.experts import expert_linear, expert_routes
 from compiled_lora.ops.gate import gate_gemm
 from compiled_lora.ops.kernels import lora, tuning
-from compiled_lora.ops.kernels.tuning import Op, Tuning
+from compiled_lora.ops.kernels.tuning import Form, Op, Tuning
 from compiled_lora.ops.layout import TILE_RANK
 from compiled_lora.ops.lora import fused_linear, fused_swiglu
+from compiled_lora.ops.packed import FP8, STRIPE, Packed, PackedArguments
+from compiled_lora.ops.quantized import (
+    quantized_expert_linear,
+    quantized_linear,
+    quantized_swiglu,
+    round_rows,
+)
 
-CALLS = 8
+CALLS = 12
 """Calls of the op in the CUDA graph that is timed."""
 REPLAYS = 4
 EXPERTS = 128
@@ -26,6 +33,28 @@ TOP_K = 8
 
 def random(*shape: int) -> Tensor:
     return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(std=0.02)
+
+
+def random_weight(form: Form, *shape: int) -> Tensor | Packed[Tensor]:
+    """A weight [..., N, K]. `any_4bit` is like NF4: a table, and a scale for each 64 inputs."""
+    if form == "dense":
+        return random(*shape)
+    *experts, outputs, inputs = shape
+
+    def scales(*groups: int) -> Tensor:
+        return (torch.rand(*experts, *groups, outputs, device="cuda") + 0.5) / 200
+
+    if form in ("int4", "any_4bit"):
+        words = (*experts, outputs, inputs // 4)
+        codes = torch.randint(-(2**15), 2**15, words, dtype=torch.int16, device="cuda")
+        if form == "int4":
+            return Packed(codes, group_scales=scales(inputs // STRIPE))
+        table = tuple((code - 7.5) ** 3 / 50 for code in range(16))
+        return Packed(codes, group_scales=scales(inputs // 64), group_size=64, table=table)
+    codes = (random(*shape) * 200).to(FP8)
+    if form == "fp8_blocks":
+        return Packed(codes, group_scales=scales(inputs // STRIPE))
+    return Packed(codes, row_scales=scales())
 
 
 def _owners(tokens: int, adapters: int) -> Tensor:
@@ -49,13 +78,20 @@ class Problem:
     """
 
     def __init__(
-        self, op: Op, tokens: int, inputs: int, outputs: Sequence[int], tiles: Sequence[int]
+        self,
+        op: Op,
+        form: Form,
+        tokens: int,
+        inputs: int,
+        outputs: Sequence[int],
+        tiles: Sequence[int],
     ) -> None:
         """`tiles` is each adapter's count. Rows are ordered by adapter, as the engine has them.
 
         With no tiles, the rows have one adapter, which leaves this linear alone.
         """
         self.op = op
+        self.form = form
         is_absent = not tiles
         tiles = tiles or [1]
         experts = EXPERTS if op == "experts" else 1
@@ -72,13 +108,16 @@ class Problem:
         if op == "experts":
             # Calls differ in their routes instead. Only the first linear's pairs share rows.
             self._x = random(tokens if len(outputs) == 2 else tokens * TOP_K, inputs) * 50
-            weight = random(experts, sum(outputs), inputs)
+            weight = random_weight(form, experts, sum(outputs), inputs)
             choices = torch.rand(CALLS, tokens, experts, device="cuda").topk(TOP_K).indices
             self._weights = [[weight]] * CALLS
             self._routes = [expert_routes(own, experts) for own in choices]
         else:
             self._x = random(tokens, inputs) * 50
-            self._weights = [[random(size, inputs) for size in outputs] for _ in range(CALLS)]
+            self._weights = [
+                [random_weight(form, size, inputs) for size in outputs] for _ in range(CALLS)
+            ]
+        self._quantized_x = list(round_rows(self._x)) if form in ("fp8", "fp8_blocks") else []
         self._expected: dict[bool, Tensor] = {}
 
     def run(self, settings: Tuning, adapted: bool, call: int = 0) -> Sequence[Tensor]:
@@ -91,6 +130,8 @@ class Problem:
         scales = self._scales if adapted else self._scales[:0]
         adapters = (self._tile_tables, pool, pool, self._spans, scales)
         with self._using(settings):
+            if self.form != "dense":
+                return self._run_quantized(call, adapters)
             match self.op:
                 case "linear":
                     return list(fused_linear(x, weights, [], *adapters))
@@ -101,10 +142,18 @@ class Problem:
                 case "experts":
                     return [expert_linear(x, weights[0], None, *self._routes[call], *adapters)]
 
+    def _run_quantized(self, call: int, adapters: tuple[object, ...]) -> Sequence[Tensor]:
+        operands = (self._x, self._quantized_x, *PackedArguments.of(self._weights[call]))
+        if self.op == "experts":
+            return [quantized_expert_linear(*operands, None, *self._routes[call], *adapters)]
+        if self.op == "swiglu":
+            return quantized_swiglu(*operands, [], *adapters, quantizes=bool(self._quantized_x))[:1]
+        return list(quantized_linear(*operands, [], *adapters))
+
     def microseconds(self, settings: Tuning, adapted: bool) -> float:
         """The time of one call in a CUDA graph. Its result must match the untuned setting's."""
         if adapted not in self._expected:
-            self._expected[adapted] = self._output(tuning.UNTUNED[self.op][0], adapted)
+            self._expected[adapted] = self._output(tuning.untuned(self.op, self.form)[0], adapted)
         expected = self._expected[adapted]
         try:
             actual = self._output(settings, adapted)
@@ -138,7 +187,8 @@ class Problem:
         look_up = getattr(module, name)
 
         def rows(*arguments: object) -> Sequence[Tuning]:
-            return [settings] if self.op in arguments else look_up(*arguments)
+            is_own = self.op in arguments and self.form in arguments
+            return [settings] if is_own else look_up(*arguments)
 
         with mock.patch.object(module, name, rows):
             yield

@@ -1,6 +1,14 @@
 """The benchmark's models: real architectures, run with random weights."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Format(NamedTuple):
+    """What gives a model's weights one format: fields of its config, or the engine's settings."""
+
+    config: dict[str, Any] = {}  # noqa: RUF012
+    settings: dict[str, Any] = {}  # noqa: RUF012
+
 
 _COMMON = {
     "head_dim": 128,
@@ -81,6 +89,25 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1000000.0,
         "tie_word_embeddings": False,
     },
+}
+
+
+_W4A16 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
+FORMATS: dict[str, Format] = {
+    "bf16": Format(),
+    "fp8": Format(settings={"quantization": "fp8"}),
+    "nf4": Format(settings={"quantization": "bitsandbytes"}),
+    "w4a16": Format(
+        config={
+            "quantization_config": {
+                "quant_method": "compressed-tensors",
+                "format": "pack-quantized",
+                "quantization_status": "compressed",
+                "config_groups": {"group_0": {"targets": ["Linear"], "weights": _W4A16}},
+                "ignore": ["lm_head"],
+            }
+        }
+    ),
 }
 
 

@@ -1,6 +1,6 @@
 """Time kernel settings on this GPU and write its tables for `ops/kernels/tuning.py`.
 
-    python -m tools.tune [--ops linear swiglu ...] [--tokens 16 32 ...]
+    python -m tools.tune [--ops linear swiglu ...] [--forms dense int4 ...] [--tokens 16 32 ...]
 
 It prints each candidate's microseconds. Tiers that are not measured keep their rows.
 """
@@ -10,15 +10,23 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import multiprocessing
+from collections.abc import Mapping, Sequence, Set
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple, get_args
 
 import torch
 
 from compiled_lora.ops.kernels import gpu, lora, tuning
-from compiled_lora.ops.kernels.tuning import LinearConfig, Op, ShrinkConfig, Tuning
+from compiled_lora.ops.kernels.tuning import Form, LinearConfig, Op, ShrinkConfig, Tuning
+from tools.candidates import gemm_candidates, shrink_candidates
 from tools.problems import EXPERTS, TOP_K, Problem
 
+_NEW_KERNEL_COST = 1.01
+"""Each distinct setting is one more kernel to build at a cold start, so a near tie reuses one."""
+
 DENSE_TIERS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 8192)
+QUANTIZED_TIERS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 TIERS: dict[Op, Sequence[int]] = {
     "linear": DENSE_TIERS,
     "swiglu": DENSE_TIERS,
@@ -46,123 +54,7 @@ WIDTHS: dict[Op, dict[int, list[Shape]]] = {
 }
 
 
-def fused(
-    m: int,
-    n: int,
-    k: int,
-    stages: int,
-    r: int = 64,
-    *,
-    warps: int | None = None,
-    transposed: bool | None = None,
-    descriptors: bool = True,
-    persistent: bool = False,
-    gemv: bool = False,
-) -> LinearConfig:
-    """A candidate for our own GEMM. By default, few rows are transposed."""
-    return LinearConfig(
-        fused=True,
-        block_m=m,
-        block_n=n,
-        block_k=k,
-        block_r=r,
-        stages=stages,
-        warps=warps or (8 if m * n > 128 * 128 else 4),
-        transposed=m < 64 if transposed is None else transposed,
-        descriptors=descriptors,
-        persistent=persistent,
-        gemv=gemv,
-    )
-
-
-def library(tokens: int) -> Iterator[LinearConfig]:
-    """Candidates that leave the base GEMM to the vendor library, and only add the expand."""
-    yield LinearConfig(block_m=32 if tokens > 16 else 16, block_r=64)
-    if tokens >= 128:
-        yield LinearConfig(block_m=64, block_n=128, block_r=64 if tokens <= 512 else 16)
-
-
-def linear_candidates(tokens: int) -> Iterator[LinearConfig]:
-    yield from library(tokens)
-    if tokens <= 32:
-        for n, k, stages in [(64, 128, 4), (64, 128, 7), (64, 256, 4), (128, 128, 4)]:
-            yield fused(tokens, n, k, stages, 128)
-        yield fused(tokens, 64, 128, 4)
-        yield fused(tokens, 16, 512, 4, 128, transposed=False, descriptors=False)
-        yield fused(tokens, 32, 256, 5, 128, transposed=False, descriptors=False)
-    if tokens == 192:
-        yield fused(64, 256, 64, 5, warps=8)
-    if 64 <= tokens <= 256:
-        yield from (fused(32, 64, 128, 6), fused(64, 64, 128, 5), fused(64, 32, 128, 6))
-        yield fused(64, 128, 128, 4, 128, transposed=True)
-    if 128 <= tokens <= 2048:
-        for m, n, stages in [(64, 128, 6), (128, 64, 6), (128, 128, 3), (128, 128, 5)]:
-            yield fused(m, n, 64, stages)
-        yield from (fused(128, 128, 64, 5, warps=8), fused(128, 256, 64, 3))
-    if tokens >= 384:
-        yield from (fused(128, 256, 64, 3, r, persistent=True) for r in (16, 32))
-
-
-def swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
-    yield LinearConfig()
-    if tokens <= 64:
-        yield from (fused(tokens, 64, k, stages) for k, stages in [(64, 5), (128, 3), (128, 5)])
-        yield fused(tokens, 128, 64, 5, warps=8, transposed=True)
-    else:
-        yield from (fused(128, 64, 64, stages) for stages in (3, 5))
-        yield from (fused(128, 128, 64, 4, r, warps=8) for r in (16, 32))
-        yield fused(64, 128, 64, 5, 32, warps=8)
-    if tokens >= 384:
-        for stages, r in [(3, 32), (3, 16), (4, 16)]:
-            yield fused(128, 128, 64, stages, r, warps=8, persistent=True)
-
-
-def gate_candidates(tokens: int) -> Iterator[LinearConfig]:
-    yield from library(tokens)
-    with_pointers = functools.partial(fused, transposed=False, descriptors=False)
-    yield from (with_pointers(16, 16, k, stages) for k, stages in [(512, 4), (1024, 3)])
-    if tokens <= 64:
-        for n, k, warps in [(2, 2048, 8), (4, 2048, 8), (8, 1024, 8), (4, 1024, 4)]:
-            yield with_pointers(1, n, k, 1, warps=warps, gemv=True)
-    if tokens >= 256:
-        yield from (with_pointers(32, 32, 256, 4), with_pointers(64, 64, 128, 4))
-
-
-def experts_candidates(rows: int) -> Iterator[LinearConfig]:
-    if rows <= 16:
-        for descriptors in (False, True):
-            shapes = [(64, 128, 3), (64, 128, 5), (64, 256, 3), (128, 128, 3), (128, 64, 4)]
-            for n, k, stages in shapes:
-                yield fused(16 if rows < 16 else 32, n, k, stages, descriptors=descriptors)
-    else:
-        for m, n, stages in [(64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 256, 4)]:
-            yield fused(m, n, 64, stages, 32)
-
-
-CANDIDATES: dict[Op, Callable[[int], Iterator[LinearConfig]]] = {
-    "linear": linear_candidates,
-    "swiglu": swiglu_candidates,
-    "gate": gate_candidates,
-    "experts": experts_candidates,
-}
-
-
-def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
-    """The shrink's candidates. Every GEMM is tried with the first two, and the best with all."""
-    if op == "experts":
-        shapes = [(16, 256, 4), (16, 512, 3)] if tokens <= 16 else [(64, 128, 4), (32, 256, 3)]
-        return [ShrinkConfig(*shape, lanes) for lanes in (4, 2) for shape in shapes]
-    if tokens > 1024:
-        return [ShrinkConfig(*shape, 4) for shape in [(64, 128, 6), (64, 128, 4), (16, 256, 4)]]
-    lanes = 32 if tokens <= 32 else 16 if tokens <= 64 else 8 if tokens <= 256 else 4
-    return [
-        ShrinkConfig(16, block_k, stages, each)
-        for each in (lanes, 2 * lanes)
-        for block_k, stages in [(512, 3), (256, 4), (512, 5)]
-    ]
-
-
-def problems(op: Op, tier: int, width: int) -> list[Problem]:
+def problems(op: Op, form: Form, tier: int, width: int) -> list[Problem]:
     """The problems whose total time decides one row of a table.
 
     Few tokens are requests being decoded, over few adapters or many; many are long prompts.
@@ -174,74 +66,121 @@ def problems(op: Op, tier: int, width: int) -> list[Problem]:
     elif op == "gate":
         # Few adapters touch a router, so the step whose tiles are all elsewhere counts twice.
         loads = [(tier, [1] * 4), (tier, []), (tier, [])]
+    elif tier <= 8:
+        loads = [(1, [1]), (tier, [1] * tier)]
     elif tier <= 32:
         loads = [(tier, [1] * (tier // 4)), (tier, [1, 1, 1, 1, 1, 2, 2, 4] * (tier // 8))]
     else:
         loads = [(tier, [1] * (32 if tier <= 1024 else 7))]
-    return [Problem(op, n, *shape, tiles) for shape in WIDTHS[op][width] for n, tiles in loads]
+    shapes = WIDTHS[op][width]
+    return [Problem(op, form, n, *shape, tiles) for shape in shapes for n, tiles in loads]
 
 
-def tune(op: Op, tier: int, width: int) -> Tuning:
+def tune(op: Op, form: Form, tier: int, width: int, in_use: Set[LinearConfig]) -> Tuning:
     """Time the candidates for one row of a table, and return the fastest."""
-    cases = problems(op, tier, width)
+    cases = problems(op, form, tier, width)
     shrinks = shrink_candidates(op, tier)
 
     @functools.cache
     def time(adapted: bool, gemm: LinearConfig, shrink: ShrinkConfig) -> float:
         settings = Tuning(tier, width, gemm, gemm, shrink)
-        total = sum(case.microseconds(settings, adapted) for case in cases)
+        each = [case.microseconds(settings, adapted) for case in cases]
         values = (",".join(str(int(v)) for v in dataclasses.astuple(c)) for c in (gemm, shrink))
-        print(op, tier, width, "adapted" if adapted else "plain", f"{total:.1f}", *values)
-        return total
+        times = "+".join(f"{microseconds:.1f}" for microseconds in each)
+        print(form, op, tier, width, "adapted" if adapted else "plain", times, *values)
+        return sum(each) * (1 if gemm in in_use else _NEW_KERNEL_COST)
 
-    gemms = list(CANDIDATES[op](tier))
+    gemms = gemm_candidates(op, form, tier)
     time.__wrapped__(True, gemms[0], shrinks[0])  # a cool card flatters whichever comes first
-    best = sorted(gemms, key=lambda gemm: min(time(True, gemm, s) for s in shrinks[:2]))[:2]
+    first_shrinks = shrinks[: 2 if form == "dense" else 1]
+    best = sorted(gemms, key=lambda gemm: min(time(True, gemm, s) for s in first_shrinks))[:2]
     adapted, shrink = min(itertools.product(best, shrinks), key=lambda pair: time(True, *pair))
+    if form != "dense":  # only a dense GEMM has the vendor library's to gain from
+        return Tuning(tier, width, adapted, adapted, shrink)
     plain = min(gemms, key=lambda gemm: time(False, gemm, shrinks[0]))
     return Tuning(tier, width, plain, adapted, shrink)
 
 
-def build_kernels(op: Op, tiers: Sequence[int]) -> None:
-    """Build every candidate's kernels in parallel, before anything is timed."""
+class Build(NamedTuple):
+    """One candidate's kernels."""
+
+    op: Op
+    form: Form
+    gemm: LinearConfig
+    shrink: ShrinkConfig
+
+
+def build(candidate: Build) -> None:
+    """Put a candidate's kernels into Triton's cache on disk."""
+    op, form, gemm, shrink = candidate
     shapes: list[Shape] = [(8192, (256, 256) if op == "swiglu" else (256,))]
     if op in ("gate", "experts"):  # their kernels are built for each shape
         shapes = list(itertools.chain(*WIDTHS[op].values()))
-    cases = [Problem(op, 16, *shape, [1]) for shape in shapes]
     with gpu.building():
-        for case, tier, adapted in itertools.product(cases, tiers, (False, True)):
-            for gemm, shrink in itertools.product(
-                CANDIDATES[op](tier), shrink_candidates(op, tier)
-            ):
-                case.run(Tuning(0, 0, gemm, gemm, shrink), adapted)
+        for shape in shapes:
+            for adapted in (True, False) if form == "dense" else (True,):
+                Problem(op, form, 16, *shape, [1]).run(Tuning(0, 0, gemm, gemm, shrink), adapted)
 
 
-def write_table(op: Op, tiers: Sequence[int]) -> None:
-    """Tune these tiers, and save the op's table after each."""
-    card = gpu.Gpu.of(torch.device("cuda", torch.cuda.current_device()))
-    path = tuning.TABLES / card.architecture / f"{op}.json"
+def build_kernels(tables: Mapping[tuple[Op, Form], Sequence[int]]) -> None:
+    """Build every candidate before anything is timed. Threads would wait on Triton's Python."""
+    candidates = set()
+    for (op, form), tiers in tables.items():
+        for tier in tiers:
+            candidates |= {
+                Build(op, form, gemm, ShrinkConfig()) for gemm in gemm_candidates(op, form, tier)
+            }
+            gemm = tuning.UNTUNED[op][0].adapted
+            candidates |= {Build(op, "dense", gemm, each) for each in shrink_candidates(op, tier)}
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(build, candidates))
+
+
+def write_table(op: Op, form: Form, tiers: Sequence[int], widths: Sequence[int] | None) -> None:
+    """Tune these tiers, and save the table after each."""
+    path = tuning.table_path(
+        gpu.Gpu.of(torch.device("cuda", torch.cuda.current_device())), op, form
+    )
     saved = json.loads(path.read_text()) if path.exists() else []
     rows = {(row["tokens"], row["outputs"]): row for row in saved}
     path.parent.mkdir(exist_ok=True)
     tuning.table.cache_clear()
     lora.tuned_rows.cache_clear()
+    in_use: set[LinearConfig] = set()
     for tier in tiers:
         for width in WIDTHS[op]:
-            rows[tier, width] = dataclasses.asdict(tune(op, tier, width))
-            torch.cuda.empty_cache()
+            if not (widths and width) or width in widths:
+                row = tune(op, form, tier, width, in_use)
+                in_use |= {row.plain, row.adapted}
+                rows[tier, width] = dataclasses.asdict(row)
+        torch.cuda.empty_cache()
         path.write_text("[\n" + ",\n".join(json.dumps(rows[key]) for key in sorted(rows)) + "\n]\n")
+
+
+def tiers_of(op: Op, form: Form) -> Sequence[int]:
+    """The tiers of a table, or none if there is no such table."""
+    if form == "dense" or op == "experts":
+        return TIERS[op]
+    has_table = op == "linear" or (op == "swiglu" and form in ("fp8", "int4"))
+    return QUANTIZED_TIERS if has_table else ()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ops", nargs="+", choices=TIERS, default=list(TIERS))
+    parser.add_argument("--forms", nargs="+", choices=get_args(Form), default=get_args(Form))
     parser.add_argument("--tokens", type=int, nargs="+", help="Only these tiers.")
+    parser.add_argument("--widths", type=int, nargs="+", help="Only these widths of output.")
     options = parser.parse_args()
+    tables = {
+        (op, form): tiers
+        for form, op in itertools.product(options.forms, options.ops)
+        if (tiers := [n for n in tiers_of(op, form) if n in (options.tokens or [n])])
+    }
+    build_kernels(tables)
     with torch.cuda.stream(torch.cuda.Stream()):
-        for op in options.ops:
-            tiers = [tier for tier in TIERS[op] if tier in (options.tokens or TIERS[op])]
-            build_kernels(op, tiers)
-            write_table(op, tiers)
+        for (op, form), tiers in tables.items():
+            write_table(op, form, tiers, options.widths)
 
 
 if __name__ == "__main__":

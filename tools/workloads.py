@@ -47,7 +47,7 @@ class Job(NamedTuple):
 class Workspace:
     """A model's config and random adapters for it, written to a folder as they are needed."""
 
-    def __init__(self, shape: str, folder: Path, **overrides: int) -> None:
+    def __init__(self, shape: str, folder: Path, **overrides: object) -> None:
         self.config, self.folder = SHAPES[shape] | overrides, folder
         self.model = folder / "model"
         self.model.mkdir(parents=True, exist_ok=True)

@@ -76,8 +76,8 @@ class ApplyLoRA(TorchFunctionMode):
             return y
         (tile_table,) = binding.tile_tables
         lora = (self._pool, tile_table, self._inputs.tile_spans, self._inputs.tile_scales)
-        y = lora_expand(y, lora_shrink(x.to(self._pool.dtype), *lora), *lora)
-        return y.view(*input.shape[:-1], y.shape[-1])
+        adapted: Tensor = lora_expand(y, lora_shrink(x.to(self._pool.dtype), *lora), *lora)
+        return adapted.view(*input.shape[:-1], y.shape[-1])
 
     def _expert_linear(
         self,

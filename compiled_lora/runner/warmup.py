@@ -1,13 +1,14 @@
 """Dummy steps that reach every kernel, and the peak of memory, before any request does."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import get_args
 
 import torch
 
 from ..adapters.store.packing import blank_adapter
 from ..api.sampling_params import SamplingParams
+from ..model.binding import quantized_weight_of
 from ..model.decoder import Decoder
 from ..scheduler.limits import Limits
 from ..scheduler.plan import Chunk, PlacedAdapter, Sample, StepPlan
@@ -103,7 +104,13 @@ def _tier_starts(decoder: Decoder) -> list[int]:
     from ..ops.kernels import tuning
     from ..ops.kernels.gpu import Gpu
 
-    starts = functools.partial(tuning.tier_starts, Gpu.of(decoder.device), decoder.dtype)
+    is_quantized = any(map(quantized_weight_of, decoder.model.parameters()))
+    forms: Sequence[tuning.Form] = get_args(tuning.Form) if is_quantized else ["dense"]
+
+    def starts(op: tuning.Op) -> set[int]:
+        gpu = Gpu.of(decoder.device)
+        return {n for form in forms for n in tuning.tier_starts(gpu, decoder.dtype, op, form)}
+
     counts = starts("linear") | starts("swiglu")
     for num_experts, top_k in decoder.spec.routings:
         counts |= starts("gate")

@@ -41,6 +41,21 @@ def pick(index: tl.tensor, options: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def own_tasks(num_tasks: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tuple:
+    """The start, stop and step of a program's tasks.
+
+    A loop that is known to turn once is compiled away, with the registers and the shared memory
+    that it would hold for its next turn.
+    """
+    first = tl.program_id(0)
+    if PERSISTENT:
+        stop, step = num_tasks, tl.num_programs(0)
+    else:
+        stop, step = first + 1, 1
+    return first, stop, step
+
+
+@triton.jit
 def expert_rows(
     block: tl.tensor,
     order: tl.tensor,
@@ -182,8 +197,11 @@ def apply_vectors(
     block: OutputBlock,
     storage: TileStorage,
     TRANSPOSED: tl.constexpr,
+    part: tl.tensor = 0,
 ) -> tl.tensor:
     """Apply the gains and biases of tiles begin..end to the rows that use them.
+
+    Where K is split, each part takes the gains, and the first one the biases.
 
     Plain adapters have none, and pay for no turn of this loop.
     """
@@ -191,7 +209,7 @@ def apply_vectors(
     for tile in range(begin, tl.where(has_vectors, end, begin)):
         entry = table + tile * storage.table_stride
         gain_at = tl.load(gain_column(entry))
-        bias_at = tl.load(bias_column(entry))
+        bias_at = tl.where(part == 0, tl.load(bias_column(entry)), -1)
         scale = tl.load(storage.scales + tile)
         gain = scale * tl.load(storage.b + gain_at + n, n_mask & (gain_at >= 0), 0.0).to(tl.float32)
         bias = scale * tl.load(storage.b + bias_at + n, n_mask & (bias_at >= 0), 0.0).to(tl.float32)
@@ -216,11 +234,15 @@ def add_lora(
     VECTORS: tl.constexpr,
     SPARSE: tl.constexpr,
     DEPENDENT: tl.constexpr,
+    part: tl.tensor = 0,
+    PARTS: tl.constexpr = 1,
 ) -> tl.tensor:
     """Add h B^T to a block's accumulator for every tile that its rows use, then apply vectors.
 
     SPARSE says that the block's rows may use few of the tiles in the union of their spans.
+    Where K is split, the PARTS take the expand's steps in turn.
     """
+    BLOCK_TILES: tl.constexpr = BLOCK_R // layout.TILE_RANK
     begin, end = span_union(block.first_tile, block.end_tile, storage.num_tiles)
     vector_starts = tl.full((LOOKUP_TILES,), -1, tl.int64)
     for lookup in range(begin, end, LOOKUP_TILES):
@@ -232,8 +254,8 @@ def add_lora(
             starts = tl.where(tl.max(uses.to(tl.int32), 0) > 0, starts, -1)
         if DEPENDENT:
             tl.extra.cuda.gdc_wait()
-        stop = tl.minimum(end, lookup + LOOKUP_TILES)
-        for step in tl.range(lookup, stop, BLOCK_R // layout.TILE_RANK, num_stages=EXPAND_STAGES):
+        first, stop = lookup + part * BLOCK_TILES, tl.minimum(end, lookup + LOOKUP_TILES)
+        for step in tl.range(first, stop, PARTS * BLOCK_TILES, num_stages=EXPAND_STAGES):
             total = expand_step(
                 total, starts, lookup, step, h_rows, block, storage, BLOCK_R, TRANSPOSED
             )
@@ -241,5 +263,7 @@ def add_lora(
         tl.extra.cuda.gdc_wait()
     if VECTORS:
         has_vectors = tl.max(vector_starts) >= 0
-        total = apply_vectors(total, begin, end, has_vectors, table, block, storage, TRANSPOSED)
+        total = apply_vectors(
+            total, begin, end, has_vectors, table, block, storage, TRANSPOSED, part
+        )
     return total

@@ -10,7 +10,6 @@ from . import tuning
 from .blocks import (
     OutputBlock,
     TileStorage,
-    accumulate,
     add_bias,
     add_lora,
     expert_rows,
@@ -20,7 +19,9 @@ from .blocks import (
 )
 from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments
+from .products import apply_scales, load_inputs, load_weights, multiply
 from .shrink import shrink
+from .widen import DENSE, Factors, QuantizedOperands, WeightRows, code_columns, codes_block
 
 
 @triton.jit(do_not_specialize=["pairs", "num_tiles"])
@@ -43,7 +44,9 @@ def experts_kernel(
     num_tiles: tl.tensor,
     table_stride: tl.tensor,
     b_stride: tl.tensor,
+    factors: Factors,
     VECTORS: tl.constexpr,
+    ENCODING: tl.constexpr,
     EXPERTS: tl.constexpr,
     SLICES: tl.constexpr,
     ROWS_PER_X: tl.constexpr,
@@ -75,23 +78,22 @@ def experts_kernel(
     slice_id = column_block // slice_blocks
     n0 = column_block % slice_blocks * BLOCK_N
     n = n0 + tl.arange(0, BLOCK_N)
-    k = tl.arange(0, BLOCK_K)[None, :]
     if h is not None:
         first_tile, end_tile = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
 
     first_w_row = (expert * SLICES + slice_id) * outputs
-    x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + k
+    rows = WeightRows(0, expert, slice_id * outputs + n, SLICES * outputs, inputs)
+    x_rows = x + (m // ROWS_PER_X).to(tl.int64) * inputs
     total = zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
     for k0 in range(0, inputs, BLOCK_K):
-        k_mask = k < inputs - k0
-        x_block = tl.load(x_rows + k0, k_mask & m_mask[:, None], 0.0)
+        x_block = load_inputs(x_rows, m_mask, k0, inputs, BLOCK_K)
         if DESCRIPTORS:
-            w_block = w.load([first_w_row + n0, k0])
+            w_block = w.load([first_w_row + n0, code_columns(k0, w.dtype)])
         else:
-            w_rows = w + (first_w_row + n)[:, None].to(tl.int64) * inputs + k
-            w_block = tl.load(w_rows + k0, k_mask & (n < outputs)[:, None], 0.0)
-        total = accumulate(total, x_block, w_block, TRANSPOSED)
+            w_block = load_weights(w, k0, rows, BLOCK_K)
+        total = multiply(total, x_block, w_block, k0, rows, factors, ENCODING, TRANSPOSED)
 
+    total = apply_scales(total, m // ROWS_PER_X, m_mask, rows, factors, ENCODING, TRANSPOSED)
     if bias is not None:
         total = add_bias(total, bias + first_w_row + n, n < outputs, TRANSPOSED)
     if h is not None:
@@ -108,13 +110,26 @@ def experts_kernel(
 
 
 def expert_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, lora: LoRA | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routes: Routes,
+    lora: LoRA | None,
+    form: tuning.Form = "dense",
+    operand: Tensor | None = None,
+    quantized: QuantizedOperands = DENSE,
 ) -> Tensor:
-    """The GPU path of `ops.experts.expert_linear`."""
+    """The GPU path of `ops.experts.expert_linear`.
+
+    In any other form, `weight` holds codes, and the GEMM takes `operand` for x.
+    """
     gpu = Gpu.of(x.device)
     pairs = len(routes.order)
-    experts, outputs, inputs = weight.shape
-    rows = tuning.UNTUNED["experts"] if inputs % 8 else tuning.table(gpu, x.dtype, "experts")
+    experts, outputs, _ = weight.shape
+    inputs = x.shape[1]
+    rows = tuning.untuned("experts", form)
+    if tuning.has_aligned_rows(form, inputs):
+        rows = tuning.table(gpu, x.dtype, "experts", form)
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain
     y = x.new_empty(pairs, outputs)
@@ -124,12 +139,12 @@ def expert_linear(
         shrink(gpu, settings.shrink, x, operands, routes)
     w: Tensor | TensorDescriptor = weight
     if config.descriptors:
-        w = TensorDescriptor.from_tensor(weight.flatten(0, 1), [config.block_n, config.block_k])
+        w = TensorDescriptor.from_tensor(weight.flatten(0, 1), codes_block(config, weight))
     column_blocks = slices * triton.cdiv(outputs // slices, config.block_n)
     launch(
         experts_kernel, (routes.most_blocks(config.block_m) * column_blocks,), gpu,
-        y, x, w, bias, *routes, pairs, inputs, outputs // slices,
-        **expand_arguments(operands), **config.constants,
+        y, x if operand is None else operand, w, bias, *routes, pairs, inputs, outputs // slices,
+        **expand_arguments(operands), **quantized.arguments, **config.constants,
         EXPERTS=experts, SLICES=slices,
         ROWS_PER_X=pairs // len(x), ROWS_PER_SPAN=pairs // len(lora.spans) if lora else 1,
         TRANSPOSED=config.transposed, DESCRIPTORS=config.descriptors,

@@ -84,25 +84,28 @@ def swiglu(
     return y
 
 
-def choose_settings(gpu: Gpu, op: tuning.Op, x: Tensor, weights: Sequence[Tensor]) -> tuning.Tuning:
-    """The settings for one call of a dense linear."""
+def choose_settings(
+    gpu: Gpu, op: tuning.Op, x: Tensor, weights: Sequence[Tensor], form: tuning.Form = "dense"
+) -> tuning.Tuning:
+    """The settings for one call of a linear that has no experts."""
     if not 0 < len(weights) <= MAX_SLICES:
         raise ValueError(f"a fused linear takes 1 to {MAX_SLICES} weights, not {len(weights)}")
     # The tables assume contiguous rows that 16-byte loads can reach.
     usable = len(x) > 0 and all(t.is_contiguous() and not t.data_ptr() % 16 for t in (x, *weights))
     if not usable:
-        return tuning.choose(tuning.UNTUNED[op], len(x))
-    return tuning.choose(tuned_rows(gpu, op, x.dtype, x.shape[1], *map(len, weights)), len(x))
+        return tuning.choose(tuning.untuned(op, form), len(x))
+    rows = tuned_rows(gpu, op, form, x.dtype, x.shape[1], *map(len, weights))
+    return tuning.choose(rows, len(x))
 
 
 @functools.cache
 def tuned_rows(
-    gpu: Gpu, op: tuning.Op, dtype: torch.dtype, inputs: int, *outputs: int
+    gpu: Gpu, op: tuning.Op, form: tuning.Form, dtype: torch.dtype, inputs: int, *outputs: int
 ) -> Sequence[tuning.Tuning]:
     """A linear's settings for each number of tokens: worked out once, not on each call."""
-    if any(size % 8 for size in (inputs, *outputs)):
-        return tuning.UNTUNED[op]
-    return tuning.for_width(tuning.table(gpu, dtype, op), sum(outputs))
+    if not tuning.has_aligned_rows(form, inputs) or any(size % 8 for size in outputs):
+        return tuning.untuned(op, form)
+    return tuning.for_width(tuning.table(gpu, dtype, op, form), sum(outputs))
 
 
 @functools.cache

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import NormWeight
+from ..layout import NormWeight, QuantizedRows
 from .columns import gain_column
 from .gpu import Gpu, launch
+from .quantize import as_operand, store_quantized
 
 
 @triton.jit
@@ -35,6 +36,7 @@ def load_weight(
 @triton.jit
 def norm_kernel(
     outputs: tl.tuple,
+    quantized: QuantizedRows,
     terms: tl.tuple,
     weight: tl.tensor,
     overrides: tl.tuple,
@@ -57,8 +59,10 @@ def norm_kernel(
     if len(terms) > 1:
         x += tl.load(terms[1] + elements, mask, 0.0).to(tl.float32)
         tl.store(outputs[1] + elements, x.to(outputs[1].dtype.element_ty), mask)
-    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
-    tl.store(outputs[0] + elements, y.to(outputs[0].dtype.element_ty), mask)
+    y = (x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain).to(outputs[0].dtype.element_ty)
+    tl.store(outputs[0] + elements, y, mask)
+    if quantized is not None:
+        store_quantized(row, y, quantized, WIDTH)
 
 
 class WeightOperands(NamedTuple):
@@ -78,15 +82,20 @@ class WeightOperands(NamedTuple):
 
 
 def add_rms_norm(
-    terms: Sequence[Tensor], weight: NormWeight[Tensor], eps: float, offset: float
+    terms: Sequence[Tensor],
+    weight: NormWeight[Tensor],
+    eps: float,
+    offset: float,
+    quantizes: bool = False,
 ) -> list[Tensor]:
     """The GPU path of `ops.norm.add_rms_norm`."""
     x = terms[0]
     width = x.shape[-1]
     outputs = [x.new_empty(x.shape) for _ in terms]
+    rows = QuantizedRows.empty_for(x) if quantizes else None
     launch(
         norm_kernel, (x.numel() // width,), Gpu.of(x.device),
-        tuple(outputs), tuple(terms), *WeightOperands.of(weight), eps, offset,
-        WIDTH=width, num_warps=8 if width > 1024 else 4,
+        tuple(outputs), rows and as_operand(rows), tuple(terms), *WeightOperands.of(weight),
+        eps, offset, WIDTH=width, num_warps=8 if width > 1024 else 4,
     )  # fmt: skip
-    return outputs
+    return [*outputs, *(rows or ())]

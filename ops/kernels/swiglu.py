@@ -12,18 +12,20 @@ from .blocks import (
     LOOKUP_TILES,
     OutputBlock,
     TileStorage,
-    accumulate,
     add_bias,
     apply_vectors,
     expand_step,
     load_spans,
     load_starts,
+    own_tasks,
     span_union,
     zeros,
 )
 from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments
+from .products import apply_scales, multiply
 from .tuning import LinearConfig
+from .widen import DENSE, Factors, QuantizedOperands, WeightRows, code_columns, codes_block
 
 _BLOCK = 2048
 
@@ -47,13 +49,16 @@ def swiglu_kernel(
     num_tiles: tl.tensor,
     table_stride: tl.tensor,
     b_stride: tl.tensor,
+    factors: Factors,
     VECTORS: tl.constexpr,
+    ENCODING: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
     EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    PERSISTENT: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """y = silu(gate) * up, for the two linears of x, with LoRA if there is an h.
@@ -66,7 +71,8 @@ def swiglu_kernel(
         tl.extra.cuda.gdc_launch_dependents()
     BLOCK_TILES: tl.constexpr = BLOCK_R // layout.TILE_RANK
     row_blocks, column_blocks = tl.cdiv(tokens, BLOCK_M), tl.cdiv(outputs, BLOCK_N)
-    for block in range(tl.program_id(0), row_blocks * column_blocks, tl.num_programs(0)):
+    first_block, end_block, block_step = own_tasks(row_blocks * column_blocks, PERSISTENT)
+    for block in range(first_block, end_block, block_step):
         row_block, column_block = tl.swizzle2d(
             block // column_blocks, block % column_blocks, row_blocks, column_blocks, 16
         )
@@ -75,12 +81,16 @@ def swiglu_kernel(
         if h is not None:
             first_tile, end_tile = load_spans(spans, m, m < tokens, num_tiles, width)
         gate, up = zeros(BLOCK_M, BLOCK_N, TRANSPOSED), zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
+        gate_rows = WeightRows(0, 0, n, outputs, inputs)
+        up_rows = WeightRows(1, 0, n, outputs, inputs)
         for k0 in range(0, inputs, BLOCK_K):
-            x_block = x.load([m0, k0])
-            gate_block, up_block = w_gate.load([n0, k0]), w_up.load([n0, k0])
-            gate = accumulate(gate, x_block, gate_block, TRANSPOSED)
-            up = accumulate(up, x_block, up_block, TRANSPOSED)
+            x_block, column = x.load([m0, k0]), code_columns(k0, w_gate.dtype)
+            gate_block, up_block = w_gate.load([n0, column]), w_up.load([n0, column])
+            gate = multiply(gate, x_block, gate_block, k0, gate_rows, factors, ENCODING, TRANSPOSED)
+            up = multiply(up, x_block, up_block, k0, up_rows, factors, ENCODING, TRANSPOSED)
 
+        gate = apply_scales(gate, m, m < tokens, gate_rows, factors, ENCODING, TRANSPOSED)
+        up = apply_scales(up, m, m < tokens, up_rows, factors, ENCODING, TRANSPOSED)
         if biases is not None:
             gate = add_bias(gate, biases[0] + n, n < outputs, TRANSPOSED)
             up = add_bias(up, biases[1] + n, n < outputs, TRANSPOSED)
@@ -146,6 +156,7 @@ def launch_swiglu(
     weights: Sequence[Tensor],
     biases: Sequence[Tensor],
     lora: LoRAOperands | None,
+    quantized: QuantizedOperands = DENSE,
 ) -> None:
     """Write silu(gate) * up to y, where `weights` are the gate's and the up projection's."""
     descriptor = TensorDescriptor.from_tensor
@@ -154,10 +165,11 @@ def launch_swiglu(
     launch(
         swiglu_kernel, (min(blocks, gpu.processors) if config.persistent else blocks,), gpu,
         descriptor(x, [config.block_m, config.block_k]),
-        *(descriptor(weight, [config.block_n, config.block_k]) for weight in weights),
+        *(descriptor(weight, codes_block(config, weight)) for weight in weights),
         descriptor(y, [config.block_m, config.block_n]),
         tuple(biases) or None, tokens, x.shape[1], outputs,
-        **expand_arguments(lora), **config.constants, TRANSPOSED=config.transposed,
+        **expand_arguments(lora), **quantized.arguments, **config.constants,
+        TRANSPOSED=config.transposed, PERSISTENT=config.persistent,
     )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ which hold for 16-bit types. Without one, a dense GEMM is the vendor library's, 
 fit 64 KiB of shared memory.
 """
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -15,10 +16,13 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
+from ..packed import STRIPE
 from .gpu import Gpu
 
 TABLES = Path(__file__).parent / "tables"
 Op: TypeAlias = Literal["linear", "swiglu", "gate", "experts"]
+Form: TypeAlias = Literal["dense", "fp8", "fp8_blocks", "widened_fp8", "int4", "any_4bit"]
+"""The kinds of weight that have tables of their own. `quantized.form_of` tells them apart."""
 _WARP_ROWS = 16
 """The rows of one warp's tensor-core product."""
 
@@ -48,7 +52,10 @@ class LinearConfig:
     """Which kernel computes a linear and its expand, and how to launch it."""
 
     fused: bool = False
-    """Whether our kernel computes the base GEMM too, or only adds expand to the library's."""
+    """Whether our kernel computes the base GEMM too, or only adds expand to the library's.
+
+    If not, a quantised weight is widened whole, and then takes a dense one's settings.
+    """
     block_m: int = 16
     block_n: int = 64
     block_k: int = 64
@@ -64,6 +71,10 @@ class LinearConfig:
     """Whether one program for each processor loops over the blocks."""
     gemv: bool = False
     """Whether to use `gate_kernel`, which takes a row at a time and does its own shrink."""
+    parts: int = 1
+    """How many programs divide a block's K between them."""
+    by_warps: bool = False
+    """Whether a program's warps divide each step along K between them, instead of the block."""
 
     @property
     def constants(self) -> dict[str, int]:
@@ -113,6 +124,27 @@ UNTUNED: dict[Op, Sequence[Tuning]] = {
 }
 """The settings for a GPU, dtype or shape that no table covers."""
 
+# A step along K is a stripe of 4-bit codes, or one of FP8's blocks.
+_FEW_QUANTIZED = LinearConfig(fused=True, block_k=STRIPE, stages=2, transposed=True)
+_MANY_QUANTIZED = dataclasses.replace(_FEW_QUANTIZED, block_m=64)
+_QUANTIZED = (
+    Tuning(16, 0, _FEW_QUANTIZED, _FEW_QUANTIZED, ShrinkConfig()),
+    Tuning(256, 0, _MANY_QUANTIZED, _MANY_QUANTIZED, ShrinkConfig()),
+)
+
+
+def untuned(op: Op, form: Form = "dense") -> Sequence[Tuning]:
+    """`UNTUNED`, for any form of weight."""
+    if form == "dense" or op == "swiglu":
+        return UNTUNED[op]
+    must_stay_packed = op == "experts" or form in ("fp8", "fp8_blocks")
+    return _QUANTIZED if must_stay_packed else (*_QUANTIZED, _LIBRARY[-1])
+
+
+def has_aligned_rows(form: Form, inputs: int) -> bool:
+    """Whether rows of so many inputs are multiples of 16 bytes, as the tables assume."""
+    return inputs % (8 if form == "dense" else 16) == 0
+
 
 def _parse(row: dict[str, Any]) -> Tuning:
     return Tuning(
@@ -124,12 +156,16 @@ def _parse(row: dict[str, Any]) -> Tuning:
     )
 
 
+def table_path(gpu: Gpu, op: Op, form: Form = "dense") -> Path:
+    return TABLES / gpu.architecture / (f"{op}.json" if form == "dense" else f"{form}_{op}.json")
+
+
 @functools.cache
-def table(gpu: Gpu, dtype: torch.dtype, op: Op) -> Sequence[Tuning]:
+def table(gpu: Gpu, dtype: torch.dtype, op: Op, form: Form = "dense") -> Sequence[Tuning]:
     """An op's settings on this GPU, ordered by tokens and then by outputs."""
-    path = TABLES / gpu.architecture / f"{op}.json"
+    path = table_path(gpu, op, form)
     if dtype.itemsize != 2 or not path.exists():
-        return UNTUNED[op]
+        return untuned(op, form)
     return tuple(_parse(row) for row in json.loads(path.read_text()))
 
 
@@ -144,10 +180,10 @@ def choose(rows: Sequence[Tuning], tokens: int) -> Tuning:
     return next((row for row in rows if tokens <= row.tokens), rows[-1])
 
 
-def tier_starts(gpu: Gpu, dtype: torch.dtype, op: Op) -> set[int]:
+def tier_starts(gpu: Gpu, dtype: torch.dtype, op: Op, form: Form = "dense") -> set[int]:
     """The fewest tokens that reach each tier, of this GPU's table and of the untuned one."""
     starts = {1}
-    for rows in (table(gpu, dtype, op), UNTUNED[op]):
+    for rows in (table(gpu, dtype, op, form), untuned(op, form)):
         limits = sorted({row.tokens for row in rows})
         starts.update(limit + 1 for limit in limits[:-1])
     return starts

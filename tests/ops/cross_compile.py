@@ -8,11 +8,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from compiled_lora.ops.kernels import gpu
+from tests.ops.quantized_settings import LARGEST, launch_each_quantized_setting
 from tests.ops.settings import launch_each_setting
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
+    "sm_89": (GPUTarget("cuda", 89, 32), 101_376),
     "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
+    "sm_100": (GPUTarget("cuda", 100, 32), 232_448),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
 }
 
@@ -35,12 +38,14 @@ def pretend(name):
 
 def main(name):
     card = pretend(name)
+    others = () if name == "sm_90" else ("nf4",)  # an H100 runs every kind
     with gpu.building() as builds:
         for dtype in (torch.bfloat16, torch.float32):
             launch_each_setting(card, dtype, "cpu")
+        launch_each_quantized_setting(card, torch.bfloat16, "cpu", (*LARGEST, *others))
     for build in builds:
         assert build.metadata.shared <= card.shared_memory, (build.name, build.metadata.shared)
-        assert getattr(build.metadata, "launch_pdl", False) == (name == "sm_90")
+        assert getattr(build.metadata, "launch_pdl", False) == (name in ("sm_90", "sm_100"))
     print(card.architecture, *sorted({build.name for build in builds}))
 
 

@@ -207,11 +207,13 @@ def _with_groups(
             f"{MIN_GROUP_SIZE}"
         )
     groups = torch.arange(0, in_features, own_size, device=scales.device) // group_size
-    return weight._replace(
-        group_scales=scales.mT.index_select(-2, groups).contiguous(),
-        zeros=None if zeros is None else zeros.mT.index_select(-2, groups).contiguous(),
-        group_size=own_size,
-    )
+
+    def laid_out(factors: Tensor) -> Tensor:
+        dtype = packed.scale_dtype(scales.dtype, own_size)
+        return factors.mT.index_select(-2, groups).to(dtype).contiguous()
+
+    own_zeros = None if zeros is None else laid_out(zeros)
+    return weight._replace(group_scales=laid_out(scales), zeros=own_zeros, group_size=own_size)
 
 
 def _input_order(group_index: Tensor, group_size: int) -> Tensor | None:
