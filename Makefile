@@ -16,7 +16,8 @@ test: install
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
 		tests/compiler tests/passes tests/runner tests/model/test_loader.py tests/test_parity.py tests/cli/test_cache_commands.py \
-		tests/model/test_families.py::test_eager
+		tests/model/test_families.py::test_eager \
+		tests/quantization/test_at_load.py::test_what_the_model_keeps_in_float32_is_left_whole
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,7 +29,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,ray]'
+	$(BIN)/pip install --quiet --editable '.[dev,ray,test-formats]'
 	touch $@
 
 .venv-oldest/installed: .venv/installed

@@ -47,6 +47,8 @@ def test_a_fine_tune_elsewhere_with_other_pools_has_the_same_key(llama, tmp_path
     ("settings", "name"),
     [
         ({"dtype": "bfloat16"}, "dtype"),
+        ({"quantization": "fp8"}, "quantised weights"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({"enable_lora": False}, "enable_lora"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
         ({"disabled_passes": ["merge_linears"]}, "disabled_passes"),
@@ -54,6 +56,11 @@ def test_a_fine_tune_elsewhere_with_other_pools_has_the_same_key(llama, tmp_path
 )
 def test_settings_that_reach_the_graph_change_it(llama, settings, name):
     assert name in changed(ingredients(llama.model), ingredients(llama.model, **settings))
+
+
+def test_the_kv_caches_dtype_counts_as_it_resolves(llama):
+    fp8, synonym = (ingredients(llama.model, kv_cache_dtype=name) for name in ("fp8", "fp8_e4m3"))
+    assert fp8 == synonym
 
 
 def test_a_draft_model_has_a_key_of_its_own_and_how_far_it_drafts_is_in_neither(llama, tmp_path):

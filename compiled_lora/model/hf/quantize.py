@@ -16,7 +16,7 @@ from ..formats.methods import Method
 from ..formats.schemes import Bitsandbytes, Fp8, Scheme
 from . import internals
 from .linears import LinearWeight, find_linears
-from .multimodal import names_in_whole_model
+from .multimodal import names_in_whole_model, whole_model_of
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +75,11 @@ def _by_setting(
 def _by_method(method: Method, model: PreTrainedModel) -> Callable[[LinearWeight], Scheme | None]:
     """What a checkpoint with this config most likely has."""
     in_whole = names_in_whole_model(model)
+    # A multimodal checkpoint may have a name for its head that the model does not know.
+    decides_on_head = method.is_exhaustive and whole_model_of(model) is None
 
     def choose(linear: LinearWeight) -> Scheme | None:
-        if _is_delicate(linear) or (linear.module.is_head and not method.is_exhaustive):
+        if _is_delicate(linear) or (linear.module.is_head and not decides_on_head):
             return None
         return method.scheme_for(linear.module._replace(name=in_whole(linear.module.name)))
 

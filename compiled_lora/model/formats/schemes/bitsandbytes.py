@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from array import array
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
@@ -13,7 +14,7 @@ from ....errors import ConfigError, UnsupportedModelError
 from ....ops.packed import MIN_GROUP_SIZE
 from .base import TINY, SavedTensors, Scheme, Unpacked, ceil_div, in_groups, nearest_codes
 
-_FP4_MAGNITUDES: Final = (0, 1 / 16, 8, 12, 4, 6, 2, 3)
+_FP4_LEVELS: Final = (0, 1 / 16, 8, 12, 4, 6, 2, 3, 0, -1 / 16, -8, -12, -4, -6, -2, -3)
 TABLES: Final = {
     "nf4": (
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -21,7 +22,7 @@ TABLES: Final = {
         *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
         *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
     ),
-    "fp4": tuple(sign * magnitude / 12 for sign in (1, -1) for magnitude in _FP4_MAGNITUDES),
+    "fp4": tuple(array("f", (level / 12 for level in _FP4_LEVELS))),  # in float32, as files have it
 }
 
 _BLOCK_SIZE: Final = 64

@@ -48,7 +48,9 @@ class Fp8(Scheme):
         outputs, inputs = values.shape
         groups = in_groups(values, self.block_inputs or inputs)
         largest = in_groups(groups.abs().amax(-1).T, self.block_outputs or outputs).amax(-1).T
-        scales = self._for_each_output((largest / FP8_MAX).clamp(min=TINY), outputs)
+        # Given a number, a GPU would multiply by its reciprocal, and so differ from the CPU.
+        grid = largest / torch.full_like(largest, FP8_MAX)
+        scales = self._for_each_output(grid.clamp(min=TINY), outputs)
         scaled = (groups / scales[..., None]).clamp_(-FP8_MAX, FP8_MAX)
         return self._with_scales(scaled.flatten(1)[:, :inputs].to(FP8), scales)
 
