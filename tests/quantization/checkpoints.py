@@ -25,6 +25,8 @@ ORACLE = "dequantized.safetensors"
 """The quantised weights as their library reads them, in float32, under their plain keys."""
 
 _SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 128}
+# Each token takes every expert. Otherwise rounding changes its choice, which swamps other errors.
+_MIXTURE = _SMALL | {"num_experts_per_tok": 4}
 _SIZES = {
     "llama": _SMALL,
     "deep": _SMALL | {"num_hidden_layers": 2},
@@ -35,9 +37,9 @@ _SIZES = {
     "tied": _SMALL | {"tie_word_embeddings": True},
     "gpt2": _SMALL,
     "hrm_text": _SMALL | {"num_key_value_heads": 4, "H_cycles": 1, "L_cycles": 1},
-    "mixtral": _SMALL | {"intermediate_size": 64, "num_local_experts": 4},
-    "qwen3_moe": _SMALL | {"moe_intermediate_size": 64, "num_experts": 4},
-    "gpt_oss": _SMALL | {"intermediate_size": 64, "num_local_experts": 4, "num_hidden_layers": 2},
+    "mixtral": _MIXTURE | {"intermediate_size": 64, "num_local_experts": 4},
+    "qwen3_moe": _MIXTURE | {"moe_intermediate_size": 64, "num_experts": 4},
+    "gpt_oss": _MIXTURE | {"intermediate_size": 64, "num_local_experts": 4, "num_hidden_layers": 2},
 }
 _LLAMAS = ("deep", "wide", "ragged", "tied")
 _PROJECTION = re.compile(r"(?!.*vision).*(_proj|\.w[123])\.weight")
@@ -58,7 +60,7 @@ def dense(folder, kind, dtype=torch.bfloat16, **save_options):
 def _qwen3_vl_moe():
     torch.manual_seed(0)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-    text = TINY | _SIZES["qwen3_moe"] | {"moe_intermediate_size": 96, "num_experts_per_tok": 2}
+    text = TINY | _SIZES["qwen3_moe"] | {"moe_intermediate_size": 96}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision |= {"patch_size": 2, "out_hidden_size": 64, "num_position_embeddings": 4}
     config = transformers.Qwen3VLMoeConfig(

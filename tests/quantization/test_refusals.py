@@ -232,6 +232,13 @@ def test_an_unknown_value_of_a_setting(setting):
         EngineConfig(model="m", **{setting: "fp8_e5m2"})
 
 
+def test_a_field_of_the_model_with_another_type_is_named(published, tmp_path):
+    folder = published("awq").copy(tmp_path)
+    edit_config(folder, lambda config: config.update(vocab_size="320"))
+    with pytest.raises(ConfigError, match="vocab_size"):
+        load(folder)
+
+
 def test_a_damaged_file_of_modelopts_is_named(published, tmp_path):
     folder = published("modelopt-fp8").copy(tmp_path)
     (folder / "hf_quant_config.json").write_text("{")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypedDict
 
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig as PreTrainedConfig
 from transformers import PreTrainedModel
 
@@ -52,7 +53,7 @@ def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
         hf_config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
             config.model, **hub_options(config)
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         cause = _why_no_config(config.model, error)
         raise ConfigError(f"cannot load the model {config.model!r}: {cause}", "model") from error
     if config.hf_overrides:

@@ -14,7 +14,7 @@ CALIBRATION_FIELDS: Final = (
     *("module_name_preceding_first_block", "static_groups", "tokenizer", "true_sequential"),
     *("meta", "model_file_base_name", "model_name_or_path", "provider", "autoround_version"),
     *("backend", "disable_exllama", "exllama_config", "max_input_length", "use_cuda_fp16"),
-    *("use_exllama", "iters", "nsamples", "seqlen", "data_type", "mse"),
+    *("use_exllama", "iters", "nsamples", "seqlen", "data_type", "mse", "method"),
 )
 """These say how the values were found, or which of their writer's kernels to run."""
 

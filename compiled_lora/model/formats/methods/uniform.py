@@ -29,7 +29,7 @@ class Fp8Method(_UniformMethod):
     names = ("fp8",)
 
     def __init__(self, fields: Fields) -> None:
-        fields.choice("fmt", ["e4m3"], "e4m3")
+        fields.choice("fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
         fields.choice("activation_scheme", ["dynamic", "static"], "dynamic")
         fields.choice("scale_fmt", ["float", "ue8m0"], "float")
         fields.choice("expert_dtype", ["fp8"], "fp8")

@@ -19,6 +19,9 @@ FLOATS: Final = (torch.bfloat16, torch.float16, torch.float32)
 TINY: Final = 1e-38
 """Keeps a group of zeros from being divided by zero."""
 
+_SEARCHED_AT_ONCE: Final = 2**24
+"""Bounds the memory of the indices, which are four times as wide as the codes."""
+
 _IDLE: Final = {"weight_zero_point": 0, "weight_g_idx": -1}
 """Parts that early releases of compressed-tensors save even when unused, with their values."""
 
@@ -173,8 +176,11 @@ def from_exponents(exponents: Tensor) -> Tensor:
 def nearest_codes(values: Tensor, table: tuple[float, ...]) -> Tensor:
     """The index of each value's nearest entry in a table. A tie goes to the lower one."""
     bounds, order = _bounds_and_order(table, values.device)
-    places = torch.bucketize(values, bounds, out_int32=True)
-    return order.index_select(0, places.flatten()).view(values.shape)
+    codes = [
+        order.index_select(0, torch.bucketize(part, bounds, out_int32=True))
+        for part in values.flatten().split(_SEARCHED_AT_ONCE)
+    ]
+    return torch.cat(codes).view(values.shape)
 
 
 @functools.cache
