@@ -168,7 +168,7 @@ def make_model(folder, family="llama", device="cpu", **overrides):
 def load_base(model, dtype=torch.float32, device="cpu"):
     """With eager attention, the only kind that applies soft-capping."""
     if isinstance(model, torch.nn.Module):
-        return copy.deepcopy(model)
+        return copy.deepcopy(model).to(device)
     options = {"dtype": dtype, "attn_implementation": "eager"}
     return transformers.AutoModelForCausalLM.from_pretrained(model, **options).to(device)
 

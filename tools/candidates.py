@@ -38,6 +38,10 @@ def fused(
     )
 
 
+def _split(configs: list[LinearConfig], *parts: int) -> Iterator[LinearConfig]:
+    return (dataclasses.replace(c, parts=n) for c, n in itertools.product(configs, parts))
+
+
 def library(tokens: int) -> Iterator[LinearConfig]:
     """Candidates that leave the base GEMM to the vendor library, and only add the expand."""
     yield LinearConfig(block_m=32 if tokens > 16 else 16, block_r=64)
@@ -70,6 +74,7 @@ def swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
     yield LinearConfig()
     if tokens <= 64:
         yield from (fused(tokens, 64, k, stages) for k, stages in [(64, 5), (128, 3), (128, 5)])
+        yield from (fused(tokens, 64, k, stages, 32) for k, stages in [(64, 5), (128, 3)])
         yield fused(tokens, 128, 64, 5, warps=8, transposed=True)
     else:
         yield from (fused(128, 64, 64, stages) for stages in (3, 5))
@@ -110,10 +115,6 @@ _DENSE: dict[Op, Callable[[int], Iterator[LinearConfig]]] = {
 }
 
 
-def _split(configs: list[LinearConfig], *parts: int) -> Iterator[LinearConfig]:
-    return (dataclasses.replace(c, parts=n) for c, n in itertools.product(configs, parts))
-
-
 def fp8_candidates(tokens: int) -> Iterator[LinearConfig]:
     """For FP8 on both sides."""
     if tokens <= 32:
@@ -136,11 +137,16 @@ def fp8_candidates(tokens: int) -> Iterator[LinearConfig]:
 
 def fp8_blocks_candidates(tokens: int) -> Iterator[LinearConfig]:
     """A step is one block, and its product takes a second accumulator."""
+    weight_first = functools.partial(fused, transposed=True)
     if tokens <= 64:
-        yield from _split([fused(max(tokens, 16), 64, STRIPE, 6, transposed=True)], 1, 2, 4)
+        rows = max(tokens, 16)
+        configs = [weight_first(rows, 64, STRIPE, stages, 32) for stages in (4, 8)]
+        yield from _split([*configs, weight_first(rows, 128, STRIPE, 5, 32, warps=8)], 1, 2, 4)
     else:
-        yield from _split([fused(64, 128, STRIPE, 4)], 1, 2)
-        yield fused(128, 128, STRIPE, 4, 32, warps=8)
+        configs = [weight_first(64, 128, STRIPE, 4, 32), weight_first(128, 64, STRIPE, 4, 32)]
+        configs += [weight_first(128, 128, STRIPE, 5, 32, warps=8)]
+        yield from _split(configs, 1, 2) if tokens <= 512 else configs
+        yield weight_first(128, 128, STRIPE, 5, 16, warps=8, persistent=True)
 
 
 def widening_candidates(tokens: int) -> Iterator[LinearConfig]:
@@ -159,12 +165,9 @@ def widening_candidates(tokens: int) -> Iterator[LinearConfig]:
     if 64 <= tokens <= 256:
         configs = [weight_first(64, n, 128, 4, 32) for n in (64, 128)]
         yield from _split(configs, 1, 2, 4)
-    if 128 <= tokens <= 1024:
+    if 128 <= tokens <= 2048:
         yield from _split([weight_first(128, 64, 128, 3, 32)], 1, 2)
         yield from _split([weight_first(128, 128, 128, 4, warps=8)], 1, 2, 4)
-        yield from _split([weight_first(128, 256, 128, 4, 32)], 1, 4)
-    if 256 <= tokens <= 2048:
-        yield from _split([weight_first(256, 128, 128, 3, 32)], 1, 2)
     if tokens >= 256:
         yield LinearConfig()
 
@@ -178,14 +181,16 @@ def quantized_swiglu_candidates(form: Form, tokens: int) -> Iterator[LinearConfi
         yield from (fused(128, 64, 128, 3, 32), fused(128, 128, 128, 4, 32, warps=8))
         if tokens >= 512:
             yield from (fused(128, 128, 128, s, 16, warps=8, persistent=True) for s in (3, 4))
-    elif tokens <= 1024:
+    elif tokens <= 2048:
         yield fused(128, 128, 128, 4, 32, warps=8, transposed=True)
 
 
-def quantized_experts_candidates(rows: int) -> Iterator[LinearConfig]:
-    block_m = min(max(2 * rows, 16), 128)
-    for n, stages, warps in [(64, 4, 4), (128, 4, 8)]:
-        yield fused(block_m, n, STRIPE, stages, 32, warps=warps, transposed=True)
+def quantized_experts_candidates(form: Form, rows: int) -> Iterator[LinearConfig]:
+    for block_m in [max(2 * rows, 16)] if rows <= 16 else [64, 128]:
+        for n, stages, warps in [(64, 3, 4), (128, 3, 4), (128, 4, 8)]:
+            yield fused(block_m, n, STRIPE, stages, 32, warps=warps, transposed=True)
+    if form == "fp8" and rows > 16:
+        yield from (fused(m, n, 128, 3, 32) for m, n in [(64, 128), (128, 128), (128, 256)])
 
 
 def gemm_candidates(op: Op, form: Form, tokens: int) -> list[LinearConfig]:
@@ -193,7 +198,7 @@ def gemm_candidates(op: Op, form: Form, tokens: int) -> list[LinearConfig]:
     if form == "dense":
         return list(_DENSE[op](tokens))
     if op == "experts":
-        return list(quantized_experts_candidates(tokens))
+        return list(quantized_experts_candidates(form, tokens))
     if op == "swiglu":
         return list(quantized_swiglu_candidates(form, tokens))
     by_form = {"fp8": fp8_candidates, "fp8_blocks": fp8_blocks_candidates}

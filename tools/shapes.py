@@ -92,21 +92,34 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-_W4A16 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
+def _checkpoint(quant_method: str, **fields: object) -> Format:
+    return Format(config={"quantization_config": {"quant_method": quant_method, **fields}})
+
+
+def _compressed_tensors(packing: str, **weights: object) -> Format:
+    group = {"targets": ["Linear"], "weights": {"symmetric": True, **weights}}
+    return _checkpoint(
+        "compressed-tensors",
+        format=f"{packing}-quantized",
+        quantization_status="compressed",
+        config_groups={"group_0": group},
+        ignore=["lm_head", "re:.*mlp.gate$"],
+    )
+
+
 FORMATS: dict[str, Format] = {
     "bf16": Format(),
     "fp8": Format(settings={"quantization": "fp8"}),
+    "fp8-blocks": _checkpoint("fp8", weight_block_size=[128, 128], activation_scheme="dynamic"),
+    "fp8-weights": _compressed_tensors("float", num_bits=8, type="float", strategy="channel"),
+    "w4a16": _compressed_tensors("pack", num_bits=4, type="int", strategy="group", group_size=128),
+    "awq": _checkpoint("awq", bits=4, group_size=128, zero_point=True, version="gemm"),
     "nf4": Format(settings={"quantization": "bitsandbytes"}),
-    "w4a16": Format(
-        config={
-            "quantization_config": {
-                "quant_method": "compressed-tensors",
-                "format": "pack-quantized",
-                "quantization_status": "compressed",
-                "config_groups": {"group_0": {"targets": ["Linear"], "weights": _W4A16}},
-                "ignore": ["lm_head"],
-            }
-        }
+    "nvfp4": _compressed_tensors(
+        "nvfp4-pack", num_bits=4, type="float", strategy="tensor_group", group_size=16
+    ),
+    "mxfp4": _compressed_tensors(
+        "mxfp4-pack", num_bits=4, type="float", strategy="group", group_size=32
     ),
 }
 

@@ -55,6 +55,7 @@ def experts_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    STAGES: tl.constexpr,
     EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
@@ -85,7 +86,7 @@ def experts_kernel(
     rows = WeightRows(0, expert, slice_id * outputs + n, SLICES * outputs, inputs)
     x_rows = x + (m // ROWS_PER_X).to(tl.int64) * inputs
     total = zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
-    for k0 in range(0, inputs, BLOCK_K):
+    for k0 in tl.range(0, inputs, BLOCK_K, num_stages=STAGES):
         x_block = load_inputs(x_rows, m_mask, k0, inputs, BLOCK_K)
         if DESCRIPTORS:
             w_block = w.load([first_w_row + n0, code_columns(k0, w.dtype)])

@@ -70,6 +70,7 @@ def linear_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    STAGES: tl.constexpr,
     EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
@@ -113,7 +114,7 @@ def linear_kernel(
 
         if DESCRIPTORS:
             w = _pick_descriptor(slice_id, (w0, w1, w2))
-            for k0 in range(k_start, k_stop, BLOCK_K):
+            for k0 in tl.range(k_start, k_stop, BLOCK_K, num_stages=STAGES):
                 x_block, w_block = x.load([m0, k0]), w.load([n0, code_columns(k0, w0.dtype)])
                 total = multiply(total, x_block, w_block, k0, rows, factors, ENCODING, TRANSPOSED)
         else:
@@ -129,7 +130,7 @@ def linear_kernel(
                         ENCODING, BLOCK_K, WARP_PARTS,
                     )  # fmt: skip
                 else:
-                    for k0 in range(k_start, k_stop, BLOCK_K):
+                    for k0 in tl.range(k_start, k_stop, BLOCK_K, num_stages=STAGES):
                         x_block = load_inputs(x_rows, m < tokens, k0, inputs, BLOCK_K)
                         w_block = load_weights(w, k0, rows, BLOCK_K)
                         total = multiply(

@@ -56,6 +56,7 @@ def swiglu_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    STAGES: tl.constexpr,
     EXPAND_STAGES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PERSISTENT: tl.constexpr,
@@ -83,7 +84,7 @@ def swiglu_kernel(
         gate, up = zeros(BLOCK_M, BLOCK_N, TRANSPOSED), zeros(BLOCK_M, BLOCK_N, TRANSPOSED)
         gate_rows = WeightRows(0, 0, n, outputs, inputs)
         up_rows = WeightRows(1, 0, n, outputs, inputs)
-        for k0 in range(0, inputs, BLOCK_K):
+        for k0 in tl.range(0, inputs, BLOCK_K, num_stages=STAGES):
             x_block, column = x.load([m0, k0]), code_columns(k0, w_gate.dtype)
             gate_block, up_block = w_gate.load([n0, column]), w_up.load([n0, column])
             gate = multiply(gate, x_block, gate_block, k0, gate_rows, factors, ENCODING, TRANSPOSED)

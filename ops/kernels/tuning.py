@@ -84,6 +84,8 @@ class LinearConfig:
             "BLOCK_N": self.block_n,
             "BLOCK_K": self.block_k,
             "BLOCK_R": self.block_r,
+            # A loop that is given its stages also loads ahead what no product reads: the scales.
+            "STAGES": self.stages,
             # Expand takes over the shared memory of the main loop.
             "EXPAND_STAGES": min(self.stages * self.block_k // self.block_r, 4),
             "num_stages": self.stages,

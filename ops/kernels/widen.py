@@ -196,8 +196,8 @@ def widen(
     if codes.dtype == tl.int16:
         values = _levels(codes, DTYPE, ENCODING)
     else:
-        # Straight from float16 to bfloat16 is a slow instruction.
-        values = widen_e4m3(codes, tl.float16).to(tl.float32).to(DTYPE)
+        # Its scales may be too small for float16, from which bfloat16 is slow to reach anyway.
+        values = widen_e4m3(codes, tl.float16).to(tl.float32)
     if factors.group_scales is not None:
         groups = k0 // GROUP_SIZE + tl.arange(0, values.shape[1] // GROUP_SIZE)[None, :]
         if factors.zeros is not None:

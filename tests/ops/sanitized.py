@@ -1,24 +1,31 @@
-"""Launches every kernel, for compute-sanitizer to watch."""
+"""Launches every kernel for one kind of weight, for compute-sanitizer to watch."""
+
+import sys
 
 import torch
 
 from compiled_lora.ops.kernels import gpu
 from compiled_lora.ops.lora import fused_linear
 from tests.ops.cases import linear_case
+from tests.ops.quantized_settings import launch_each_quantized_setting
 from tests.ops.settings import launch_each_setting
 
 
-def launch_all():
+def launch_all(kind):
     options = {"dtype": torch.bfloat16, "device": "cuda"}
-    launch_each_setting(gpu.Gpu.of(torch.device("cuda", 0)), **options)
-    case = linear_case(37, 1040, **options)
-    # Spans that run past the tile table must be cut short.
-    case.spans[-1] = torch.tensor([2, 900])
-    fused_linear(*case.arguments)
+    card = gpu.Gpu.of(torch.device("cuda", 0))
+    if kind == "dense":
+        launch_each_setting(card, **options)
+        case = linear_case(37, 1040, **options)
+        # Spans that run past the tile table must be cut short.
+        case.spans[-1] = torch.tensor([2, 900])
+        fused_linear(*case.arguments)
+    else:
+        launch_each_quantized_setting(card, kinds=[kind], **options)
     torch.cuda.synchronize()
 
 
 if __name__ == "__main__":
     with gpu.building():
-        launch_all()
-    launch_all()
+        launch_all(sys.argv[1])
+    launch_all(sys.argv[1])

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from compiled_lora.ops.lora import fused_linear
+from compiled_lora.ops.quantized import quantize_rows, quantized_linear
 from tests.ops.cases import assert_close, linear_case
+from tests.ops.quantized_cases import KINDS, quantized_case
 
 gpu = pytest.importorskip("compiled_lora.ops.kernels.gpu")
 pytestmark = pytest.mark.gpu
@@ -25,15 +27,49 @@ def test_every_setting_matches_dense_weights():
         assert_close(actual, expected, torch.bfloat16)
 
 
-@pytest.mark.parametrize("tokens", [1, 32, 200, 3000])
-def test_dependent_launch_changes_no_bit(monkeypatch, tokens):
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_setting_matches_a_quantized_weights_values(kind):
+    from tests.ops.quantized_settings import launch_each_quantized_setting
+
+    card = gpu.Gpu.of(torch.device("cuda", 0))
+    for dtype, adapted in ((torch.bfloat16, True), (torch.float16, False)):
+        arguments = (card, dtype, "cuda", [kind], 300, adapted)
+        with gpu.building():
+            launch_each_quantized_setting(*arguments)
+        for actual, expected in launch_each_quantized_setting(*arguments):
+            assert_close(actual, expected)
+
+
+def dense_linear(tokens):
     case = linear_case(tokens, 4096, (4096,), dtype=torch.bfloat16, device="cuda")
+
+    def linear(x, scales):
+        return fused_linear(*dataclasses.replace(case, x=x, scales=scales).arguments)
+
+    return case, linear
+
+
+def quantized(kind, tokens):
+    case = quantized_case(KINDS[kind], tokens, 4096, (4096,), dtype=torch.bfloat16, device="cuda")
+
+    def linear(x, scales):
+        rows = quantize_rows(x) if case.rows else None
+        lora = case.lora._replace(scales=scales)
+        return quantized_linear(*dataclasses.replace(case, x=x, rows=rows, lora=lora).arguments)
+
+    return case, linear
+
+
+@pytest.mark.parametrize("kind", ["dense", "fp8", "int4"])
+@pytest.mark.parametrize("tokens", [1, 32, 200, 3000])
+def test_dependent_launch_changes_no_bit(monkeypatch, tokens, kind):
+    case, linear = dense_linear(tokens) if kind == "dense" else quantized(kind, tokens)
 
     def chain():
         """Each linear reads the last one's output and reuses the memory of the one before."""
         x = case.x
         for scales in (case.scales, case.scales, case.scales[:0]) * 4:
-            (x,) = fused_linear(*dataclasses.replace(case, x=x, scales=scales).arguments)
+            (x,) = linear(x, scales)
         return x
 
     chain()
@@ -49,15 +85,16 @@ def test_dependent_launch_changes_no_bit(monkeypatch, tokens):
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
-def test_compute_sanitizer_finds_nothing(monkeypatch):
+@pytest.mark.parametrize("kind", ["dense", *KINDS])
+def test_compute_sanitizer_finds_nothing(monkeypatch, kind):
     # With torch's caching allocator, a stray access would land in memory that looks allocated.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name"]
     command += [
         "regex=^(shrink|linear|swiglu|activation|experts|top_k|routes|attention|merge|norm|rotary|gate"
-        "|(conv|scan)_[a-z]+)_k",
-        sys.executable,
+        "|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
+        *(sys.executable, "-m", "tests.ops.sanitized"),
     ]
-    result = subprocess.run([*command, "-m", "tests.ops.sanitized"], capture_output=True, text=True)
+    result = subprocess.run([*command, kind], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout

@@ -7,18 +7,19 @@ from tests.processes import run_python
 pytest.importorskip("triton")
 
 
-def test_kernels_are_right_in_the_interpreter():
-    output = run_python("-m", "pytest", "-q", "tests/ops/interpreted.py", TRITON_INTERPRET="1")
+@pytest.mark.parametrize("tests", ["interpreted", "interpreted_quantized"])
+def test_kernels_are_right_in_the_interpreter(tests):
+    output = run_python("-m", "pytest", "-q", f"tests/ops/{tests}.py", TRITON_INTERPRET="1")
     assert " passed" in output
     assert "skipped" not in output
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
 def test_kernels_build_for(target):
     architecture, *kernels = run_python("-m", "tests.ops.cross_compile", target).split()
     assert architecture == target
     everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink"]
     everywhere += ["norm", "rotary", "top_k", "conv_decode", "conv_prefill"]
-    everywhere += ["scan_decode", "scan_prepare", "scan_prefill"]
+    everywhere += ["scan_decode", "scan_prepare", "scan_prefill", "quantize", "dequantize"]
     assert set(kernels) >= {f"{name}_kernel" for name in everywhere}
     assert ({"gate_kernel", "swiglu_kernel"} <= {*kernels}) == (target == "sm_90")

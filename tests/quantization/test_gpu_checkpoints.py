@@ -47,21 +47,11 @@ def simulate_fp8_activations(model, weights):
             module._apply_gate = lambda gate_up, gate=gate: _through_fp8(gate(gate_up))  # noqa: SLF001
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", [name for name in WRITERS if name not in NOT_SERVED])
-def test_matches_peft(published, name, dtype):
-    checkpoint = published(name)
-    loras = [*checkpoint.loras, None]
-    with LLM(checkpoint.folder, dtype=dtype, **SETTINGS, **checkpoint.settings) as llm:
-        outputs = generate(llm, loras, [90, 130, 70, 1, 5, 33], scored(6))
-    exact, rounded = Oracle(checkpoint.dequantized), Oracle(checkpoint.dequantized)
-    if dtype == "float32":
-        for output in outputs:
-            exact.assert_matches(output)
-        return
-    for parameter in rounded.base.to(DEVICE).parameters():  # RoPE's buffers stay in float32
+def assert_within_twice_pefts_error(outputs, dequantized, weights):
+    """PEFT's in bfloat16, with its inputs rounded to FP8 wherever `weights` have ours rounded."""
+    exact, rounded = (Oracle(dequantized, device=DEVICE) for _ in range(2))
+    for parameter in rounded.base.parameters():  # RoPE's buffers stay in float32
         parameter.data = parameter.data.bfloat16()
-    weights = quantized_weights(load(checkpoint.folder, "meta", **checkpoint.settings).model)
     simulate_fp8_activations(rounded.base, weights)
     truth, pefts = (
         torch.cat([oracle.for_output(output, output.lora_request) for output in outputs])
@@ -69,3 +59,19 @@ def test_matches_peft(published, name, dtype):
     )
     found = torch.cat([ours(output) for output in outputs])
     assert (found - truth).norm() <= 2 * (pefts - truth).norm()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", [name for name in WRITERS if name not in NOT_SERVED])
+def test_matches_peft(published, name, dtype):
+    checkpoint = published(name)
+    loras = [*checkpoint.loras, None]
+    with LLM(checkpoint.folder, dtype=dtype, **SETTINGS, **checkpoint.settings) as llm:
+        outputs = generate(llm, loras, [90, 130, 70, 1, 5, 33], scored(6))
+    if dtype == "float32":
+        exact = Oracle(checkpoint.dequantized)
+        for output in outputs:
+            exact.assert_matches(output)
+    else:
+        weights = quantized_weights(load(checkpoint.folder, "meta", **checkpoint.settings).model)
+        assert_within_twice_pefts_error(outputs, checkpoint.dequantized, weights)
