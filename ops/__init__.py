@@ -6,9 +6,11 @@ signatures may change between releases.
 
 They use the words of the glossary in docs/architecture.md, and these:
 
+    code        a quantised weight's 4 or 8 bits for one value
     pair        a token and one of the experts that it chose
     run         all of one sequence's rows in a step: see `ops.recurrent`
     slice       one of the weights of a fused linear, such as q, k or v
+    stripe      128 inputs whose 4-bit codes are packed together: see `ops.packed`
     tile table  where each of a step's tiles is stored, for one slice: see `ops.lora`
 """
 

@@ -118,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--format", choices=FORMATS, default="bf16")
-    parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--settings", type=json.loads, default={}, help="The engine's, as JSON.")
     parser.add_argument("--rows", nargs="+", metavar="ROW")
     parser.add_argument("--disabled-passes", nargs="+", default=())
     parser.add_argument("--json", type=Path)
@@ -133,10 +133,11 @@ def main() -> None:
         names = [name for name in rows_of(space) if name in (options.rows or known)]
         starts = STARTS if set(STARTS) & set(options.rows or known) else ()
         served = {OVER_HTTP} & set(options.rows or known)
-        extra = weights.settings | {
+        extra = {
+            **weights.settings,
+            **options.settings,
             "cache_dir": str(Path(folder, "cache")),
             "disabled_passes": options.disabled_passes,
-            "kv_cache_dtype": options.kv_cache_dtype,
         }
         for name, value in itertools.chain(
             ((name, start_seconds(space, **extra)) for name in starts),
