@@ -195,7 +195,7 @@ def test_kv_scales_are_refused_only_if_they_are_needed(
 
 def test_scales_for_another_kind_of_kv_cache(published, tmp_path):
     folder = with_fields(published("ct-fp8-tensor"), tmp_path, {"kv_cache_scheme/type": "int"})
-    with pytest.raises(UnsupportedModelError, match="kv_cache_scheme is int of 8 bits"):
+    with pytest.raises(UnsupportedModelError, match="kv_cache_scheme is 'int' of 8 bits"):
         load(folder, kv_cache_dtype="fp8")
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import ClassVar, NamedTuple
 
+from ....errors import quote
 from ..schemes import Scheme
 from .fields import Fields
 
@@ -43,9 +44,10 @@ class Method(ABC):
         if isinstance(scheme, dict):
             found = (scheme.get("type"), scheme.get("num_bits"), scheme.get("strategy") or "tensor")
             if found != ("float", 8, "tensor"):
-                self.kv_cache_refusal = "its kv_cache_scheme is {} of {} bits by {}".format(*found)
+                kind, bits, unit = map(quote, found)
+                self.kv_cache_refusal = f"its kv_cache_scheme is {kind} of {bits} bits by {unit}"
         elif scheme not in (None, "FP8"):
-            self.kv_cache_refusal = f"its kv_cache_scheme is {scheme}"
+            self.kv_cache_refusal = f"its kv_cache_scheme is {quote(scheme)}"
 
 
 class ModuleList:

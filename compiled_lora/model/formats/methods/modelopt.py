@@ -4,6 +4,7 @@ import fnmatch
 import re
 from typing import Final
 
+from ....errors import quote
 from ..schemes import Fp8, Nvfp4, Scheme
 from .base import Method, ModuleInfo, ModuleList
 from .fields import Fields
@@ -25,7 +26,7 @@ class ModelOptMethod(Method):
         fields.skip("config_groups", "packed_modules_mapping")
         self._read_kv_cache_scheme(fields)
         if (kv_cache := fields.get("kv_cache_quant_algo", str, "FP8")) != "FP8":
-            self.kv_cache_refusal = f"its kv_cache_quant_algo is {kv_cache}"
+            self.kv_cache_refusal = f"its kv_cache_quant_algo is {quote(kv_cache)}"
         self._excluded = ModuleList(fields.texts("exclude_modules", "ignore"), _as_glob)
         self._by_module: dict[str, Scheme] = {}
         self._scheme = None
