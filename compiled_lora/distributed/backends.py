@@ -3,7 +3,9 @@
 This takes private names of torch: only they bind gloo to the loopback address.
 """
 
+import contextlib
 import os
+import threading
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -29,7 +31,9 @@ class Store(Protocol):
 class Work(Protocol):
     """A collective that may still be running."""
 
-    def wait(self) -> object: ...
+    def wait(self, timeout: timedelta = ..., /) -> object: ...
+
+    def is_completed(self) -> bool: ...
 
 
 class ProcessGroup(Protocol):
@@ -86,34 +90,48 @@ def create_nccl(store: Store, rank: int, size: int, timeout: timedelta) -> Proce
     return backend
 
 
-def all_reduce(backend: ProcessGroup, tensor: Tensor) -> None:
-    _finish(backend.allreduce([tensor], _in_stream(dist.AllreduceOptions())))
+def all_reduce(backend: ProcessGroup, tensor: Tensor) -> Work | None:
+    return backend.allreduce([tensor], _in_stream(dist.AllreduceOptions()))
 
 
-def all_gather(backend: ProcessGroup, shards: Tensor, own: Tensor) -> None:
+def all_gather(backend: ProcessGroup, shards: Tensor, own: Tensor) -> Work | None:
     options = _in_stream(dist.distributed_c10d.AllgatherOptions())
-    _finish(backend.allgather([list(shards)], [own], options))
+    return backend.allgather([list(shards)], [own], options)
 
 
-def broadcast(backend: ProcessGroup, tensor: Tensor, timeout: timedelta | None = None) -> None:
+def broadcast(
+    backend: ProcessGroup, tensor: Tensor, timeout: timedelta | None = None
+) -> Work | None:
     """Give every rank the values of rank 0, by default within the group's own timeout."""
     options = dist.BroadcastOptions()
     if timeout is not None:
         options.timeout = timeout
-    _finish(backend.broadcast([tensor], _in_stream(options)))
+    return backend.broadcast([tensor], _in_stream(options))
 
 
-def scatter(backend: ProcessGroup, own: Tensor, shards: list[Tensor]) -> None:
+def scatter(backend: ProcessGroup, own: Tensor, shards: list[Tensor]) -> Work | None:
     """Give each rank its one of rank 0's `shards`."""
-    _finish(backend.scatter([own], [shards] if shards else [], dist.ScatterOptions()))
+    return backend.scatter([own], [shards] if shards else [], dist.ScatterOptions())
+
+
+def ends_within(work: Work, seconds: float) -> bool:
+    """Whether gloo's work ends in this time, well or not. It goes on if it does not."""
+    with contextlib.suppress(RuntimeError):
+        work.wait(timedelta(seconds=seconds))
+    return work.is_completed()
+
+
+def abandon(backend: ProcessGroup, work: Work) -> None:
+    """Keep a backend until its work times out, since whoever dropped it would wait for that."""
+
+    def hold(_: ProcessGroup) -> None:
+        with contextlib.suppress(RuntimeError):
+            work.wait()
+
+    threading.Thread(target=hold, args=[backend], daemon=True).start()
 
 
 def _in_stream(options: Any) -> object:
+    """NCCL then puts the collective in the current stream, and returns no work to wait for."""
     options.asyncOp = False
     return options
-
-
-def _finish(work: Work | None) -> None:
-    """NCCL, which has put the work in the current stream, has nothing to wait for."""
-    if work is not None:
-        work.wait()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import RankError, UserError
 from . import backends
-from .backends import ProcessGroup, Store
+from .backends import ProcessGroup, Store, Work
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.05
@@ -112,14 +112,14 @@ class Group:
             probe.item()
 
     def all_reduce(self, tensor: Tensor) -> None:
-        backends.all_reduce(_connected(self.device_backend), tensor)
+        self._finish(backends.all_reduce(_connected(self.device_backend), tensor))
 
     def all_gather(self, shards: Tensor, own: Tensor) -> None:
-        backends.all_gather(_connected(self.device_backend), shards, own)
+        self._finish(backends.all_gather(_connected(self.device_backend), shards, own))
 
     def broadcast(self, tensor: Tensor) -> None:
         """Give every rank the values of rank 0."""
-        backends.broadcast(_connected(self.device_backend), tensor)
+        self._finish(backends.broadcast(_connected(self.device_backend), tensor))
 
     def send(self, message: object) -> None:
         """From rank 0 to every worker's `receive`."""
@@ -127,7 +127,7 @@ class Group:
         framed = bytearray(len(data).to_bytes(_LENGTH_BYTES) + data).ljust(_FIRST_BYTES)
         for part in torch.frombuffer(framed, dtype=torch.uint8).tensor_split([_FIRST_BYTES]):
             if len(part):
-                backends.broadcast(_connected(self.host_backend), part)
+                self._finish(backends.broadcast(_connected(self.host_backend), part))
 
     def receive(self) -> object:
         """Rank 0's next message. Waits for as long as rank 0 lives."""
@@ -140,7 +140,9 @@ class Group:
     def scatter(self, own: Tensor, shards: Sequence[Tensor] = ()) -> None:
         """Fill `own` with this rank's one of the shards that rank 0 gives, in host memory."""
         as_bytes = [shard.view(torch.uint8) for shard in shards]
-        backends.scatter(_connected(self.host_backend), own.view(torch.uint8), as_bytes)
+        self._finish(
+            backends.scatter(_connected(self.host_backend), own.view(torch.uint8), as_bytes)
+        )
 
     def check(self) -> None:
         """Raise RankError if a rank has been lost."""
@@ -181,8 +183,18 @@ class Group:
 
     def _receive_bytes(self, size: int, timeout: timedelta | None = None) -> bytes:
         buffer = torch.empty(size, dtype=torch.uint8)
-        backends.broadcast(_connected(self.host_backend), buffer, timeout)
+        self._finish(backends.broadcast(_connected(self.host_backend), buffer, timeout))
         return buffer.numpy().tobytes()
+
+    def _finish(self, work: Work | None) -> None:
+        """Wait for gloo's work. Rank 0 also heeds its watchdog: gloo can miss a peer's death."""
+        if work is None:
+            return
+        while self.rank == 0 and not backends.ends_within(work, _POLL_SECONDS):
+            if self.failure:
+                backends.abandon(_connected(self.host_backend), work)
+                self.check()
+        work.wait()
 
     def _watch(self) -> None:
         while not (self.failure or self._closed.wait(_POLL_SECONDS)):

@@ -1,7 +1,9 @@
 """Ranks in processes of their own: compiled, under torchrun, and failing."""
 
+import gc
 import json
 import socket
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -98,6 +100,24 @@ def test_a_rank_that_dies_or_hangs_is_reported_and_leaves_no_orphan(llama, harm,
                 generate(llm, llama.loras, LENGTHS)
             assert time.monotonic() - began < 5
         assert not is_running(worker)
+
+
+def test_a_death_that_gloo_misses_is_reported_at_once(llama):
+    """It can miss one that comes as it sends. A rank that is silent, sockets open, stands in."""
+    with LLM(llama.model, compile=False, distributed_timeout_seconds=60, **TWO) as llm:
+        (worker,) = workers()
+        processes = llm.llm_engine.core.executor.group._workers  # noqa: SLF001
+        worker.suspend()
+        stop, processes.stop = processes.stop, mock.Mock()
+        death = threading.Timer(1, setattr, [processes, "deaths", lambda: ["rank 1 was killed"]])
+        death.start()
+        began = time.monotonic()
+        with pytest.raises(RankError, match="rank 1 was killed"):
+            generate(llm, llama.loras, LENGTHS)
+    gc.collect()
+    seconds = time.monotonic() - began
+    stop(grace_seconds=0)
+    assert seconds < 10
 
 
 def test_a_rank_that_dies_while_it_starts_is_reported(llama, monkeypatch):
