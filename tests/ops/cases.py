@@ -189,7 +189,9 @@ def experts_case(
     pool = torch.cat(pool).view(-1, TILE_RANK)
     scales = torch.full((len(table),), 0.5, device=device)
     lora = (list(table.to(device).unbind(1)), pool, pool, spans, scales)
-    return ExpertsCase((x, weight, bias, *expert_routes(choices, experts), *lora), expected)
+    # Routed on the host, so that the case is whole even where kernels are only built.
+    routes = [tensor.to(device) for tensor in expert_routes(choices.cpu(), experts)]
+    return ExpertsCase((x, weight, bias, *routes, *lora), expected)
 
 
 def norm_weight(tokens, width, **options):

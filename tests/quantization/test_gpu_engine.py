@@ -43,7 +43,7 @@ def test_matches_peft(tmp_path, family, quantization, dtype):
         rounds_inputs = quantization == "fp8" and dtype != "float32"
         assert (llm.compile_stats.fusions["fuse_quantize"] > 0) == rounds_inputs
     config = EngineConfig(model=str(model), quantization=quantization)
-    dequantized = load_reference_model(config, torch.device("cuda"), torch.float32)
+    dequantized = load_reference_model(config, torch.device("cuda", 0), torch.float32)
     if dtype == "float32":
         exact = Oracle(dequantized, device="cuda")
         for output in outputs:
