@@ -14,6 +14,7 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, _async_compile, cache, driver
 
+from ...utils.gc_control import gc_paused
 from .. import dependent_launch
 
 
@@ -69,7 +70,8 @@ def building() -> Iterator[list[CompiledKernel]]:
     kernels: list[CompiledKernel] = []
     token = _built.set(kernels)
     try:
-        with _workers() as pool, triton.AsyncCompileMode(pool):
+        # Before Python 3.11.8, a collection can break an `ast.parse` that runs beside another.
+        with gc_paused(), _workers() as pool, triton.AsyncCompileMode(pool):
             yield kernels
     finally:
         _built.reset(token)
