@@ -66,7 +66,10 @@ def multiply(
         values = widen(w_block, k0, column, factors, x_block.dtype, ENCODING)
         total = accumulate(total, x_block, values, TRANSPOSED)
     elif factors.group_scales is None:
-        total = accumulate(total, x_block, w_block, TRANSPOSED)
+        if ENCODING.promotes_sums:
+            total += accumulate(tl.zeros_like(total), x_block, w_block, TRANSPOSED)
+        else:
+            total = accumulate(total, x_block, w_block, TRANSPOSED)
     else:
         tl.static_assert(x_block.shape[1] == packed.STRIPE, "a step must be one group")
         scales = load_group_factors(factors.group_scales, rows, k0 // packed.STRIPE, packed.STRIPE)

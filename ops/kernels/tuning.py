@@ -143,6 +143,14 @@ def untuned(op: Op, form: Form = "dense") -> Sequence[Tuning]:
     return _QUANTIZED if must_stay_packed else (*_QUANTIZED, _LIBRARY[-1])
 
 
+def promotes_fp8_sums(dtype: torch.dtype) -> bool:
+    """Whether a GEMM of FP8 by FP8 adds up its steps in float32, for a result of this dtype.
+
+    Hopper's tensor cores truncate their sums. bfloat16's rounding hides that; float16's does not.
+    """
+    return dtype == torch.float16
+
+
 def has_aligned_rows(form: Form, inputs: int) -> bool:
     """Whether rows of so many inputs are multiples of 16 bytes, as the tables assume."""
     return inputs % (8 if form == "dense" else 16) == 0
@@ -165,6 +173,8 @@ def table_path(gpu: Gpu, op: Op, form: Form = "dense") -> Path:
 @functools.cache
 def table(gpu: Gpu, dtype: torch.dtype, op: Op, form: Form = "dense") -> Sequence[Tuning]:
     """An op's settings on this GPU, ordered by tokens and then by outputs."""
+    if form == "fp8" and promotes_fp8_sums(dtype):
+        form = "fp8_blocks"  # whose settings leave room for a second accumulator
     path = table_path(gpu, op, form)
     if dtype.itemsize != 2 or not path.exists():
         return untuned(op, form)

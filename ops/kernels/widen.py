@@ -17,7 +17,7 @@ from .blocks import pick
 from .fp8 import widen_e4m3
 from .gpu import Gpu, launch
 from .operands import pad_slices
-from .tuning import LinearConfig
+from .tuning import LinearConfig, promotes_fp8_sums
 
 _BLOCK_N = 32
 _BLOCK_K = 256
@@ -31,6 +31,8 @@ class Encoding:
     table: tuple[float, ...]
     ptx: str
     """Widens 4-bit codes to the inputs' dtype, if that has 16 bits."""
+    promotes_sums: bool
+    """Whether each step's product of FP8 by FP8 starts from zero, and is added in float32."""
 
 
 class Factors(NamedTuple):
@@ -73,7 +75,8 @@ class QuantizedOperands(NamedTuple):
         )
         table = weights[0].table
         assembly = ptx.widen_nibbles(table, dtype) if dtype.itemsize == 2 else ""
-        return cls(factors, Encoding(lists.group_size, table, assembly))
+        encoding = Encoding(lists.group_size, table, assembly, promotes_fp8_sums(dtype))
+        return cls(factors, encoding)
 
     @property
     def arguments(self) -> dict[str, object]:

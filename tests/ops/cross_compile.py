@@ -43,6 +43,7 @@ def main(name):
         for dtype in (torch.bfloat16, torch.float32):
             launch_each_setting(card, dtype, "cpu")
         launch_each_quantized_setting(card, torch.bfloat16, "cpu", (*LARGEST, *others))
+        launch_each_quantized_setting(card, torch.float16, "cpu", ["fp8"] if others else [])
     for build in builds:
         assert build.metadata.shared <= card.shared_memory, (build.name, build.metadata.shared)
         assert getattr(build.metadata, "launch_pdl", False) == (name in ("sm_90", "sm_100"))

@@ -48,6 +48,18 @@ def test_widths_that_are_multiples_of_nothing(kind, tokens, device):
         assert_close(y, expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [5, 300])
+def test_a_long_sum_of_fp8_products_keeps_float16s_precision(tokens):
+    options = {"dtype": torch.float16, "device": "cuda"}
+    case = quantized_case(KINDS["fp8"], tokens, 28672, (144, 144), **options)
+    for y, expected in zip(quantized_linear(*case.arguments), case.expected, strict=True):
+        assert_close(y, expected)
+    assert_close(quantized_swiglu(*case.arguments)[0], case.swiglu())
+    experts = quantized_experts_case(KINDS["fp8"], tokens, 28672, outputs=(16, 16), **options)
+    assert_close(quantized_expert_linear(*experts.arguments), experts.expected)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_swiglu_quantizes_its_own_result(device):
     case = quantized_case(KINDS["fp8"], 7, outputs=(72, 72), dtype=torch.bfloat16, device=device)
