@@ -95,6 +95,6 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, kind):
         "|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
         *(sys.executable, "-m", "tests.ops.sanitized"),
     ]
-    result = subprocess.run([*command, kind], capture_output=True, text=True)
+    result = subprocess.run([*command, kind], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout
