@@ -10,7 +10,7 @@ import pytest
 
 import tools
 from compiled_lora import LLM
-from tools import scheduling, workloads
+from tools import scheduling, timeline, workloads
 from tools.shapes import SHAPES
 
 NEED_TRITON = {"candidates", "compare_attention", "problems", "tune"}
@@ -49,7 +49,7 @@ def test_the_hosts_work_is_timed(tmp_path):
     assert scheduling.request_seconds(space, n=3) > 0
 
 
-def test_decode_and_prefill_run(monkeypatch, tmp_path):
+def test_the_workloads_run(monkeypatch, tmp_path):
     monkeypatch.setitem(SHAPES, "tiny", TINY)
     space = workloads.Workspace("tiny", tmp_path)
     on_cpu = {"device": "cpu", "dtype": "float32", "compile": False}
@@ -57,3 +57,16 @@ def test_decode_and_prefill_run(monkeypatch, tmp_path):
         # A difference of two timings, which a busy machine can make negative.
         assert math.isfinite(workloads.decode(llm, space, size=2, adapters=2, prompt=8))
         assert workloads.prefill(llm, space, adapters=2) > 0
+        assert workloads.rollouts(llm, space, size=1, max_tokens=2) > 0
+        num_loads = llm.llm_engine.core.stats().lora_loads_total
+        assert workloads.first_use(llm, space) > 0
+        assert llm.llm_engine.core.stats().lora_loads_total == num_loads + 5
+
+
+def test_a_timeline_charges_each_moment_once():
+    launches = [(0, 4, "gemm"), (1, 3, "shrink"), (3, 6, "norm"), (8, 9, "gemm")]
+    assert timeline.add_up([timeline.Launch(*each) for each in launches]) == {
+        "gemm": (2, 7, 2),
+        "shrink": (1, 0, 0),
+        "norm": (1, 2, 0),
+    }

@@ -23,13 +23,17 @@ from compiled_lora import LLM
 from tools.serving import mixed_over_http
 from tools.shapes import FORMATS, SHAPES
 from tools.workloads import (
+    CHAT,
     MIXED_RANKS,
+    NUCLEUS,
     SETTINGS,
     Workspace,
     decode,
     experts_touched,
+    first_use,
     mixed,
     prefill,
+    rollouts,
     verify,
 )
 
@@ -56,28 +60,40 @@ def _decodes(*cases: tuple[int, int]) -> dict[str, Row]:
     return {f"decode b{b} a{a}": Row(partial(decode, size=b, adapters=a)) for b, a in cases}
 
 
+def _with(settings: dict[str, Any], rows: dict[str, Row]) -> dict[str, Row]:
+    return {name: Row(row.measure, settings | row.settings) for name, row in rows.items()}
+
+
 _FOUR_DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
-DENSE = {
-    **_decodes((1, 0), (1, 1), (8, 8), (32, 8), (32, 32), (128, 32)),
-    "decode b32 a32 mixed ranks": Row(partial(decode, size=32, adapters=32, ranks=MIXED_RANKS)),
-    "prefill ms": Row(partial(prefill, adapters=8)),
-    "mixed tok/s": Row(partial(mixed, adapters=32)),
-    "churn tok/s": Row(partial(mixed, adapters=256), {"max_lora_rank": 16}),
-    "decode b1 a1 at 8,000": Row(
-        partial(decode, size=1, adapters=1, prompt=7904), {"max_model_len": 8192}
-    ),
-    "verify 4 drafts b1 a1": Row(verify, {"speculative_config": _FOUR_DRAFTS}),
-}
-SPARSE = {
-    name: row._replace(settings={"max_loras": 4, "max_lora_rank": 16})
-    for name, row in {
+DENSE = _with(
+    {"max_model_len": 16896, "kv_cache_memory_bytes": 15 * 10**9},
+    {
+        **_decodes((1, 0), (1, 1), (8, 8), (32, 8), (32, 32), (128, 32)),
+        "decode b32 a32 mixed ranks": Row(partial(decode, size=32, adapters=32, ranks=MIXED_RANKS)),
+        "decode b1 a1 chat": Row(partial(decode, size=1, adapters=1, sampling=CHAT)),
+        "decode b32 a8 nucleus": Row(partial(decode, size=32, adapters=8, sampling=NUCLEUS)),
+        "decode b16 a8 at 4,000": Row(partial(decode, size=16, adapters=8, prompt=3904)),
+        "decode b1 a1 at 8,000": Row(partial(decode, size=1, adapters=1, prompt=7904)),
+        "prefill ms": Row(partial(prefill, adapters=8)),
+        "prefill 16k ms": Row(partial(prefill, adapters=1, size=1, prompt=16384)),
+        "mixed tok/s": Row(partial(mixed, adapters=32)),
+        "mixed chat tok/s": Row(partial(mixed, adapters=32, sampling=CHAT)),
+        "rollouts tok/s": Row(rollouts),
+        "first use ms": Row(first_use),
+        "churn tok/s": Row(partial(mixed, adapters=256), {"max_lora_rank": 16}),
+        "verify 4 drafts b1 a1": Row(verify, {"speculative_config": _FOUR_DRAFTS}),
+    },
+)
+SPARSE = _with(
+    {"max_loras": 4, "max_lora_rank": 16},
+    {
         **_decodes((1, 1), (8, 4), (32, 4)),
         "prefill ms": Row(partial(prefill, adapters=4)),
         **{f"experts touched b{b}": Row(partial(experts_touched, size=b)) for b in (8, 32)},
-    }.items()
-}
+    },
+)
 HYBRID = {
-    name: row._replace(settings={"max_model_len": 16896, "kv_cache_memory_bytes": 22 * 10**9})
+    name: row._replace(settings=row.settings | {"kv_cache_memory_bytes": 22 * 10**9})
     for name, row in DENSE.items()
     if name in ("decode b1 a1", "decode b32 a8", "decode b128 a32", "prefill ms", "mixed tok/s")
 }

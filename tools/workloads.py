@@ -1,13 +1,14 @@
 """The benchmark's workloads, through `LLM.generate`. docs/performance.md describes them."""
 
+import itertools
 import json
 import random
 import statistics
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from unittest import mock
 
 import torch
@@ -28,6 +29,14 @@ SETTINGS: dict[str, Any] = {
     "max_loras": 32,
 }
 MIXED_RANKS = (8, 8, 16, 16, 16, 32, 32, 64)
+
+Sampling: TypeAlias = Mapping[str, Any]
+"""Fields of `SamplingParams`."""
+GREEDY: Sampling = {"temperature": 0}
+NUCLEUS: Sampling = {"temperature": 0.7, "top_p": 0.9}
+CHAT: Sampling = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
+"""Qwen2.5's own settings."""
+ROLLOUT: Sampling = {"temperature": 1.0, "n": 8, "logprobs": 0}
 
 
 class Job(NamedTuple):
@@ -52,6 +61,7 @@ class Workspace:
         self.model = folder / "model"
         self.model.mkdir(parents=True, exist_ok=True)
         (self.model / "config.json").write_text(json.dumps(self.config))
+        self._unused_indices = itertools.count(1000)
 
     def adapter(self, index: int, rank: int = 16) -> LoRARequest:
         """Adapters of a rank share weights but not alpha, so each has its own place in the pool."""
@@ -63,6 +73,10 @@ class Workspace:
             config["target_modules"] = "all-linear"
             (folder / "adapter_config.json").write_text(json.dumps(config))
         return LoRARequest(folder.name, rank * 10_000 + index, folder)
+
+    def new_adapter(self) -> LoRARequest:
+        """An adapter that no workload has used."""
+        return self.adapter(next(self._unused_indices))
 
     def _weights(self, rank: int) -> Path:
         path = self.folder / f"rank{rank}.safetensors"
@@ -77,10 +91,11 @@ class Workspace:
         return path
 
 
-def seconds(llm: LLM, jobs: Sequence[Job], repeats: int = 1) -> float:
+def seconds(llm: LLM, jobs: Sequence[Job], repeats: int = 1, sampling: Sampling = GREEDY) -> float:
+    """The median time from submitting all the jobs to the last one's end."""
     prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
     params = [
-        SamplingParams(temperature=0, max_tokens=job.max_tokens, ignore_eos=True, detokenize=False)
+        SamplingParams(**sampling, max_tokens=job.max_tokens, ignore_eos=True, detokenize=False)
         for job in jobs
     ]
     adapters, times = [job.adapter for job in jobs], []
@@ -88,7 +103,8 @@ def seconds(llm: LLM, jobs: Sequence[Job], repeats: int = 1) -> float:
         start = time.perf_counter()
         outputs = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
         times.append(time.perf_counter() - start)
-        assert [len(o.outputs[0].token_ids) for o in outputs] == [job.max_tokens for job in jobs]
+        lengths = [[len(answer.token_ids) for answer in output.outputs] for output in outputs]
+        assert lengths == [[each.max_tokens] * each.n for each in params]
     return statistics.median(times)
 
 
@@ -115,12 +131,14 @@ def decode(
     adapters: int,
     ranks: Sequence[int] = (16,),
     prompt: int = 256,
+    sampling: Sampling = GREEDY,
 ) -> float:
     """Milliseconds a step: the slope between answers of 32 and of 160 tokens."""
     loras = [space.adapter(i, ranks[i % len(ranks)]) for i in range(adapters)]
     short, long = batch(size, prompt, 32, loras), batch(size, prompt, 160, loras)
-    seconds(llm, short)
-    return 1e3 * (seconds(llm, long, 3) - seconds(llm, short, 3)) / (160 - 32)
+    seconds(llm, short, 1, sampling)
+    extra = seconds(llm, long, 3, sampling) - seconds(llm, short, 3, sampling)
+    return 1e3 * extra / (160 - 32)
 
 
 def verify(llm: LLM, space: Workspace) -> float:
@@ -137,11 +155,26 @@ def verify(llm: LLM, space: Workspace) -> float:
     return milliseconds
 
 
-def prefill(llm: LLM, space: Workspace, adapters: int) -> float:
-    """Milliseconds to the first token of 8 prompts of 1,024 tokens."""
-    jobs = batch(8, 1024, 1, [space.adapter(i) for i in range(adapters)])
+def prefill(llm: LLM, space: Workspace, adapters: int, size: int = 8, prompt: int = 1024) -> float:
+    """Milliseconds to the first token of every prompt."""
+    jobs = batch(size, prompt, 1, [space.adapter(i) for i in range(adapters)])
     seconds(llm, jobs)
     return 1e3 * seconds(llm, jobs, 5)
+
+
+def rollouts(llm: LLM, space: Workspace, size: int = 32, max_tokens: int = 256) -> float:
+    """Output tokens a second, for prompts that each get several sampled answers."""
+    adapters = [space.adapter(0)]
+    seconds(llm, batch(size, 128, 4, adapters), 1, ROLLOUT)
+    num_tokens: int = size * ROLLOUT["n"] * max_tokens
+    return num_tokens / seconds(llm, batch(size, 128, max_tokens, adapters), 1, ROLLOUT)
+
+
+def first_use(llm: LLM, space: Workspace) -> float:
+    """Milliseconds to the first token, with an adapter that the engine has not read yet."""
+    prompt = random_prompt(random.Random(0), 64)
+    unseen = [space.new_adapter() for _ in range(5)]
+    return 1e3 * statistics.median(seconds(llm, [Job(prompt, 1, each)]) for each in unseen)
 
 
 def mixed_jobs(space: Workspace, adapters: int) -> tuple[list[Job], list[Job]]:
@@ -159,11 +192,11 @@ def mixed_jobs(space: Workspace, adapters: int) -> tuple[list[Job], list[Job]]:
     return [Job(job.prompt[:64], 4, job.adapter) for job in jobs], jobs
 
 
-def mixed(llm: LLM, space: Workspace, adapters: int) -> float:
+def mixed(llm: LLM, space: Workspace, adapters: int, sampling: Sampling = GREEDY) -> float:
     """Output tokens a second."""
     warm_up, jobs = mixed_jobs(space, adapters)
-    seconds(llm, warm_up)
-    return sum(job.max_tokens for job in jobs) / seconds(llm, jobs)
+    seconds(llm, warm_up, 1, sampling)
+    return sum(job.max_tokens for job in jobs) / seconds(llm, jobs, 1, sampling)
 
 
 def experts_touched(llm: LLM, space: Workspace, size: int) -> float:
