@@ -33,6 +33,8 @@ class _Lane:
     num_admitted: int = 0
     """Sequences, since it last became active."""
     has_found_no_room: bool = False
+    longest_answer: int = 0
+    """The most tokens that one of its sequences has been allowed to generate."""
 
 
 class _Ticket(NamedTuple):
@@ -50,6 +52,10 @@ class WaitingQueue:
     each. The rest *stand by* in order, for room or for one of the active lanes to give way, which
     each does once it has had its share of a round. So none can starve, and an adapter that is
     loaded serves many sequences before it is evicted.
+
+    A lane keeps its adapters' places for as long as its longest answer runs. So of the lanes that
+    come between the same two steps and must stand by, those with the longest answers go first:
+    started last, they would run on in steps that are nearly empty.
     """
 
     def __init__(
@@ -66,18 +72,22 @@ class WaitingQueue:
         self._active: OrderedDict[Mix, _Lane] = OrderedDict()
         """The first has the next turn."""
         self._standing_by: OrderedDict[Mix, _Lane] = OrderedDict()
+        self._newcomers: dict[Mix, _Lane] = {}
+        """The last of those that stand by: they have come since the last step."""
 
     def __len__(self) -> int:
         return len(self._tickets) + len(self.preempted)
 
     def add(self, sequences: Collection[Sequence]) -> None:
         """Queue the sequences of one request."""
-        mix = next(iter(sequences)).mix
+        first = next(iter(sequences))
+        mix = first.mix
         lane = self._active.get(mix) or self._standing_by.get(mix)
         if lane is None:
-            lane = self._standing_by[mix] = _Lane(mix)
+            lane = self._standing_by[mix] = self._newcomers[mix] = _Lane(mix)
             if not mix:  # the base model needs no room
                 self._try_to_activate(lane)
+        lane.longest_answer = max(lane.longest_answer, first.max_length - first.num_prompt_tokens)
         request = _Request(OrderedDict.fromkeys(sequences))
         lane.requests[request] = None
         self._tickets.update(dict.fromkeys(sequences, _Ticket(lane, request)))
@@ -113,7 +123,10 @@ class WaitingQueue:
         """Start to load the adapters of the lanes that are next, until one finds no room."""
         while self._standing_by and len(self._active) < _MAX_ACTIVE_LANES:
             if not self._try_to_activate(next(iter(self._standing_by.values()))):
-                return
+                break
+        for lane in sorted(self._newcomers.values(), key=lambda lane: -lane.longest_answer):
+            self._standing_by.move_to_end(lane.mix)
+        self._newcomers.clear()
 
     def ready(self, *, is_idle: bool) -> Iterator[Sequence]:
         """In turn, the sequences whose adapters are in place. `pop` each before taking the next.
@@ -143,6 +156,7 @@ class WaitingQueue:
             lane.has_found_no_room = True
             return False
         self._active[lane.mix] = self._standing_by.pop(lane.mix)
+        self._newcomers.pop(lane.mix, None)
         lane.num_admitted = 0
         lane.has_found_no_room = False
         return True
@@ -173,6 +187,7 @@ class WaitingQueue:
             self._pool.release(lane.mix)
         else:
             del self._standing_by[lane.mix]
+            self._newcomers.pop(lane.mix, None)
 
 
 def _sequences_of(lane: _Lane) -> Iterator[Sequence]:

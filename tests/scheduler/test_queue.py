@@ -11,6 +11,7 @@ import pytest
 from compiled_lora import SamplingParams
 from compiled_lora.adapters.adapter import BASE_MODEL, Adapter, PoolLimits
 from compiled_lora.adapters.store.pool_allocator import PoolAllocator
+from compiled_lora.scheduler.finish import ABORTED
 from compiled_lora.scheduler.sequence import Sequence
 from compiled_lora.utils.gc_control import gc_paused
 from tests.scheduler.test_scheduler import LIMITS, at_once, make_scheduler, mix_of, run_step
@@ -79,6 +80,34 @@ def test_adapters_that_do_not_all_fit_serve_many_sequences_for_each_load():
     order = admissions(scheduler)
     assert pool.num_loads <= len(order) / PLACES
     assert {sequence.mix for sequence in order[: len(tenants) * 2 * PLACES]} == set(tenants)
+
+
+def submit_answers(scheduler, tenants, lengths):
+    """One request for each mix, whose answer has this many tokens."""
+    params = [SamplingParams(temperature=0, max_tokens=length) for length in lengths]
+    return [submit(scheduler, mix, params=own) for mix, own in zip(tenants, params, strict=True)]
+
+
+def test_of_adapters_that_come_together_and_stand_by_the_longest_answer_goes_first():
+    scheduler, _ = start(max_loras=2)
+    sequences = submit_answers(scheduler, mixes(6), [2, 3, 4, 4, 20, 8])
+    assert admissions(scheduler) == [sequences[index] for index in (0, 1, 4, 5, 2, 3)]
+
+
+def test_a_long_answer_does_not_overtake_an_adapter_that_came_a_step_before():
+    scheduler, _ = start(max_loras=1)
+    *early, late = mixes(4)
+    sequences = submit_answers(scheduler, early, [8, 2, 2])
+    run_step(scheduler)
+    sequences += submit_answers(scheduler, [late], [20])
+    assert admissions(scheduler) == sequences
+
+
+def test_an_adapter_may_leave_before_its_first_step():
+    scheduler, _ = start(max_loras=1)
+    first, aborted, last = submit_answers(scheduler, mixes(3), [2, 2, 2])
+    scheduler.finish(aborted, ABORTED)
+    assert admissions(scheduler) == [first, last]
 
 
 def cpu_seconds(action):
