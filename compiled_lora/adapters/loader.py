@@ -12,6 +12,7 @@ from torch import Tensor
 from ..api.lora_request import LoRARequest
 from ..errors import AdapterError
 from ..model.targets import AdapterTargets
+from ..utils.parallel import parallel_map, pieces
 from .adapter import Adapter, AdapterLayout
 from .mixing import too_large
 from .peft.config import PeftConfig, parse_config
@@ -26,6 +27,8 @@ from .store.packing import Packer
 from .store.sharding import shard_deltas
 
 logger = logging.getLogger(__name__)
+
+_BYTES_HASHED_AT_ONCE = 2**21
 
 
 class LoadedAdapter(NamedTuple):
@@ -134,7 +137,7 @@ class AdapterLoader:
         traits = (deltas.vocab_size, config.invocation_tokens, config.exclusive_kind)
         digest = hashlib.sha256(repr((traits, sorted(deltas.replaced), layout.vocabulary)).encode())
         digest.update(layout.tile_table.data)
-        digest.update(pinned_memory.as_bytes(values))
+        digest.update(_hash_pieces(pinned_memory.as_bytes(values)))
         has_vocabulary = layout.vocabulary or deltas.vocab_size != self._targets.vocab_size
         return Adapter(
             content_hash=digest.digest(),
@@ -147,6 +150,12 @@ class AdapterLoader:
             replaced=frozenset(deltas.replaced),
             adapted=frozenset(deltas.adapted),
         )
+
+
+def _hash_pieces(data: memoryview) -> bytes:
+    """Each piece's SHA-256, end to end. To make two of these equal, one must break SHA-256."""
+    parts = [data[piece] for piece in pieces(len(data), _BYTES_HASHED_AT_ONCE)]
+    return b"".join(parallel_map(lambda part: hashlib.sha256(part).digest(), parts))
 
 
 def _activation_faults(config: PeftConfig, deltas: Deltas) -> list[str]:

@@ -85,7 +85,8 @@ class PeftConfig:
 
     def targets_parameter(self, names: Sequence[str]) -> bool:
         """Whether `target_parameters` holds whole trailing parts of the parameter's name."""
-        return not self.target_parameters.isdisjoint(endings_of(names))
+        targeted = self.target_parameters
+        return bool(targeted) and not targeted.isdisjoint(endings_of(names))
 
     def saved_module(self, names: Sequence[str]) -> str | None:
         """The module in `modules_to_save` that is this one or holds it.

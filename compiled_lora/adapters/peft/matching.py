@@ -95,7 +95,8 @@ class _Matcher:
         """A checked pair, whose outputs are these parts, end to end."""
         first_output = 0
         for part in parts:
-            pair = whole.select_outputs(slice(first_output, first_output + part.num_outputs))
+            outputs = slice(first_output, first_output + part.num_outputs)
+            pair = whole.select_outputs(outputs) if len(parts) > 1 else whole
             first_output += part.num_outputs
             self._deltas.adapted.add(self._targets.sites[part.site_index].name)
             factor = Factor(pair.a, pair.b, pair.scale, part.outputs, part.expert)

@@ -55,6 +55,8 @@ class Overrides:
 
     def get(self, names: Sequence[str], default: float) -> float:
         """The number of the first pattern that matches one of a module's names."""
+        if not self._numbers:
+            return default
         deadline = time.thread_time() + self._seconds_left
         try:
             if self._seconds_left < 0:

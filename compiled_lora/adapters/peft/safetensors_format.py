@@ -7,6 +7,7 @@ ends the process with SIGBUS. Given bytes, it holds the GIL, and with it the ste
 import io
 import json
 import math
+import os
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -14,10 +15,12 @@ import torch
 from torch import Tensor
 
 from ...errors import quote
+from ...utils.parallel import parallel_map, pieces
 
 MAX_HEADER_BYTES: Final = 100_000_000
 """The format's own limit."""
 _LENGTH_BYTES = 8
+_BYTES_READ_AT_ONCE = 2**22
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -65,14 +68,31 @@ def read_tensors(file: io.BufferedReader, entries: list[Entry]) -> dict[str, Ten
     """What follows the header, as views of one buffer. Raises ValueError."""
     # NumPy asks for huge pages, which are filled sooner.
     data = torch.from_numpy(np.empty(entries[-1].stop if entries else 0, np.uint8))
-    if file.readinto(data.numpy().data) != len(data):
-        raise ValueError("it ends before its last tensor")
+    _read_into(data.numpy().data, file)
     tensors = {}
     for key, dtype, shape, start, stop in entries:
         is_aligned = start % dtype.itemsize == 0
         own = data[start:stop] if is_aligned else data[start:stop].clone()
-        tensors[key] = own.view(dtype).view(shape) if len(own) else torch.empty(shape, dtype=dtype)
+        tensors[key] = (
+            own.view(dtype).view(shape) if stop > start else torch.empty(shape, dtype=dtype)
+        )
     return tensors
+
+
+def _read_into(buffer: memoryview, file: io.BufferedReader) -> None:
+    """Fill a buffer with what comes next in the file, in parallel."""
+    first = file.tell()
+
+    def read(piece: slice) -> None:
+        rest = buffer[piece]
+        position = first + piece.start
+        while rest:
+            if not (count := os.preadv(file.fileno(), [rest], position)):
+                raise ValueError("it ends before its last tensor")
+            rest = rest[count:]
+            position += count
+
+    parallel_map(read, pieces(len(buffer), _BYTES_READ_AT_ONCE))
 
 
 def _entry(key: str, fields: object) -> Entry:

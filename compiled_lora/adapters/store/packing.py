@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +12,20 @@ from torch import Tensor
 
 from ...model.spec import Site, SiteKind
 from ...ops.layout import TILE_RANK, TileColumn, tile_count
+from ...utils.parallel import parallel_map
 from ..adapter import Adapter, AdapterLayout, PackedTensor, Placement, Upload
 from ..peft.deltas import Deltas, Factor, SiteDelta
+from .copies import Copy, copy_all
+
+_ELEMENTS_CHECKED_AT_ONCE = 2**20
 
 
 def unpack(packed: PackedTensor, values: Tensor) -> Tensor:
     """A view of one tensor in an adapter's buffer."""
-    rest = values[packed.start :]
+    length = math.prod(packed.shape)
     if packed.is_token_ids:
-        rest = rest.view(torch.int32)
-    return rest[: math.prod(packed.shape)].view(packed.shape)
+        return values[packed.start :].view(torch.int32)[:length].view(packed.shape)
+    return values[packed.start : packed.start + length].view(packed.shape)
 
 
 def packed_size(sites: Sequence[Site], embedding: Site, rank: int) -> int:
@@ -84,22 +88,25 @@ class Packer:
 
     def fill(self, values: Tensor) -> None:
         """Write the adapter into a buffer of zeros, which pad its ranks to whole tiles."""
-        for packed, tensor in self._copies.items():
-            unpack(packed, values).copy_(tensor)
-        for site in self._tiles:
-            a_tiles = unpack(site.a, values) if site.a else None
-            b_tiles = unpack(site.b, values)
-            for factor, first_tile in site.factors:
-                _fill_tiles(factor, first_tile, a_tiles, b_tiles)
+        copy_all(self._copies_into(values), values.device)
 
     def find_non_finite(self, values: Tensor) -> str | None:
         """The name of a part that holds NaN or infinity, if any does."""
         ids = [packed.start for packed in self.layout.vocabulary.values() if packed.is_token_ids]
         numbers = values[: min(ids, default=None)]
-        if all(extreme.isfinite() for extreme in numbers.aminmax()):
+        if _is_finite(numbers):
             return None
         first = int(numbers.isfinite().byte().argmin())
         return self._names_by_start[max(at for at in self._names_by_start if at <= first)]
+
+    def _copies_into(self, values: Tensor) -> Iterator[Copy]:
+        for packed, tensor in self._copies.items():
+            yield Copy(tensor, unpack(packed, values))
+        for site in self._tiles:
+            a_tiles = unpack(site.a, values) if site.a else None
+            b_tiles = unpack(site.b, values)
+            for factor, first_tile in site.factors:
+                yield from _tile_copies(factor, first_tile, a_tiles, b_tiles)
 
     def _plan_site(self, site: Site, delta: SiteDelta) -> NDArray[np.int64]:
         """Reserve room for one site. Returns its tile table."""
@@ -154,15 +161,28 @@ def _assign_tiles(factors: Sequence[Factor]) -> tuple[list[_TiledFactor], int]:
     return tiled, num_common + max(num_by_expert.values(), default=0)
 
 
-def _fill_tiles(factor: Factor, first_tile: int, a_tiles: Tensor | None, b_tiles: Tensor) -> None:
+def _tile_copies(
+    factor: Factor, first_tile: int, a_tiles: Tensor | None, b_tiles: Tensor
+) -> Iterator[Copy]:
     """Cut a factor into tiles. Its scale goes into B."""
     experts = slice(None) if factor.a.dim() == 3 else factor.expert or 0
-    for tile, first_rank in enumerate(range(0, factor.rank, TILE_RANK), first_tile):
-        width = min(TILE_RANK, factor.rank - first_rank)
+    parts = zip(_by_tile(factor.a, -2), _by_tile(factor.b, -1), strict=True)
+    for tile, (a, b) in enumerate(parts, first_tile):
+        width = b.shape[-1]
         if a_tiles is not None:
-            a_tiles[tile, experts, :width] = factor.a.narrow(-2, first_rank, width)
-        source = factor.b.narrow(-1, first_rank, width)
-        target = b_tiles[tile, experts, factor.outputs, :width]
-        if source.dtype != target.dtype:
-            source = source.float()  # in the narrower type, the product would be rounded twice
-        torch.mul(source, factor.scale, out=target)
+            yield Copy(a, a_tiles[tile, experts, :width])
+        yield Copy(b, b_tiles[tile, experts, factor.outputs, :width], factor.scale)
+
+
+def _by_tile(tensor: Tensor, rank_axis: int) -> Sequence[Tensor]:
+    is_one_tile = tensor.shape[rank_axis] <= TILE_RANK
+    return [tensor] if is_one_tile else tensor.split(TILE_RANK, rank_axis)
+
+
+def _is_finite(numbers: Tensor) -> bool:
+    """Goes by the extremes, which any NaN becomes, and so makes no mask."""
+    if numbers.is_cpu:
+        extremes = parallel_map(torch.aminmax, numbers.split(_ELEMENTS_CHECKED_AT_ONCE))
+    else:
+        extremes = [numbers.aminmax()]
+    return all(math.isfinite(extreme) for pair in extremes for extreme in pair)

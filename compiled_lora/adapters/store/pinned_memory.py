@@ -7,17 +7,20 @@ import weakref
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from ...utils.parallel import parallel_map, pieces
 
 logger = logging.getLogger(__name__)
 
 _FOR_EVERY_DEVICE = 1
+_BYTES_TOUCHED_AT_ONCE = 2**22
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A buffer to upload from: page-locked if `device` is a GPU, and freed with the tensor."""
-    memory = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    array = np.frombuffer(memory, np.uint8)
+    array = _allocate(size * dtype.itemsize)
     if device.type == "cuda":
         runtime = torch.cuda.cudart()
         address = array.ctypes.data
@@ -31,6 +34,17 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
                 "an adapter is not page-locked, so its uploads hold steps up: %s", status
             )
     return torch.from_numpy(array).view(dtype)
+
+
+def _allocate(num_bytes: int) -> NDArray[np.uint8]:
+    """Zeros whose pages are in place. CUDA would fault them in one by one, under its lock."""
+    memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # this system has no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, np.uint8)
+    parts = [array[piece] for piece in pieces(num_bytes, _BYTES_TOUCHED_AT_ONCE)]
+    parallel_map(lambda part: np.copyto(part[:: mmap.PAGESIZE], 0), parts)
+    return array
 
 
 def _clear_last_error(device: torch.device) -> None:

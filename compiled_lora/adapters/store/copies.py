@@ -1,0 +1,67 @@
+"""Makes the many small copies that pack an adapter in a few calls, on any device."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...utils.parallel import parallel_map
+
+_BATCH_ELEMENTS = 2**18
+"""Enough to outweigh taking the GIL, and few enough that a batch's products stay in the cache."""
+
+
+class Copy(NamedTuple):
+    """target = scale * source, rounded once. The two have one shape."""
+
+    source: Tensor
+    target: Tensor
+    scale: float = 1.0
+
+
+def copy_all(copies: Iterable[Copy], device: torch.device) -> None:
+    """Make copies whose targets lie apart on `device`: on a CPU's cores, or in a GPU's stream."""
+    if device.type == "cpu":
+        parallel_map(_copy_batch, _batches(copies))
+    else:
+        _copy_batch(list(copies))
+
+
+def _batches(copies: Iterable[Copy]) -> Iterator[list[Copy]]:
+    batch: list[Copy] = []
+    num_elements = 0
+    for copy in copies:
+        for part in _divide(copy):
+            batch.append(part)
+            num_elements += part.source.numel()
+            if num_elements >= _BATCH_ELEMENTS:
+                yield batch
+                batch = []
+                num_elements = 0
+    if batch:
+        yield batch
+
+
+def _divide(copy: Copy) -> list[Copy]:
+    """A copy in parts that each fit a batch, or else have one row."""
+    if copy.source.numel() <= _BATCH_ELEMENTS:
+        return [copy]
+    num_rows = max(_BATCH_ELEMENTS * len(copy.source) // copy.source.numel(), 1)
+    parts = zip(copy.source.split(num_rows), copy.target.split(num_rows), strict=True)
+    return [Copy(source, target, copy.scale) for source, target in parts]
+
+
+def _copy_batch(batch: Sequence[Copy]) -> None:
+    if plain := [copy for copy in batch if copy.scale == 1]:
+        torch._foreach_copy_([copy.target for copy in plain], [copy.source for copy in plain])
+    if scaled := [copy for copy in batch if copy.scale != 1]:
+        sources = [_to_scale(copy) for copy in scaled]
+        products = torch._foreach_mul(sources, [copy.scale for copy in scaled])
+        torch._foreach_copy_([copy.target for copy in scaled], products)
+
+
+def _to_scale(copy: Copy) -> Tensor:
+    """The source, in a type in which its product is not rounded twice."""
+    is_ready = copy.source.dtype in (copy.target.dtype, torch.float32)
+    return copy.source if is_ready else copy.source.float()
