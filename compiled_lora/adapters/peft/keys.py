@@ -134,6 +134,7 @@ def plain_key(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
+@functools.lru_cache(maxsize=2**13)  # a model's adapters mostly have the same keys
 def parse_key(key: str) -> ParsedKey:
     key = plain_key(key)
     if match := _LORA.fullmatch(key):

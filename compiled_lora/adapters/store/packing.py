@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -19,13 +19,16 @@ from .copies import Copy, copy_all
 
 _ELEMENTS_CHECKED_AT_ONCE = 2**20
 
+_Starts: TypeAlias = dict[TileColumn, Sequence[int]]
+"""Where each part that a site has starts, for each of its tiles."""
+
 
 def unpack(packed: PackedTensor, values: Tensor) -> Tensor:
     """A view of one tensor in an adapter's buffer."""
-    length = math.prod(packed.shape)
+    rest = values[packed.start :]
     if packed.is_token_ids:
-        return values[packed.start :].view(torch.int32)[:length].view(packed.shape)
-    return values[packed.start : packed.start + length].view(packed.shape)
+        rest = rest.view(torch.int32)
+    return rest[: math.prod(packed.shape)].view(packed.shape)
 
 
 def packed_size(sites: Sequence[Site], embedding: Site, rank: int) -> int:
@@ -57,10 +60,11 @@ class _TiledFactor(NamedTuple):
 class _SiteTiles(NamedTuple):
     """Where one site's tiles go, and what fills them."""
 
-    a: PackedTensor | None
-    """[tiles, experts, TILE_RANK, inputs]; None if another site has the same and fills it."""
-    b: PackedTensor
-    """[tiles, experts, outputs, TILE_RANK]."""
+    site: Site
+    a_start: int | None
+    """Of [tiles, experts, TILE_RANK, inputs]; None if another site has the same and fills it."""
+    b_start: int
+    """Of [tiles, experts, outputs, TILE_RANK]."""
     factors: Sequence[_TiledFactor]
 
 
@@ -75,11 +79,8 @@ class Packer:
         self._names_by_start: dict[int, str] = {}
         self._a_by_identity: dict[int, PackedTensor] = {}
 
-        tables = {i: self._plan_site(sites[i], deltas.sites[i]) for i in sorted(deltas.sites)}
-        num_tiles = max(map(len, tables.values()), default=1)
-        tile_table = np.full((num_tiles, len(sites), len(TileColumn)), -1)
-        for index, table in tables.items():
-            tile_table[: len(table), index] = table
+        starts = {i: self._plan_site(sites[i], deltas.sites[i]) for i in sorted(deltas.sites)}
+        tile_table = _tile_table(starts, len(sites))
         # Token ids go last, since their bits may look like NaN.
         tensors = deltas.vocabulary.tensors()
         names = sorted(tensors, key=lambda name: not tensors[name].is_floating_point())
@@ -102,16 +103,14 @@ class Packer:
     def _copies_into(self, values: Tensor) -> Iterator[Copy]:
         for packed, tensor in self._copies.items():
             yield Copy(tensor, unpack(packed, values))
-        for site in self._tiles:
-            a_tiles = unpack(site.a, values) if site.a else None
-            b_tiles = unpack(site.b, values)
-            for factor, first_tile in site.factors:
-                yield from _tile_copies(factor, first_tile, a_tiles, b_tiles)
+        for tiles in self._tiles:
+            for factor, first_tile in tiles.factors:
+                yield from _tile_copies(factor, first_tile, tiles, values)
 
-    def _plan_site(self, site: Site, delta: SiteDelta) -> NDArray[np.int64]:
-        """Reserve room for one site. Returns its tile table."""
+    def _plan_site(self, site: Site, delta: SiteDelta) -> _Starts:
+        """Reserve room for one site."""
         factors, num_tiles = _assign_tiles(delta.factors)
-        table = np.full((max(num_tiles, 1), len(TileColumn)), -1)
+        starts: _Starts = {}
         if factors:
             # Two halves of one parameter may have the same A, and then keep one copy.
             identity = id(factors[0].factor.a)
@@ -121,14 +120,15 @@ class Packer:
             b = self._reserve(site.name, (*leading, site.out_features, TILE_RANK))
             if len(factors) == 1:
                 self._a_by_identity[identity] = a
-            self._tiles.append(_SiteTiles(None if shared_a else a, b, factors))
+            self._tiles.append(_SiteTiles(site, None if shared_a else a.start, b.start, factors))
             for column, packed in ((TileColumn.A, a), (TileColumn.B, b)):
-                table[:, column] = packed.start + np.arange(num_tiles) * math.prod(packed.shape[1:])
+                stride = math.prod(packed.shape[1:])
+                starts[column] = range(packed.start, packed.start + num_tiles * stride, stride)
         for column, vector in ((TileColumn.GAIN, delta.gain), (TileColumn.BIAS, delta.bias)):
             if vector is not None:
                 # The ops apply vectors after all of a row's tiles, so the first may carry them.
-                table[0, column] = self._plan_copy(site.name, vector).start
-        return table
+                starts[column] = [self._plan_copy(site.name, vector).start]
+        return starts
 
     def _plan_copy(self, name: str, tensor: Tensor) -> PackedTensor:
         is_token_ids = not tensor.is_floating_point()
@@ -144,6 +144,16 @@ class Packer:
         length = math.prod(shape) * (torch.int32.itemsize // self._itemsize if is_token_ids else 1)
         self.size += tile_count(length) * TILE_RANK
         return packed
+
+
+def _tile_table(by_site: Mapping[int, _Starts], num_sites: int) -> NDArray[np.int64]:
+    num_tiles = max((len(own) for site in by_site.values() for own in site.values()), default=1)
+    table = np.full((num_tiles, num_sites, len(TileColumn)), -1)
+    for index, by_column in by_site.items():
+        for column, starts in by_column.items():
+            for tile, start in enumerate(starts):
+                table[tile, index, column] = start
+    return table
 
 
 def _assign_tiles(factors: Sequence[Factor]) -> tuple[list[_TiledFactor], int]:
@@ -162,16 +172,27 @@ def _assign_tiles(factors: Sequence[Factor]) -> tuple[list[_TiledFactor], int]:
 
 
 def _tile_copies(
-    factor: Factor, first_tile: int, a_tiles: Tensor | None, b_tiles: Tensor
+    factor: Factor, first_tile: int, tiles: _SiteTiles, values: Tensor
 ) -> Iterator[Copy]:
     """Cut a factor into tiles. Its scale goes into B."""
-    experts = slice(None) if factor.a.dim() == 3 else factor.expert or 0
+    site = tiles.site
+    a_strides = (TILE_RANK * site.in_features, site.in_features, 1)
+    b_strides = (site.out_features * TILE_RANK, TILE_RANK, 1)
+    b_start = tiles.b_start + (factor.outputs.start or 0) * TILE_RANK
     parts = zip(_by_tile(factor.a, -2), _by_tile(factor.b, -1), strict=True)
     for tile, (a, b) in enumerate(parts, first_tile):
-        width = b.shape[-1]
-        if a_tiles is not None:
-            yield Copy(a, a_tiles[tile, experts, :width])
-        yield Copy(b, b_tiles[tile, experts, factor.outputs, :width], factor.scale)
+        index = tile * site.num_experts + (factor.expert or 0)
+        if tiles.a_start is not None:
+            yield Copy(a, _place_for(a, values, tiles.a_start + index * a_strides[0], a_strides))
+        target = _place_for(b, values, b_start + index * b_strides[0], b_strides)
+        yield Copy(b, target, factor.scale)
+
+
+def _place_for(source: Tensor, values: Tensor, start: int, strides: Sequence[int]) -> Tensor:
+    """A view with the source's shape, in one call where indexing takes several."""
+    return values.as_strided(
+        source.shape, strides[-source.dim() :], values.storage_offset() + start
+    )
 
 
 def _by_tile(tensor: Tensor, rank_axis: int) -> Sequence[Tensor]:
