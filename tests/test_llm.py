@@ -158,7 +158,7 @@ def test_an_interrupted_step_leaves_no_unwritten_page_to_be_reused(llama, eager,
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm.llm_engine.core.executor.runner, "execute", interrupt)
+        patch.setattr(llm.llm_engine.core.executor.runner, "execute_model", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(prompt, GREEDY, lora_request=llama.loras[0])
     params = SamplingParams(temperature=0, logprobs=2)

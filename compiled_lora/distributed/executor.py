@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from ..runner.executor import Executor
 from ..runner.model_runner import ModelRunner
 from ..runner.startup import Started, start
 from ..scheduler.plan import (
+    Bitmasks,
     PendingResult,
     StepPlan,
     StepResult,
@@ -50,7 +51,7 @@ class ParallelExecutor(Executor):
         # This also runs when the executor is dropped, or Python exits.
         self._stop = weakref.finalize(self, _stop_rank, self.runner, self.group)
 
-    def execute(self, plan: StepPlan) -> PendingResult:
+    def execute_model(self, plan: StepPlan) -> Callable[[Bitmasks], PendingResult]:
         with self.group.waiting():
             self.group.send(PlanMessage.from_plan(plan))
             uploads = []
@@ -58,8 +59,13 @@ class ParallelExecutor(Executor):
                 shards = values.chunk(self.group.size)
                 self.group.scatter(torch.empty_like(shards[0]), shards)
                 uploads.append(Upload(placement, shards[0]))
-            pending = super().execute(dataclasses.replace(plan, uploads=uploads))
-        return _WatchedResult(pending, self.group)
+            sample = super().execute_model(dataclasses.replace(plan, uploads=uploads))
+
+        def sample_together(bitmasks: Bitmasks) -> PendingResult:
+            with self.group.waiting():
+                return _WatchedResult(sample(bitmasks), self.group)
+
+        return sample_together
 
     def check_ranks(self) -> None:
         with self.group.waiting():

@@ -15,7 +15,7 @@ from ..kv_cache.manager import KVCacheManager
 from ..model.hf.config import load_hf_config
 from ..model.hf.tokenizer import Tokenizer, TokenizerLoader
 from ..scheduler.finish import ABORTED, NOT_FINITE, Finish, failure, step_failure
-from ..scheduler.plan import PendingResult
+from ..scheduler.plan import PendingResult, StepPlan
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import Sequence
 from ..speculation.factory import create_speculator
@@ -219,11 +219,24 @@ class EngineCore:
             self._take_result()
         with self.executor.on_device():
             plan = self.scheduler.schedule()
-            launched = self.executor.execute(plan) if plan else None
+            launched = self._launch(plan) if plan else None
         if not (launched or self._in_flight):
             self.adapters.pool.wait_for_a_fetch(_FETCH_WAIT_SECONDS)
         self._take_result()
         self._in_flight = launched
+
+    def _launch(self, plan: StepPlan) -> PendingResult:
+        """Launch a step. While its model runs, any grammars take in the step before."""
+        if not plan.has_grammars:
+            return self.executor.execute(plan)
+        sample = self.executor.execute_model(plan)
+        try:
+            self._take_result()
+            bitmasks = self.scheduler.grammar_bitmasks()
+        except BaseException:
+            sample({})  # other ranks are waiting for the tokens
+            raise
+        return sample(bitmasks)
 
     def _take_result(self) -> None:
         """Wait for the step in flight, if there is one, and give its tokens to their requests."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ops.layout import Run, Segment
+from ..ops.sample_tables import Settings
 
 
 class Axis(StrEnum):
@@ -46,7 +47,7 @@ class Field(NamedTuple):
     """None for a vector."""
     dtype: torch.dtype = torch.int32
     is_from_host: bool = True
-    """If so, it is in the step's one copy, and has 32 bits. If not, the device fills it."""
+    """If so, it is in the step's one copy. If not, the device fills it."""
 
 
 _SEGMENT_COLUMNS = len(Segment._fields)
@@ -63,6 +64,8 @@ class StepInputs(NamedTuple):
     previous_token_ids: Annotated[Tensor, Field(Axis.PREVIOUS_SAMPLES, is_from_host=False)]
     """What the step before has sampled."""
     sample_rows: Annotated[Tensor, Field(Axis.SAMPLES)]
+    sample_settings: Annotated[Tensor, Field(Axis.SAMPLES, len(Settings._fields), torch.float64)]
+    """For the `ops.sample` that ends a full graph. If they are all padding, that draws nothing."""
 
     # The KV cache, as `ops.attention` takes it.
     slot_mapping: Annotated[Tensor, Field(Axis.TOKENS)]

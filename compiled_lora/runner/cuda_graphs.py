@@ -17,7 +17,7 @@ class GraphKey(NamedTuple):
 
     shape: StepShape
     is_full: bool
-    """One graph up to the logits, for steps that only decode or verify. Otherwise piecewise."""
+    """One graph up to the tokens, for steps that only decode or verify. Otherwise piecewise."""
 
 
 class GraphDispatcher:

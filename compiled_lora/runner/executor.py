@@ -1,9 +1,10 @@
 """What the engine's core asks of its devices."""
 
 import contextlib
+from collections.abc import Callable
 
 from ..model.device import on_device
-from ..scheduler.plan import PendingResult, StepPlan
+from ..scheduler.plan import Bitmasks, PendingResult, StepPlan
 from .startup import Started
 
 
@@ -22,7 +23,11 @@ class Executor:
 
     def execute(self, plan: StepPlan) -> PendingResult:
         """Launch a step, and return without waiting for it."""
-        return self.runner.execute(plan)
+        return self.execute_model(plan)({})
+
+    def execute_model(self, plan: StepPlan) -> Callable[[Bitmasks], PendingResult]:
+        """Launch a step up to its logits. What this returns must be called to launch the rest."""
+        return self.runner.execute_model(plan)
 
     def finish_uploads(self) -> None:
         """Wait for the adapters that are on their way to the device."""

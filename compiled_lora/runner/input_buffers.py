@@ -70,11 +70,20 @@ class InputBuffers:
     def is_decode_only(self, plan: StepPlan) -> bool:
         return all(len(chunk.token_ids) <= self._max_decode_rows for chunk in plan.chunks)
 
-    def write(self, plan: StepPlan, shape: StepShape, *, pad_decodes: bool = False) -> StepInputs:
+    def write(
+        self,
+        plan: StepPlan,
+        shape: StepShape,
+        *,
+        pad_decodes: bool = False,
+        sample_settings: NDArray[np.float64] | None = None,
+    ) -> StepInputs:
         """Start to copy a plan's inputs to the device, padded with zeros to this shape."""
         values = _host_values(plan, self._max_decode_rows, self._num_groups)
         if self._has_state:
             values |= _state_values(plan.chunks, self._max_decode_rows)
+        if sample_settings is not None:
+            values["sample_settings"] = sample_settings.view(np.int32)
         layout = self._layouts.get(shape) or self._add_layout(shape)
         num_cells = layout.starts["pages"] + values["pages"].size
         host = torch.empty(num_cells, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
@@ -132,7 +141,8 @@ class InputBuffers:
         start = 0
         for name, field in sorted(STEP_FIELDS.items(), key=lambda item: item[0] == "pages"):
             if field.is_from_host:
-                size = math.prod(self._shape_of(field, max_rows))
+                cells_each = field.dtype.itemsize // torch.int32.itemsize
+                size = math.prod(self._shape_of(field, max_rows)) * cells_each
                 sections[name] = slice(start, start + size)
                 start += -(-size // _ALIGNMENT) * _ALIGNMENT
         return sections

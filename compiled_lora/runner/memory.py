@@ -16,6 +16,7 @@ from ..kv_cache.storage import page_bytes, state_slot_bytes
 from ..model.binding import quantized_weight_of
 from ..model.decoder import Decoder
 from ..ops.layout import TILE_RANK
+from ..sampling.counts import count_bytes
 from ..scheduler.limits import Limits
 from ..utils.host_memory import available_memory, gib
 
@@ -37,7 +38,8 @@ def plan_memory(
 ) -> Limits:
     """The limits, with the KV cache and the pool sized. The first decoder takes the adapters."""
     target = decoders[0]
-    budget = _budget(config, decoders, activation_bytes)
+    counts_bytes = count_bytes(limits.max_num_seqs, target.spec.vocab_size)
+    budget = _budget(config, decoders, activation_bytes, counts_bytes)
     pool_size = _pool_size(config, target, budget)
     pool_bytes = pool_size * target.dtype.itemsize
     kv_bytes = config.kv_cache_memory_bytes
@@ -68,6 +70,7 @@ def plan_memory(
         limits,
         num_pages=num_pages,
         num_state_slots=num_state_slots,
+        num_count_slots=limits.max_num_seqs,
         max_model_len=min(limits.max_model_len, num_tokens),
         pool=dataclasses.replace(limits.pool, size=pool_size),
     )
@@ -100,7 +103,9 @@ def _longest_request(limits: Limits, num_pages: int) -> int:
     return bisect.bisect_right(lengths, num_pages, key=limits.paging.pages_needed)
 
 
-def _budget(config: EngineConfig, decoders: Sequence[Decoder], activation_bytes: int) -> int:
+def _budget(
+    config: EngineConfig, decoders: Sequence[Decoder], activation_bytes: int, counts_bytes: int
+) -> int:
     """The bytes that the KV cache and the pool may take together."""
     fraction = config.gpu_memory_utilization
     device = decoders[0].device
@@ -113,7 +118,7 @@ def _budget(config: EngineConfig, decoders: Sequence[Decoder], activation_bytes:
     allowed = int(total * (_GPU_FRACTION if fraction is None else fraction)) - weight_bytes
     # The graphs' own pool holds a second set of activations.
     graph_bytes = activation_bytes + _GRAPH_BYTES if config.compile and config.cuda_graphs else 0
-    return min(allowed, free) - activation_bytes - graph_bytes
+    return min(allowed, free) - activation_bytes - graph_bytes - counts_bytes
 
 
 def count_weight_bytes(*models: nn.Module) -> int:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..adapters.store.device_pool import DevicePool
@@ -16,11 +17,12 @@ from ..kv_cache.storage import allocate_kv_cache
 from ..model.decoder import Decoder
 from ..model.inputs import HeadInputs, StepInputs
 from ..ops.collectives import Communicator, communicating
-from ..sampling.logprobs import LogprobGroup, PendingLogprobs, start_groups, start_logprobs
-from ..sampling.sampler import sample
+from ..sampling.logprobs import PendingLogprobs, start_logprobs
+from ..sampling.pending import PendingSamples
+from ..sampling.sampler import Sampler
 from ..scheduler.limits import Limits
-from ..scheduler.plan import PromptScore, StepPlan, StepResult
-from ..utils.transfer import to_device, to_host
+from ..scheduler.plan import Bitmasks, PromptScore, StepPlan, StepResult
+from ..utils.transfer import to_device
 from . import vocabulary
 from .cuda_graphs import GraphDispatcher, GraphKey
 from .input_buffers import InputBuffers, StepShape
@@ -49,14 +51,8 @@ class ForwardOutput(NamedTuple):
     hidden_states: Tensor
     logits: Tensor | None
     """Of every row, if the step's graph includes the head."""
-
-
-class PendingSamples(NamedTuple):
-    """A step's samples, on their way to the host."""
-
-    token_ids: Tensor
-    best_scores: Tensor
-    logprobs: Sequence[LogprobGroup]
+    drawn: Tensor | None
+    """The samples' table of `Drawn`, if the graph has drawn them too."""
 
 
 class PendingStep(NamedTuple):
@@ -74,13 +70,7 @@ class PendingStep(NamedTuple):
         ]
         if self.samples is None:
             return StepResult([], prompt_logprobs=prompt_logprobs)
-        best_scores = self.samples.best_scores.tolist()
-        return StepResult(
-            token_ids=self.samples.token_ids.tolist(),
-            logprobs={index: row for group in self.samples.logprobs for index, row in group.read()},
-            prompt_logprobs=prompt_logprobs,
-            void_samples={i: best for i, best in enumerate(best_scores) if not math.isfinite(best)},
-        )
+        return self.samples.read(prompt_logprobs)
 
 
 class ModelRunner:
@@ -95,7 +85,10 @@ class ModelRunner:
         limits: Limits,
         programs: Programs | None = None,
         communicator: RankCommunicator | None = None,
+        *,
+        is_draft: bool = False,
     ) -> None:
+        """A draft model has no sampler, and only runs `forward`."""
         self.decoder = decoder
         self.limits = limits
         self.buffers = InputBuffers(limits, decoder.embedding_weight, has_state=decoder.has_state)
@@ -107,6 +100,11 @@ class ModelRunner:
         """Is given each step's slots, and the hidden states of the `aux_layers` for them."""
         self._dispatcher = GraphDispatcher(limits)
         self._communicator = communicator
+        self._sampler = None
+        if not is_draft:
+            self._sampler = Sampler(
+                decoder.spec.vocab_size, limits.num_count_slots, self.buffers.previous_token_ids
+            )
 
         kv_cache = allocate_kv_cache(
             decoder.kv_cache_specs(),
@@ -123,15 +121,30 @@ class ModelRunner:
             state = decoder.state()
             self._programs = Programs(programs.body.bound(state), programs.head.bound(state))
 
-    @torch.inference_mode()
     def execute(self, plan: StepPlan) -> PendingStep:
         """Launch a whole step: the model, the prompts' scores and the samples."""
+        return self.execute_model(plan)({})
+
+    @torch.inference_mode()
+    def execute_model(self, plan: StepPlan) -> Callable[[Bitmasks], PendingStep]:
+        """Launch a step up to its logits. What this returns launches the rest."""
+        assert self._sampler is not None
+        if plan.count_updates:
+            self._sampler.counts.update(plan.count_updates)
         with communicating(self._communicator):
             output = self.forward(plan)
             scores = [self._score_prompt(plan, output, score) for score in plan.prompt_scores]
-            samples = self._sample(plan, output) if plan.samples else None
-        done = torch.cuda.current_stream().record_event() if output.hidden_states.is_cuda else None
-        return PendingStep(done, samples, scores)
+            is_drawn = output.drawn is not None or not plan.samples
+            logits = output.logits if is_drawn else self._sample_logits(plan, output)
+
+        @torch.inference_mode()
+        def sample(bitmasks: Bitmasks) -> PendingStep:
+            samples = self._sample(plan, output, logits, bitmasks) if plan.samples else None
+            is_cuda = output.hidden_states.is_cuda
+            done = torch.cuda.current_stream().record_event() if is_cuda else None
+            return PendingStep(done, samples, scores)
+
+        return sample
 
     def forward(
         self, plan: StepPlan, complete_inputs: Callable[[StepInputs], None] | None = None
@@ -139,14 +152,16 @@ class ModelRunner:
         """Run the body. `complete_inputs` may fill in those that do not come from the host."""
         shape = StepShape.of(plan)
         key = self._find_graph(plan, shape)
-        inputs = self.prepare_inputs(plan, key.shape if key else shape)
+        settings = self._settings_for_graph(plan) if key and key.is_full else None
+        inputs = self.prepare_inputs(plan, key.shape if key else shape, settings)
         if complete_inputs:
             complete_inputs(inputs)
-        logits = None
+        logits = drawn = None
         if key is None:
             output = self._body(inputs)
         elif key.is_full:
-            output, logits = self.cuda_graphs[key].replay(inputs._asdict())
+            output, logits, *tables = self.cuda_graphs[key].replay(inputs._asdict())
+            drawn = None if settings is None else tables[0]
         else:
             (output,) = self.cuda_graphs[key].replay(inputs._asdict())
         hidden_size = self.decoder.spec.hidden_size
@@ -154,13 +169,15 @@ class ModelRunner:
             rows = slice(shape.num_tokens)
             self.on_aux_hidden_states(inputs.slot_mapping[rows], output[rows, hidden_size:])
         hidden_states = output[:, :hidden_size]
-        return ForwardOutput(inputs, shape.num_tokens, hidden_states, logits)
+        return ForwardOutput(inputs, shape.num_tokens, hidden_states, logits, drawn)
 
-    def prepare_inputs(self, plan: StepPlan, shape: StepShape) -> StepInputs:
+    def prepare_inputs(
+        self, plan: StepPlan, shape: StepShape, sample_settings: NDArray[np.float64] | None = None
+    ) -> StepInputs:
         """Put a plan's adapters and inputs on the device, padded to this shape."""
         placements = [each.placement for each in plan.adapters]
         self.pool.select(placements)
-        inputs = self.buffers.write(plan, shape)
+        inputs = self.buffers.write(plan, shape, sample_settings=sample_settings)
         # After the inputs, which would otherwise queue behind them for the copy engine.
         self.pool.upload(plan.uploads)
         self.pool.wait_for(placements)
@@ -211,10 +228,11 @@ class ModelRunner:
             return [self._body(inputs, break_graph)]
         output = self._body(inputs)
         hidden_states = output[:, : self.decoder.spec.hidden_size].contiguous()
-        return [
-            output,
-            self._head(HeadInputs(hidden_states, inputs.tile_spans, inputs.tile_scales)),
-        ]
+        logits = self._head(HeadInputs(hidden_states, inputs.tile_spans, inputs.tile_scales))
+        if self._sampler is None:
+            return [output, logits]
+        drawn = self._sampler.sample_in_graph(logits, inputs.sample_settings, inputs.token_ids)
+        return [output, logits, drawn]
 
     def _body(self, inputs: StepInputs, on_boundary: BoundaryHook | None = None) -> Tensor:
         if self._programs is None:
@@ -232,21 +250,36 @@ class ModelRunner:
         hidden_states, logits = self.compute_logits(output, rows)
         return vocabulary.edit_logits(self.decoder, self.pool, edits, hidden_states, logits)
 
-    def _sample(self, plan: StepPlan, output: ForwardOutput) -> PendingSamples:
+    def _settings_for_graph(self, plan: StepPlan) -> NDArray[np.float64] | None:
+        """The samples' settings, if a full graph can draw them straight from its logits."""
+        if self._sampler is None or plan.has_grammars or plan.vocabulary_edits:
+            return None
+        return self._sampler.settings_for_graph(plan.samples)
+
+    def _sample_logits(self, plan: StepPlan, output: ForwardOutput) -> Tensor:
         edits = [
             EditedRows(edit.adapters[0].placement, edit.samples)
             for edit in plan.vocabulary_edits
             if edit.samples.stop > edit.samples.start
         ]
-        logits = self._edited_logits(output, output.inputs.sample_rows, edits)
-        token_ids, best_scores = sample(logits, plan.samples, self.buffers.previous_token_ids)
+        return self._edited_logits(output, output.inputs.sample_rows, edits)
+
+    def _sample(
+        self, plan: StepPlan, output: ForwardOutput, logits: Tensor | None, bitmasks: Bitmasks
+    ) -> PendingSamples:
+        """`logits` has a row for each sample or, if the graph has drawn them, for each token."""
+        assert self._sampler is not None
+        assert logits is not None
+        rows: Sequence[int]
+        if output.drawn is None:
+            drawn = self._sampler.sample(logits, plan.samples, output.inputs.token_ids, bitmasks)
+            rows = range(len(plan.samples))
+        else:
+            drawn = output.drawn
+            rows = [each.row for each in plan.samples]
         if self._communicator:
-            self._communicator.broadcast(token_ids)
-        self.buffers.previous_token_ids[: len(token_ids)] = token_ids
-        num_tops = [each.params.logprobs for each in plan.samples]
-        return PendingSamples(
-            to_host(token_ids), to_host(best_scores), start_groups(logits, token_ids, num_tops)
-        )
+            self._communicator.broadcast(self.buffers.previous_token_ids[: len(rows)])
+        return PendingSamples.start(drawn, plan.samples, logits, rows)
 
     def _score_prompt(
         self, plan: StepPlan, output: ForwardOutput, score: PromptScore

@@ -155,7 +155,10 @@ def _allocate(
     target, *drafts = prepared
     return [
         ModelRunner(target.decoder, limits, target.programs, group),
-        *(ModelRunner(d.decoder, _limits_for(d.decoder, limits), d.programs) for d in drafts),
+        *(
+            ModelRunner(d.decoder, _limits_for(d.decoder, limits), d.programs, is_draft=True)
+            for d in drafts
+        ),
     ]
 
 

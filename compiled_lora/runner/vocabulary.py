@@ -50,8 +50,9 @@ def edit_logits(
 ) -> Tensor:
     """The logits, with each edit's own tokens. A token that a row lacks gets -inf."""
     widest = max((edit.placement.adapter.vocab_size or 0 for edit in edits), default=0)
-    if widest > logits.shape[1]:
-        logits = F.pad(logits, (0, widest - logits.shape[1]), value=-torch.inf)
+    if (num_missing := widest - logits.shape[1]) > 0:
+        # In sixteens, so that the rows stay aligned as they were when the sampler was built.
+        logits = F.pad(logits, (0, num_missing + -num_missing % 16), value=-torch.inf)
     for placement, rows in edits:
         own = pool.vocabulary(placement)
         if own.head_ids is not None and own.head_rows is not None:

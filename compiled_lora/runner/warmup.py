@@ -11,7 +11,15 @@ from ..api.sampling_params import SamplingParams
 from ..model.binding import quantized_weight_of
 from ..model.decoder import Decoder
 from ..scheduler.limits import Limits
-from ..scheduler.plan import Chunk, PlacedAdapter, Sample, StepPlan
+from ..scheduler.plan import (
+    Chunk,
+    CountRoute,
+    CountUpdate,
+    PlacedAdapter,
+    PromptScore,
+    Sample,
+    StepPlan,
+)
 from .model_runner import ModelRunner, Programs
 
 _EVERY_OPTION = SamplingParams(
@@ -52,7 +60,8 @@ def build_kernels(decoder: Decoder, limits: Limits, programs: Programs | None) -
     runner = ModelRunner(decoder, widest, _abridged(programs))
     with gpu.building() as kernels:
         for plan in _plans_for_every_kernel(runner):
-            runner.execute(plan)
+            runner.execute_model(plan)
+        runner.execute(dummy_plan(runner, 1, 1, has_lora=False))  # the sampler has one build
     gpu.load(kernels, decoder.device)
 
 
@@ -61,16 +70,26 @@ def profile_step(decoder: Decoder, limits: Limits, programs: Programs | None) ->
     runner = ModelRunner(decoder, limits, _abridged(programs))
     for plan in _plans_for_every_kernel(runner):
         runner.execute(plan)
-    runner = ModelRunner(decoder, limits, programs)
+    runner = ModelRunner(decoder, dataclasses.replace(limits, num_count_slots=1), programs)
     plan = dummy_plan(runner, limits.max_num_batched_tokens, limits.max_num_samples, has_lora=True)
-    samples = [
-        Sample(each.row, _EVERY_OPTION, prompt_token_ids=[0], output_token_ids=[0])
-        for each in plan.samples
-    ]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    runner.execute(dataclasses.replace(plan, samples=samples)).wait()
+    runner.execute(_with_every_option(plan)).wait()
     return torch.cuda.max_memory_allocated() - before
+
+
+def _with_every_option(plan: StepPlan) -> StepPlan:
+    """A plan whose samples each have biases of their own, and whose rows are scored too."""
+    samples = [
+        Sample(each.row, dataclasses.replace(_EVERY_OPTION), counts=CountRoute(slot=0))
+        for each in plan.samples
+    ]
+    return dataclasses.replace(
+        plan,
+        samples=samples,
+        count_updates=[CountUpdate(0, prompt_token_ids=[0], output_token_ids=[0])],
+        prompt_scores=[PromptScore(0, [0] * len(samples), num_logprobs=1)],
+    )
 
 
 def _dummy_lengths(limits: Limits, num_tokens: int, num_seqs: int) -> list[int]:

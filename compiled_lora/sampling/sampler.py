@@ -1,116 +1,177 @@
-"""Draws tokens on the device. Nothing here waits for it."""
+"""Turns a step's samples into the arguments of `ops.sample`. Nothing here waits for the device."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ..scheduler.plan import Sample
+from ..ops.sample import columns_of, current_counts, fit_counts, sample, unpack_bitmasks
+from ..ops.sample_tables import Settings
+from ..scheduler.plan import Bitmasks, Sample
 from ..utils.transfer import to_device
-from .scores import changes_logits, compute_precise_scores, compute_scores
+from .counts import TokenCounts
+from .extremes import draw_precisely, is_extreme
 
-_MAX_ORDINARY = 100
-"""Past this, a temperature, a bias or a penalty's factor would cost float32 too many digits."""
 _MAX_PRECISE_ROWS = 16
 """Rows in float64 at a time, which bounds their memory."""
-_TIE_BREAK = 1e-9
-"""Too small to matter to a probability, and large enough for float64 to see."""
+_NO_ROW = -1
+_FORCED = {
+    "temperature": 0,
+    "bitmask_row": _NO_ROW,
+    "repetition_penalty": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+}
+"""The settings of a sample whose bias allows only the token that it has drawn in float64."""
 
 
-class Drawn(NamedTuple):
-    """A token for each row. It is always a valid input, but may mean nothing."""
+class Sampler:
+    """Draws a step's tokens: in its CUDA graph if their settings say all, and else after it."""
 
-    token_ids: Tensor
-    best_scores: Tensor
-    """Finite where the token is good: -inf if all are ruled out, and else the logits overflowed."""
+    def __init__(self, vocab_size: int, num_count_slots: int, sampled_token_ids: Tensor) -> None:
+        """Each draw leaves its tokens in `sampled_token_ids`, for the next step's placeholders."""
+        self.counts = TokenCounts(num_count_slots, vocab_size, sampled_token_ids.device)
+        self._vocab_size = vocab_size
+        self._sampled_token_ids = sampled_token_ids
+
+    def settings_for_graph(self, samples: Sequence[Sample]) -> NDArray[np.float64] | None:
+        """What `sample_in_graph` takes, or None if a sample needs more than a graph holds."""
+        for each in samples:
+            if _has_biases(each) or is_extreme(each, self._vocab_size):
+                return None
+        if self.counts.has_moved and any(each.params.has_penalties for each in samples):
+            return None
+        return _table(_settings(samples, [each.row for each in samples], self._vocab_size))
+
+    def sample_in_graph(self, logits: Tensor, settings: Tensor, step_token_ids: Tensor) -> Tensor:
+        """The table of `Drawn`, from a row of logits for each row of the step."""
+        biases = logits.new_empty(0, 0, dtype=torch.float32)
+        return self._sample(logits, settings, step_token_ids, biases, _pack([], logits))
+
+    def sample(
+        self, logits: Tensor, samples: Sequence[Sample], step_token_ids: Tensor, bitmasks: Bitmasks
+    ) -> Tensor:
+        """The table of `Drawn`, from a row of logits for each sample."""
+        vocab_size = logits.shape[1]
+        settings = _settings(samples, range(len(samples)), vocab_size)
+        for row, index in enumerate(bitmasks):
+            settings.bitmask_row[index] = row
+        packed = _pack(list(bitmasks.values()), logits)
+
+        extreme = []
+        biased: dict[Hashable, tuple[int, Sample]] = {}
+        for index, each in enumerate(samples):
+            if is_extreme(each, vocab_size, index in bitmasks):
+                extreme.append(index)
+            elif _has_biases(each):
+                key = (id(each.params.logit_bias), *each.banned_token_ids)
+                settings.bias_row[index], _ = biased.setdefault(key, (len(biased), each))
+        biases = logits.new_zeros(len(biased) + len(extreme), vocab_size, dtype=torch.float32)
+        _write_biases(biases, [each for _, each in biased.values()])
+
+        for start in range(0, len(extreme), _MAX_PRECISE_ROWS):
+            part = extreme[start : start + _MAX_PRECISE_ROWS]
+            table = to_device(_table(settings)[part], torch.float64, logits.device)
+            first_row = len(biased) + start
+            biases[first_row : first_row + len(part)] = self._draw_precisely(
+                logits, [samples[index] for index in part], table, step_token_ids, packed
+            )
+        for row, index in enumerate(extreme, len(biased)):
+            for name, value in (_FORCED | {"bias_row": row}).items():
+                getattr(settings, name)[index] = value
+
+        table = to_device(_table(settings), torch.float64, logits.device)
+        return self._sample(logits, table, step_token_ids, biases, packed)
+
+    def _sample(
+        self, logits: Tensor, table: Tensor, token_ids: Tensor, biases: Tensor, bitmasks: Tensor
+    ) -> Tensor:
+        drawn: Tensor = sample(
+            logits.contiguous(),
+            table,
+            token_ids,
+            self._sampled_token_ids,
+            self.counts.table,
+            biases,
+            bitmasks,
+        )
+        return drawn
+
+    def _draw_precisely(
+        self,
+        logits: Tensor,
+        samples: Sequence[Sample],
+        table: Tensor,
+        step_token_ids: Tensor,
+        bitmasks: Tensor,
+    ) -> Tensor:
+        own = columns_of(table)
+        logits = logits[own.logits_row[:, 0].long()]
+        biases = torch.zeros_like(logits, dtype=torch.float64)
+        _write_biases(biases, samples)
+        if len(bitmasks):
+            is_allowed = unpack_bitmasks(bitmasks[own.bitmask_row[:, 0].long()], logits.shape[1])
+            biases.masked_fill_(~is_allowed & (own.bitmask_row != _NO_ROW), -torch.inf)
+        max_uncounted = max(each.counts.num_uncounted for each in samples)
+        counts = current_counts(
+            own, max_uncounted, step_token_ids, self._sampled_token_ids, self.counts.table
+        )
+        return draw_precisely(logits, biases, fit_counts(counts, logits.shape[1]), own)
 
 
-def sample(logits: Tensor, samples: Sequence[Sample], previous_token_ids: Tensor) -> Drawn:
-    """One token for each row of logits, which are left as they are."""
-    drawn = _sample_in_float32(logits, samples, previous_token_ids)
-    vocab_size = logits.shape[1]
-    extreme = [row for row, each in enumerate(samples) if _is_extreme(each, vocab_size)]
-    for start in range(0, len(extreme), _MAX_PRECISE_ROWS):
-        part = extreme[start : start + _MAX_PRECISE_ROWS]
-        rows = to_device(part, torch.int64, logits.device)
-        again = _sample_in_float64(logits[rows], [samples[row] for row in part], previous_token_ids)
-        drawn.token_ids[rows] = again.token_ids
-        drawn.best_scores[rows] = again.best_scores.to(drawn.best_scores.dtype)
-    return drawn
+def _has_biases(each: Sample) -> bool:
+    return bool(each.banned_token_ids or each.params.logit_bias)
 
 
-def _is_extreme(each: Sample, vocab_size: int) -> bool:
-    """Whether float32 could give this row a wrong draw."""
-    params = each.params
-    is_ordinary = 1 / _MAX_ORDINARY <= params.repetition_penalty <= _MAX_ORDINARY
-    if params.temperature > _MAX_ORDINARY or not is_ordinary:
-        return True
-    if not params.logit_bias:
-        return False
-    biases = params.logit_bias.values()
-    # A huge negative bias is simply a ban, unless it may fall on every token that is allowed.
-    may_fall_on_all = (
-        each.grammar_bitmask or len(biases) + len(each.banned_token_ids) > vocab_size / 2
+def _settings(
+    samples: Sequence[Sample], logits_rows: Sequence[int], vocab_size: int
+) -> Settings[list[float]]:
+    """The samples' settings by column, with no biases and no bitmasks."""
+    params = [each.params for each in samples]
+    return Settings(
+        is_wanted=[1] * len(samples),
+        logits_row=list(logits_rows),
+        wants_logprob=[p.logprobs is not None for p in params],
+        temperature=[0 if p.is_greedy else p.temperature for p in params],
+        top_k=[p.top_k if 0 < p.top_k < vocab_size else 0 for p in params],
+        top_p=[p.top_p for p in params],
+        min_p=[p.min_p for p in params],
+        uniform=[each.uniform for each in samples],
+        bias_row=[_NO_ROW] * len(samples),
+        bitmask_row=[_NO_ROW] * len(samples),
+        count_slot=[each.counts.slot for each in samples],
+        repetition_penalty=[p.repetition_penalty for p in params],
+        frequency_penalty=[p.frequency_penalty for p in params],
+        presence_penalty=[p.presence_penalty for p in params],
+        step_row=[each.row for each in samples],
+        num_uncounted=[each.counts.num_uncounted for each in samples],
+        saves_counts=[each.counts.is_saved for each in samples],
     )
-    return max(map(abs, biases) if may_fall_on_all else biases) > _MAX_ORDINARY
 
 
-def _sample_in_float32(
-    logits: Tensor, samples: Sequence[Sample], previous_token_ids: Tensor
-) -> Drawn:
-    is_changed = any(map(changes_logits, samples))
-    scores = compute_scores(logits, samples, previous_token_ids) if is_changed else logits
-    best_scores, token_ids = scores.max(dim=-1)  # NaN counts as the largest
-    if random_rows := [row for row, each in enumerate(samples) if not each.params.is_greedy]:
-        rows = to_device(random_rows, torch.int64, logits.device)
-        chosen = [samples[row] for row in random_rows]
-        temperatures = [float(each.params.temperature) for each in chosen]
-        token_ids[rows] = _draw(scores[rows].float(), temperatures, chosen)
-    return Drawn(token_ids, _with_overflows(best_scores, logits) if is_changed else best_scores)
+def _table(settings: Settings[list[float]]) -> NDArray[np.float64]:
+    return np.ascontiguousarray(np.array(settings, dtype=np.float64).T)
 
 
-def _sample_in_float64(
-    logits: Tensor, samples: Sequence[Sample], previous_token_ids: Tensor
-) -> Drawn:
-    scores = compute_precise_scores(logits, samples, previous_token_ids)
-    best_scores, best_ids = scores.max(dim=-1)
-    settings = [(each.params.is_greedy, float(each.params.temperature)) for each in samples]
-    is_greedy, temperature = to_device(settings, torch.float64, logits.device).T
-    shortfall = best_scores[:, None] - scores
-    # The second term keeps the tokens in order for top_k, top_p and min_p, at a temperature so
-    # high that all their weights would round to 1.
-    tempered = -shortfall / temperature[:, None] - _TIE_BREAK * shortfall.log1p()
-    token_ids = torch.where(is_greedy > 0, best_ids, _draw(tempered, [1.0] * len(samples), samples))
-    best_scores.masked_fill_(best_scores.isfinite(), 0)  # so that they stay finite in fewer bits
-    return Drawn(token_ids, _with_overflows(best_scores, logits))
+def _write_biases(biases: Tensor, samples: Sequence[Sample]) -> None:
+    """Give each sample's row its `logit_bias`, and -inf for its banned tokens."""
+    by_cell: dict[int, float] = {}
+    for row, each in enumerate(samples):
+        banned = dict.fromkeys(each.banned_token_ids, -torch.inf)
+        for token_id, bias in {**(each.params.logit_bias or {}), **banned}.items():
+            by_cell[row * biases.shape[1] + int(token_id)] = float(bias)
+    if by_cell:
+        cells = to_device(list(by_cell), torch.int64, biases.device)
+        biases.view(-1)[cells] = to_device(list(by_cell.values()), biases.dtype, biases.device)
 
 
-def _with_overflows(best_scores: Tensor, logits: Tensor) -> Tensor:
-    """NaN for each row whose logits have overflowed, even if only at a token that is ruled out."""
-    return best_scores + 0 * logits.amax(dim=-1)
-
-
-def _draw(scores: Tensor, temperatures: Sequence[float], samples: Sequence[Sample]) -> Tensor:
-    """Invert each row's distribution at its own random number, so no row depends on another."""
-    vocab_size = scores.shape[1]
-    top_ks = [s.params.top_k if 0 < s.params.top_k < vocab_size else vocab_size for s in samples]
-    settings = [
-        (temperature, each.params.min_p, top_k, each.params.top_p, each.uniform)
-        for each, temperature, top_k in zip(samples, temperatures, top_ks, strict=True)
-    ]
-    columns = to_device(settings, torch.float64, scores.device).split(1, dim=1)
-    temperature, min_p, top_k, top_p, uniform = columns
-    # Probabilities, scaled so that the likeliest token has 1.
-    weights = ((scores - scores.amax(dim=-1, keepdim=True)) / temperature.to(scores.dtype)).exp_()
-    floor = min_p.to(scores.dtype)
-    if min(top_ks) < vocab_size or any(each.params.top_p < 1 for each in samples):
-        ranked = weights.sort(dim=-1, descending=True).values
-        floor = floor.maximum(ranked.gather(1, top_k.long() - 1))
-        mass = ranked.masked_fill(ranked < floor, 0).cumsum(dim=-1, dtype=torch.float64)
-        last = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp_(max=vocab_size - 1)
-        floor = torch.where(top_p < 1, floor.maximum(ranked.gather(1, last)), floor)
-    mass = weights.masked_fill_(weights < floor, 0).cumsum(dim=-1, dtype=torch.float64)
-    token_ids = torch.searchsorted(mass, uniform * mass[:, -1:], right=True)
-    # Only a row of NaN gets past the end, and its token must still be a valid input.
-    return token_ids.remainder_(vocab_size).squeeze(1)
+def _pack(bitmasks: Sequence[bytes], logits: Tensor) -> Tensor:
+    """The bitmasks on the logits' device, cut or padded to their width."""
+    num_words = -(-logits.shape[1] // 32)
+    if not bitmasks:
+        return logits.new_empty(0, num_words, dtype=torch.int32)
+    size = num_words * torch.int32.itemsize
+    data = bytearray().join(bitmask[:size].ljust(size, b"\0") for bitmask in bitmasks)
+    return to_device(np.frombuffer(data, "<i4").reshape(-1, num_words), torch.int32, logits.device)

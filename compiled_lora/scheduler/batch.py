@@ -7,7 +7,16 @@ from typing import NamedTuple, TypeAlias
 from ..adapters.adapter import Mix
 from ..adapters.store.pool_allocator import PoolAllocator
 from ..kv_cache.page_table import PageTable
-from .plan import Chunk, PlacedAdapter, PromptScore, Sample, StateRoute, StepPlan, VocabularyEdit
+from .plan import (
+    Chunk,
+    CountUpdate,
+    PlacedAdapter,
+    PromptScore,
+    Sample,
+    StateRoute,
+    StepPlan,
+    VocabularyEdit,
+)
 from .sequence import Sequence
 
 ScheduledTokens: TypeAlias = dict[Sequence, int]
@@ -26,8 +35,11 @@ class Batch:
         """In the order of the plan's samples, each with its number of drafts."""
         self.scored: list[Sequence] = []
         """In the order of the plan's prompt scores."""
+        self.constrained: dict[Sequence, int] = {}
+        """Those of `sampled` that have a grammar, each with the index of its first sample."""
         self._chunks: list[Chunk] = []
         self._samples: list[Sample] = []
+        self._count_updates: list[CountUpdate] = []
         self._prompt_scores: list[PromptScore] = []
         self._adapters: list[PlacedAdapter] = []
         self._edits: list[VocabularyEdit] = []
@@ -46,6 +58,8 @@ class Batch:
             adapters=self._adapters,
             uploads=pool.take_uploads(),
             vocabulary_edits=self._edits,
+            count_updates=self._count_updates,
+            has_grammars=bool(self.constrained),
         )
 
     def _add_mix(self, mix: Mix, scheduled: ScheduledTokens, pool: PoolAllocator) -> None:
@@ -88,9 +102,15 @@ class Batch:
             self._prompt_scores.append(score)
             self.scored.append(sequence)
         if end == len(sequence.token_ids):
-            last_row = first_row + num_tokens - 1
-            self._samples += sequence.request_samples(last_row, len(self._samples))
-            self.sampled[sequence] = len(sequence.draft_token_ids)
+            self._add_samples(sequence, first_row + num_tokens - 1)
+
+    def _add_samples(self, sequence: Sequence, row: int) -> None:
+        if sequence.count_slot is not None and (update := sequence.request_count_update()):
+            self._count_updates.append(update)
+        if sequence.has_grammar:
+            self.constrained[sequence] = len(self._samples)
+        self._samples += sequence.request_samples(row, len(self._samples))
+        self.sampled[sequence] = len(sequence.draft_token_ids)
 
 
 _NO_STATES = StateRoute()

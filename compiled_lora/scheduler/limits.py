@@ -31,6 +31,8 @@ class Limits:
     """For each layer group, the window behind which its pages are freed, or 0."""
     num_state_slots: int = 0
     """0 for a model without recurrent layers."""
+    num_count_slots: int = 0
+    """For penalties. Each running sequence can have one."""
     max_short_length: int | None = None
     """With longrope, the most tokens that a sequence may have and take the short factors."""
 

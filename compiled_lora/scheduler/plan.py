@@ -5,7 +5,7 @@ vLLM calls these `SchedulerOutput` and `ModelRunnerOutput`.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ..adapters.adapter import Placement, Upload
 from ..api.sampling_params import SamplingParams
@@ -41,6 +41,28 @@ class Chunk(NamedTuple):
     uses_long_rope: bool = False
 
 
+class CountRoute(NamedTuple):
+    """Where a penalised sample finds how often its sequence has had each token."""
+
+    slot: int = -1
+    """-1 for a sample without penalties."""
+    num_uncounted: int = 0
+    """The answer's newest tokens, which the slot lacks: those of the rows up to the sample's."""
+    is_saved: bool = False
+    """Whether the slot keeps them."""
+
+
+class CountUpdate(NamedTuple):
+    """Known tokens that a slot of counts takes in before the step."""
+
+    slot: int
+    prompt_token_ids: Sequence[int]
+    """If there are any, the slot starts afresh."""
+    output_token_ids: Sequence[int] = ()
+    vocab_size: int = 0
+    """Its adapter's, if that has its own."""
+
+
 class Sample(NamedTuple):
     """A row from which a token is drawn. A sequence has one, and one more for each draft."""
 
@@ -49,10 +71,11 @@ class Sample(NamedTuple):
     uniform: float = 0.0
     """The random number, in [0, 1), that decides the draw."""
     banned_token_ids: Sequence[int] = ()
-    prompt_token_ids: Sequence[int] = ()
-    output_token_ids: Sequence[int] = ()
-    """With placeholders. Like the prompt's, they are given only for penalties."""
-    grammar_bitmask: bytes = b""
+    counts: CountRoute = CountRoute()
+
+
+Bitmasks: TypeAlias = Mapping[int, bytes]
+"""By the index of a sample, a bit for each token that its grammar allows, lowest first."""
 
 
 class PromptScore(NamedTuple):
@@ -91,6 +114,9 @@ class StepPlan:
     uploads: Sequence[Upload] = ()
     """Adapters to copy into the pool, for this step or a later one."""
     vocabulary_edits: Sequence[VocabularyEdit] = ()
+    count_updates: Sequence[CountUpdate] = ()
+    has_grammars: bool = False
+    """If so, its samples wait for `Bitmasks`, which follow from the result of the step before."""
 
 
 class TokenLogprobs(NamedTuple):

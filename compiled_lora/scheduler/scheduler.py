@@ -12,7 +12,7 @@ from .batch import Batch, ScheduledTokens
 from .finish import NOT_FINITE, NOTHING_ALLOWED, Finish
 from .isolation import Isolation
 from .limits import MAX_PADDING, Limits
-from .plan import StepPlan, StepResult
+from .plan import Bitmasks, StepPlan, StepResult
 from .queue import WaitingQueue
 from .sequence import Sequence
 
@@ -59,6 +59,7 @@ class Scheduler:
         self._pool = pool
         self._drafter = drafter
         self._in_flight: deque[Batch] = deque()
+        self._free_count_slots = list(range(limits.num_count_slots))
         self._isolation = Isolation()
         self._failed: list[Sequence] = []
 
@@ -147,6 +148,17 @@ class Scheduler:
         self._in_flight.append(batch)
         return batch.plan
 
+    def grammar_bitmasks(self) -> Bitmasks:
+        """The masks for the samples of the one plan that is in flight."""
+        (batch,) = self._in_flight
+        return {
+            index: bitmask
+            for sequence, first_sample in batch.constrained.items()
+            if sequence.finish is None
+            for index, bitmask in enumerate(sequence.take_bitmasks(), first_sample)
+            if bitmask
+        }
+
     def update(self, result: StepResult, on_token: Callable[[Sequence], object]) -> None:
         """Apply the result of the oldest plan in flight. `on_token` may end its sequence."""
         batch = self._in_flight.popleft()
@@ -209,12 +221,17 @@ class Scheduler:
         num_cached = self.kv_cache.admit(sequence.page_table, len(sequence.token_ids), reusable)
         if num_cached is None:
             return False
+        self._start_running(sequence, num_cached)
+        return True
+
+    def _start_running(self, sequence: Sequence, num_cached: int) -> None:
         self.waiting.pop(sequence)
         self.running.append(sequence)
         sequence.num_computed_tokens = num_cached
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_cached
-        return True
+        if sequence.params.has_penalties:
+            sequence.count_slot = self._free_count_slots.pop()
 
     def _outgrows_short_rope(self, sequence: Sequence) -> bool:
         limit = self._limits.max_short_length
@@ -271,6 +288,10 @@ class Scheduler:
         self.kv_cache.free(sequence.page_table)
         sequence.num_computed_tokens = 0
         sequence.num_proposer_tokens = 0
+        if sequence.count_slot is not None:
+            self._free_count_slots.append(sequence.count_slot)
+            sequence.count_slot = None
+            sequence.num_counted_tokens = 0
 
     def _take_samples(
         self,

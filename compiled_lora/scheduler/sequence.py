@@ -12,10 +12,11 @@ from ..api.sampling_params import SamplingParams
 from ..api.stats import Acceptance
 from ..kv_cache.page_table import PageTable
 from .finish import Finish, failure
-from .plan import PromptScore, Sample, TokenLogprobs, placeholder
+from .plan import CountRoute, CountUpdate, PromptScore, Sample, TokenLogprobs, placeholder
 
 _NEVER = 2**31 - 1
 """Past every position, and every token id."""
+_NO_COUNTS = CountRoute()
 
 
 class Grammar(Protocol):
@@ -77,6 +78,10 @@ class Sequence:
         self.num_deferrals = 0
         """Steps that have run less of its prompt than they could."""
 
+        self.count_slot: int | None = None
+        """While it runs with penalties: where the device counts its tokens."""
+        self.num_counted_tokens = 0
+
         self.draft_token_ids: list[int] = []
         """Guesses at the tokens after the known ones, which the current step verifies."""
         self.num_proposer_tokens = 0
@@ -106,9 +111,13 @@ class Sequence:
 
     @property
     def awaits_result(self) -> bool:
-        """Whether its placeholder is its last token, settles drafts, or must reach a grammar."""
-        is_undecided = self.num_placeholders and (self._grammar or self.draft_token_ids)
+        """Whether its placeholder is its last token, or settles drafts."""
+        is_undecided = self.num_placeholders and self.draft_token_ids
         return len(self.token_ids) >= self.max_length or bool(is_undecided)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self._grammar is not None
 
     @property
     def has_masks(self) -> bool:
@@ -128,17 +137,34 @@ class Sequence:
             self._draft_bitmasks = self._bitmasks()
             del self.draft_token_ids[len(self._draft_bitmasks) - 1 :]
 
+    def request_count_update(self) -> CountUpdate | None:
+        """Ask for its slot to take in the tokens that it lacks, if its next sample does not.
+
+        That adds the answer's newest token, which may be a placeholder.
+        """
+        assert self.count_slot is not None
+        start = self.num_counted_tokens
+        end = self.num_counted_tokens = max(len(self.token_ids) - 1, self.num_prompt_tokens)
+        if start == end:
+            return None
+        prompt = self.token_ids[start : self.num_prompt_tokens]
+        output = self.token_ids[max(start, self.num_prompt_tokens) : end]
+        return CountUpdate(self.count_slot, prompt, output, self.mix.vocab_size or 0)
+
     def request_samples(self, row: int, sample_index: int) -> list[Sample]:
         """Ask for the next token as a plan's `sample_index`, and for the one after each draft."""
-        bitmasks = self._draft_bitmasks or (self._bitmasks() if self._grammar else [])
-        self._draft_bitmasks = []
-        samples = [
-            self._sample(row + num_drafts, num_drafts, bitmasks[num_drafts] if bitmasks else b"")
-            for num_drafts in range(len(self.draft_token_ids) + 1)
-        ]
+        samples = [self._sample(row + n, n) for n in range(len(self.draft_token_ids) + 1)]
+        if samples[0].counts.is_saved:
+            self.num_counted_tokens = len(self.token_ids)
         self.token_ids.append(placeholder(sample_index))
         self.num_placeholders += 1
         return samples
+
+    def take_bitmasks(self) -> list[bytes]:
+        """The grammar's mask for each of its newest samples. All earlier tokens must be known."""
+        bitmasks = self._draft_bitmasks or self._bitmasks()
+        self._draft_bitmasks = []
+        return bitmasks
 
     def request_prompt_score(self, row_of_position_zero: int) -> PromptScore | None:
         """Ask for the log-probabilities of the prompt tokens that computed positions predict."""
@@ -196,7 +222,7 @@ class Sequence:
             self._grammar_failure = failure("the grammar", error)
             return [b""]
 
-    def _sample(self, row: int, num_drafts: int, bitmask: bytes) -> Sample:
+    def _sample(self, row: int, num_drafts: int) -> Sample:
         """The sample as it would be, were the first `num_drafts` drafts right."""
         params = self.params
         uniform = 0.0
@@ -205,16 +231,15 @@ class Sequence:
             if len(self._uniforms) == ahead:
                 self._uniforms.append(self._random.random())
             uniform = self._uniforms[ahead]
-        sample = Sample(row, params, uniform)
+        banned: tuple[int, ...] = ()
         if len(self.token_ids) + num_drafts - self.num_prompt_tokens < params.min_tokens:
             banned = (*self._eos_token_ids, *(params.stop_token_ids or ()))
-            sample = sample._replace(banned_token_ids=banned)
-        if params.has_penalties:
-            output = self.token_ids[self.num_prompt_tokens :]
-            output.extend(self.draft_token_ids[:num_drafts])
-            prompt = self.token_ids[: self.num_prompt_tokens]
-            sample = sample._replace(prompt_token_ids=prompt, output_token_ids=output)
-        return sample._replace(grammar_bitmask=bitmask) if bitmask else sample
+        counts = _NO_COUNTS
+        if self.count_slot is not None:
+            num_uncounted = len(self.token_ids) - self.num_counted_tokens + num_drafts
+            # The samples of drafts read one slot at once, so none of them may change it.
+            counts = CountRoute(self.count_slot, num_uncounted, is_saved=not self.draft_token_ids)
+        return Sample(row, params, uniform, banned, counts)
 
 
 def _last_occurrence(invocation: tuple[int, ...], prompt: "array[int]") -> int:

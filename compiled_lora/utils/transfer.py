@@ -13,4 +13,4 @@ def to_device(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Te
 
 def to_host(tensor: Tensor) -> Tensor:
     """Start to copy a tensor to the host. It may be read once the stream has got this far."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)

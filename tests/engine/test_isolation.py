@@ -14,7 +14,6 @@ from compiled_lora.api.request import Request
 from compiled_lora.engine import input_processor
 from compiled_lora.engine.request_state import RequestState
 from compiled_lora.runner.executor import Executor
-from compiled_lora.sampling import logprobs
 from compiled_lora.scheduler.scheduler import Scheduler
 from compiled_lora.scheduler.sequence import Sequence
 from compiled_lora.speculation.ngram import NgramProposer
@@ -71,9 +70,13 @@ def is_marked(request, *_):
 def at_position(position):
     """Whether a step runs this position of the marked request, which alone has 7 logprobs."""
     return lambda _, plan: any(
-        sample.params.logprobs == 7 and len(sample.output_token_ids) >= position
+        sample.params.logprobs == 7 and positions(plan)[sample.row] >= position
         for sample in plan.samples
     )
+
+
+def positions(plan):
+    return [c.first_position + index for c in plan.chunks for index in range(len(c.token_ids))]
 
 
 def assert_failed(answers, activity, caplog):
@@ -94,7 +97,7 @@ def assert_failed(answers, activity, caplog):
         ),
         (RequestState, "output", is_marked, "building the output"),
         (Executor, "execute", at_position(0), "the engine's step"),
-        (Executor, "execute", at_position(6), "the engine's step"),
+        (Executor, "execute", at_position(10), "the engine's step"),
         (NgramProposer, "look_up", lambda _, tokens, __: tokens[0] == MARK, "the engine's step"),
     ],
 )
@@ -293,10 +296,10 @@ def test_a_request_that_rules_out_every_token_says_so(llama):
 def test_each_row_pays_for_its_own_logprobs(llama):
     counts = [-1, None, 1, 0, None, 5]
     params = [dataclasses.replace(scored(1), logprobs=c, prompt_logprobs=None) for c in counts]
-    with mock.patch.object(logprobs, "start_logprobs", wraps=logprobs.start_logprobs) as start:
+    with mock.patch.object(torch, "topk", wraps=torch.topk) as topk:
         outputs = llama.engine().generate([random_prompt(3, seed) for seed in range(6)], params)
-    work = [(len(logits), num_top) for (logits, _, num_top), _ in start.call_args_list]
-    assert work == [(1, VOCAB), (3, 5)]
+    work = [(len(logits), num_top) for (logits, num_top), _ in topk.call_args_list]
+    assert work == [(1, VOCAB), (2, 5)]
     asked = [output for output in outputs if output.outputs[0].logprobs]
     assert [len(output.outputs[0].logprobs[0]) for output in asked] == [VOCAB, 1, 1, 5]
     for output in asked:

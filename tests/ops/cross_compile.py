@@ -7,8 +7,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from compiled_lora.ops.kernels import gpu
+from compiled_lora.ops.kernels import gpu, sample
 from tests.ops.quantized_settings import LARGEST, launch_each_quantized_setting
+from tests.ops.sample_cases import sample_case
 from tests.ops.settings import launch_each_setting
 
 TARGETS = {
@@ -44,6 +45,7 @@ def main(name):
             launch_each_setting(card, dtype, "cpu")
         launch_each_quantized_setting(card, torch.bfloat16, "cpu", (*LARGEST, *others))
         launch_each_quantized_setting(card, torch.float16, "cpu", ["fp8"] if others else [])
+        sample.sample(*sample_case(5008, dtype=torch.bfloat16).arguments())
     for build in builds:
         assert build.metadata.shared <= card.shared_memory, (build.name, build.metadata.shared)
         assert getattr(build.metadata, "launch_pdl", False) == (name in ("sm_90", "sm_100"))

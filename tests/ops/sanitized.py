@@ -4,10 +4,11 @@ import sys
 
 import torch
 
-from compiled_lora.ops.kernels import gpu
+from compiled_lora.ops.kernels import gpu, sample
 from compiled_lora.ops.lora import fused_linear
 from tests.ops.cases import linear_case
 from tests.ops.quantized_settings import launch_each_quantized_setting
+from tests.ops.sample_cases import sample_case
 from tests.ops.settings import launch_each_setting
 
 
@@ -16,6 +17,7 @@ def launch_all(kind):
     card = gpu.Gpu.of(torch.device("cuda", 0))
     if kind == "dense":
         launch_each_setting(card, **options)
+        sample.sample(*sample_case(5008, **options).arguments())
         case = linear_case(37, 1040, **options)
         # Spans that run past the tile table must be cut short.
         case.spans[-1] = torch.tensor([2, 900])

@@ -7,9 +7,10 @@ from tests.processes import run_python
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("tests", ["interpreted", "interpreted_quantized"])
+@pytest.mark.parametrize("tests", ["interpreted interpreted_sample", "interpreted_quantized"])
 def test_kernels_are_right_in_the_interpreter(tests):
-    output = run_python("-m", "pytest", "-q", f"tests/ops/{tests}.py", TRITON_INTERPRET="1")
+    files = [f"tests/ops/{name}.py" for name in tests.split()]
+    output = run_python("-m", "pytest", "-q", *files, TRITON_INTERPRET="1")
     assert " passed" in output
     assert "skipped" not in output
 
@@ -21,5 +22,6 @@ def test_kernels_build_for(target):
     everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink"]
     everywhere += ["norm", "rotary", "top_k", "conv_decode", "conv_prefill"]
     everywhere += ["scan_decode", "scan_prepare", "scan_prefill", "quantize", "dequantize"]
+    everywhere += ["score", "draw"]
     assert set(kernels) >= {f"{name}_kernel" for name in everywhere}
     assert ({"gate_kernel", "swiglu_kernel"} <= {*kernels}) == (target == "sm_90")

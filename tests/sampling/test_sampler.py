@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from compiled_lora import SamplingParams
-from compiled_lora.sampling.sampler import sample
-from compiled_lora.scheduler.plan import Sample
+from compiled_lora.ops.sample_tables import Drawn
+from compiled_lora.sampling.sampler import Sampler
+from compiled_lora.scheduler.plan import CountRoute, CountUpdate, Sample
 from tests.devices import DEVICES
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
@@ -15,19 +16,32 @@ DRAWS = 2000
 
 
 def bitmask(allowed):
-    return bytes([sum(1 << token for token in allowed)]) if allowed else b""
+    return bytes([sum(1 << token for token in allowed)])
 
 
-def frequencies(device, previous=(0,), **fields):
+def sample(logits, samples, allowed=(), prompt=(), output=(), uncounted=(0,), previous=(0,)):
+    """The samples all have one grammar, and those with a slot have one history."""
+    sampled = torch.zeros(len(samples), dtype=torch.int64, device=logits.device)
+    sampled[: len(previous)] = torch.tensor(previous)
+    sampler = Sampler(logits.shape[1], 1, sampled)
+    sampler.counts.table.zero_()
+    sampler.counts.update([CountUpdate(0, prompt, output)])
+    step_token_ids = torch.tensor(uncounted, dtype=torch.int32, device=logits.device)
+    bitmasks = dict.fromkeys(range(len(samples)), bitmask(allowed)) if allowed else {}
+    return Drawn(*sampler.sample(logits, samples, step_token_ids, bitmasks).cpu().T)
+
+
+def frequencies(device, banned=(), **fields):
     """Evenly spaced random numbers give the distribution itself, to within 1 / DRAWS."""
-    history = {f"{name}_token_ids": fields.pop(name, ()) for name in ("banned", "prompt", "output")}
-    history["grammar_bitmask"] = bitmask(fields.pop("allowed", ()))
+    names = ("allowed", "prompt", "output", "uncounted", "previous")
+    history = {name: fields.pop(name) for name in names if name in fields}
     params = SamplingParams(**fields)
-    samples = [Sample(i, params, (i + 0.5) / DRAWS, **history) for i in range(DRAWS)]
+    counts = CountRoute(0, len(history.get("uncounted", ())))
+    samples = [Sample(0, params, (i + 0.5) / DRAWS, banned, counts) for i in range(DRAWS)]
     logits = (PROBABILITIES.log() + 2).to(device).repeat(DRAWS, 1)
-    tokens, _ = sample(logits, samples, torch.tensor(previous, device=device))
+    drawn = sample(logits, samples, **history)
     assert torch.equal(logits[0].cpu(), PROBABILITIES.log() + 2), "the raw logits were changed"
-    return tokens.cpu().bincount(minlength=5) / DRAWS
+    return drawn.token_id.long().bincount(minlength=5) / DRAWS
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -66,13 +80,15 @@ def test_distribution(device, fields, weights):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_penalties(device):
+@pytest.mark.parametrize("temperature", [1, 101], ids=["float32", "float64"])
+def test_penalties(device, temperature):
     logits = PROBABILITIES.log() + 2
     logits[0] *= 2  # negative, and in the prompt only
     logits[1] = logits[1] / 2 - 2 * 0.3 - 0.5  # twice in the output, once as a placeholder
     penalties = {"repetition_penalty": 2, "frequency_penalty": 0.3, "presence_penalty": 0.5}
-    actual = frequencies(device, previous=(4, 1), prompt=[0], output=[1, -2], **penalties)
-    torch.testing.assert_close(actual, logits.softmax(0), atol=1e-3, rtol=0)
+    history = {"prompt": [0, 0], "output": [1], "uncounted": [-2], "previous": [4, 1]}
+    actual = frequencies(device, **history, **penalties, temperature=temperature)
+    torch.testing.assert_close(actual, (logits / temperature).softmax(0), atol=1 / DRAWS, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -86,15 +102,15 @@ def test_no_combination_of_extremes_draws_a_token_that_is_ruled_out(device):
     }
     samples = [
         Sample(0, SamplingParams(**dict(zip(extremes, values, strict=True))), uniform)._replace(
-            banned_token_ids=[1], prompt_token_ids=[0, 2, 4], grammar_bitmask=bitmask([1, 2, 4])
+            banned_token_ids=[1], counts=CountRoute(0)
         )
         for values in itertools.product(*extremes.values())
         for uniform in (0, 1 - 2**-53)
     ]
     logits = torch.tensor([9, 9, 0, 9, -3], dtype=torch.half, device=device).repeat(len(samples), 1)
-    drawn = sample(logits, samples, torch.zeros(1, dtype=torch.int64, device=device))
-    assert set(drawn.token_ids.tolist()) == {2, 4}
-    assert drawn.best_scores.isfinite().all()
+    drawn = sample(logits, samples, allowed=[1, 2, 4], prompt=[0, 2, 4])
+    assert set(drawn.token_id.tolist()) == {2, 4}
+    assert drawn.best_score.isfinite().all()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -104,6 +120,6 @@ def test_a_row_that_has_overflowed_is_marked_and_gives_a_valid_input(device, tem
     logits = torch.zeros(4, 5, device=device)
     logits[1, 3], logits[2, 3], logits[3] = math.nan, math.inf, -math.inf
     samples = [Sample(0, SamplingParams(temperature=temperature), 0.5, banned)] * 4
-    drawn = sample(logits, samples, torch.zeros(1, dtype=torch.int64, device=device))
-    assert drawn.best_scores.isfinite().tolist() == [True, False, False, False]
-    assert set(drawn.token_ids.tolist()) <= set(range(5))
+    drawn = sample(logits, samples)
+    assert drawn.best_score.isfinite().tolist() == [True, False, False, False]
+    assert set(drawn.token_id.tolist()) <= set(range(5))

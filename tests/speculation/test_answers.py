@@ -9,7 +9,7 @@ import torch
 from compiled_lora import LLM, LoRAMix, SamplingParams
 from compiled_lora.api.request import Request
 from compiled_lora.kv_cache.storage import page_bytes
-from compiled_lora.runner import model_runner
+from compiled_lora.sampling.sampler import Sampler
 from compiled_lora.speculation.ngram import NgramProposer
 from compiled_lora.speculation.proposer import Draft
 from tests.models import VOCAB, generate, random_prompt, scored
@@ -125,12 +125,14 @@ def test_samples_follow_the_models_distribution(setup, monkeypatch, is_biased):
     propose = lambda _, contexts: [Draft(tokens[: c.num_drafts], 0) for c in contexts]  # noqa: E731
     monkeypatch.setattr(NgramProposer, "propose", propose)
     if is_biased:
-        sample = model_runner.sample
+        sample = Sampler.sample
 
-        def lenient(logits, samples, previous):
-            return sample(logits, [s._replace(uniform=s.uniform**1.3) for s in samples], previous)
+        def lenient(self, logits, samples, *rest):
+            return sample(
+                self, logits, [s._replace(uniform=s.uniform**1.3) for s in samples], *rest
+            )
 
-        monkeypatch.setattr(model_runner, "sample", lenient)
+        monkeypatch.setattr(Sampler, "sample", lenient)
     llm = setup.start("ngram", max_num_seqs=128, max_num_batched_tokens=1024)
     params = SamplingParams(count, seed=0, max_tokens=4, logit_bias=dict.fromkeys(tokens, 50))
     params = dataclasses.replace(params, temperature=0.7)

@@ -24,7 +24,7 @@ class Rerunning:
             for output in self.outputs:
                 output.fill_(torch.nan)
             self.outputs = function(on_boundary)
-            self.kinds.add("whole" if len(self.outputs) == 2 else "piecewise")
+            self.kinds.add("piecewise" if len(self.outputs) == 1 else "whole")
             return self.outputs
 
         return type("Captured", (), {"graphs": [], "replay": staticmethod(replay)})

@@ -1,0 +1,116 @@
+"""The sampler's second kernel: one program for each sample picks a bin, and then a token in it."""
+
+import triton
+import triton.language as tl
+
+from . import sample_columns
+from .floor import ScoredRow, truncate
+from .sample_columns import plane, report, setting, weights_of
+
+
+@triton.jit
+def _invert(weights: tl.tensor, fraction: tl.tensor) -> tl.tuple:
+    """The entry in which a fraction of the total weight ends, and the fraction of that entry.
+
+    Whatever the rounding, the entry has some weight.
+    """
+    weights = weights.to(tl.float64)
+    entries = tl.arange(0, weights.numel)
+    goal = fraction * tl.sum(weights, 0)
+    starts = tl.cumsum(weights, 0) - weights
+    first = tl.min(tl.where(weights > 0, entries, weights.numel), 0)
+    entry = tl.max(tl.where((weights > 0) & (starts <= goal), entries, first), 0)
+    within = (goal - starts) / tl.where(weights > 0, weights, 1.0)
+    return entry, tl.sum(tl.where(entries == entry, within, 0.0), 0)
+
+
+@triton.jit
+def _draw(
+    row: ScoredRow, settings: tl.tensor, BLOCK_BINS: tl.constexpr, PIVOTS: tl.constexpr
+) -> tl.tensor:
+    floor, masses = truncate(row, settings, BLOCK_BINS, PIVOTS)
+    chosen_bin, fraction = _invert(masses, setting(settings, "uniform", tl.float64))
+    first_token = chosen_bin * sample_columns.BIN
+    scores = tl.load(row.scores + first_token + tl.arange(0, sample_columns.BIN))
+    weights = weights_of(scores, tl.max(scores, 0), row.temperature)
+    offset, _ = _invert(tl.where(scores >= floor, weights, 0.0), fraction)
+    return first_token + offset
+
+
+@triton.jit
+def _count_above(
+    logits: tl.tensor, logit: tl.tensor, vocab_size: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    counts = tl.zeros((BLOCK,), tl.int32)
+    for block in range(tl.cdiv(vocab_size, BLOCK)):
+        tokens = block * BLOCK + tl.arange(0, BLOCK)
+        others = tl.load(logits + tokens, tokens < vocab_size, -float("inf")).to(tl.float32)
+        counts += (others > logit).to(tl.int32)
+    return tl.sum(counts, 0)
+
+
+@triton.jit(do_not_specialize=["settings_stride", "drawn_stride"])
+def draw_kernel(
+    drawn: tl.tensor,
+    sampled_token_ids: tl.tensor,
+    all_scores: tl.tensor,
+    summaries: tl.tensor,
+    logits: tl.tensor,
+    settings: tl.tensor,
+    vocab_size: tl.tensor,
+    num_bins: tl.tensor,
+    logits_stride: tl.tensor,
+    settings_stride: tl.tensor,
+    summaries_stride: tl.tensor,
+    drawn_stride: tl.tensor,
+    MAX_BINS: tl.constexpr,
+    BLOCK_BINS: tl.constexpr,
+    PIVOTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One sample's `Drawn`."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    sample = tl.program_id(0).to(tl.int64)
+    settings += sample * settings_stride
+    summaries += sample * summaries_stride
+    drawn += sample * drawn_stride
+    logits += setting(settings, "logits_row", tl.int64) * logits_stride
+    if setting(settings, "is_wanted", tl.int32) == 0:
+        return
+    bins = tl.arange(0, MAX_BINS)
+    is_bin = bins < num_bins
+    max_logits = tl.load(plane(summaries, "max_logits", num_bins) + bins, is_bin, -float("inf"))
+    best_of_bins = tl.load(plane(summaries, "best_scores", num_bins) + bins, is_bin, -float("inf"))
+    max_logit = tl.max(max_logits, 0)
+    best = tl.where(tl.abs(max_logit) < float("inf"), tl.max(best_of_bins, 0), float("nan"))
+
+    token = 0
+    if tl.abs(best) < float("inf"):
+        temperature = setting(settings, "temperature", tl.float32)
+        if temperature == 0:
+            best_bin = tl.min(tl.where(best_of_bins == best, bins, num_bins), 0)
+            token = tl.load(plane(summaries, "best_ids", num_bins) + best_bin).to(tl.int32)
+        else:
+            row = ScoredRow(
+                all_scores + sample * num_bins * sample_columns.BIN,
+                plane(summaries, "masses", num_bins),
+                plane(summaries, "live_bins", num_bins).to(tl.pointer_type(tl.int32)),
+                best_of_bins,
+                best,
+                temperature,
+            )
+            token = _draw(row, settings, BLOCK_BINS, PIVOTS)
+    tl.store(sampled_token_ids + sample, token)
+    report(drawn, "token_id", token)
+    report(drawn, "best_score", best)
+
+    if setting(settings, "wants_logprob", tl.int32):
+        logit = tl.load(logits + token).to(tl.float32)
+        masses = tl.load(plane(summaries, "logit_masses", num_bins) + bins, is_bin, 0.0)
+        num_above = _count_above(logits, logit, vocab_size, 4 * BLOCK_BINS * sample_columns.BIN)
+        report(drawn, "logit", logit)
+        report(drawn, "rank", num_above + 1)
+        report(drawn, "max_logit", max_logit)
+        report(drawn, "log_total", tl.log(tl.sum(masses * weights_of(max_logits, max_logit, 1.0))))
