@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..adapters.adapter import Placement, Upload
+from ..kv_cache.page_table import Fork
 from ..scheduler.plan import Chunk, PlacedAdapter, PromptScore, Sample, StepPlan, VocabularyEdit
 
 
@@ -30,6 +31,7 @@ class PlanMessage(NamedTuple):
     prompt_scores: Sequence[PromptScore]
     adapters: Sequence[_AdapterMessage]
     edits: Sequence[_EditMessage]
+    forks: Sequence[Fork]
     uploads: Sequence[Placement]
     """Their weights follow the message."""
 
@@ -46,6 +48,7 @@ class PlanMessage(NamedTuple):
             edits=[
                 _EditMessage(brief(e.adapters), e.rows, e.samples) for e in plan.vocabulary_edits
             ],
+            forks=plan.forks,
             uploads=[upload.placement for upload in plan.uploads],
         )
 
@@ -59,6 +62,7 @@ class PlanMessage(NamedTuple):
             prompt_scores=self.prompt_scores,
             adapters=placed(self.adapters),
             uploads=uploads,
+            forks=self.forks,
             vocabulary_edits=[
                 VocabularyEdit(placed(e.adapters), e.rows, e.samples) for e in self.edits
             ],

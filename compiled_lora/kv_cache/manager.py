@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .page_pool import PagePool
-from .page_table import PageTable
+from .page_table import Copy, Fork, PageTable
 from .states import StateSlots
 
 
@@ -75,11 +75,13 @@ class KVCacheManager:
         pools = [self._page_pool, *([self._states.pool] if self._states else [])]
         return max(1 - pool.num_available / pool.num_pages for pool in pools)
 
-    def admit(self, table: PageTable, num_tokens: int, max_cached_tokens: int) -> int | None:
+    def admit(
+        self, table: PageTable, num_tokens: int, max_cached_tokens: int, num_forks: int = 0
+    ) -> int | None:
         """Start an empty table from its cached prefix, and return that prefix's length.
 
-        Returns None, and changes nothing, unless all `num_tokens` will then fit. So it does too if
-        the prefix is about to grow, as when the first of a request's answers has just started.
+        Returns None, and changes nothing, unless all `num_tokens` will then fit, and the pages of
+        so many forks. So it does too if another sequence is about to make the prefix longer.
         """
         cached, lengths = self._find_pages(table, max_cached_tokens)
         length = longest = max(lengths)
@@ -89,7 +91,9 @@ class KVCacheManager:
                 return None
         prefix = self._still_seen(cached, length)
         held = list(filter(None, prefix))
-        num_missing = self._paging.pages_needed(num_tokens) - len(held)
+        num_missing = (
+            self._paging.pages_needed(num_tokens) - len(held) + num_forks * self._num_groups
+        )
         if num_missing > self._page_pool.num_available - self._page_pool.count_evictable(held):
             return None
         if states and not states.admit(table, length * self._page_size):
@@ -99,6 +103,25 @@ class KVCacheManager:
         table.num_published = length
         table.branch_position = longest * self._page_size
         return length * self._page_size
+
+    def fork(self, parent: PageTable, table: PageTable) -> Fork | None:
+        """Start an empty table from the same prompt as another, whose last chunk is committed.
+
+        It shares the full pages, and takes its own for the next token. Returns None, and changes
+        nothing, if there is no room.
+        """
+        states = self._states
+        has_slot = states is None or states.pool.num_available > 0
+        if self._page_pool.num_available < self._num_groups or not has_slot:
+            return None
+        length = parent.num_prompt_tokens
+        num_shared = length // self._page_size * self._num_groups
+        table.pages.extend(parent.pages[:num_shared])
+        self._page_pool.acquire(filter(None, table.pages))
+        table.num_published = parent.num_published
+        self.allocate_slots(table, length, length + 1)
+        pages = list(map(Copy, parent.pages[num_shared:], table.pages[num_shared:]))
+        return Fork(pages, [states.fork(parent, table, length)] if states else [])
 
     def allocate_slots(self, table: PageTable, start: int, end: int) -> bool:
         """Make the table hold what a chunk from `start` to `end` needs. False if it cannot."""

@@ -2,6 +2,23 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Copy(NamedTuple):
+    """Two pages, or two state slots."""
+
+    source: int
+    destination: int
+
+
+class Fork(NamedTuple):
+    """What a table that shares another's prompt must be given, once that has been computed."""
+
+    pages: Sequence[Copy] = ()
+    """The prompt's last in each group, unless it is full: each answer goes on to write there."""
+    states: Sequence[Copy] = ()
 
 
 class PageTable:

@@ -6,7 +6,7 @@ published a step after it is planned, so no step reads a slot that it writes for
 """
 
 from .page_pool import PagePool
-from .page_table import PageTable
+from .page_table import Copy, PageTable
 
 
 class StateSlots:
@@ -37,6 +37,11 @@ class StateSlots:
         table.states = dict.fromkeys([position], snapshot) if snapshot else {}
         table.spare_slot = self.pool.allocate()
         return True
+
+    def fork(self, parent: PageTable, table: PageTable, position: int) -> Copy:
+        """Give a table a slot, for the state that its parent is about to save. One must be left."""
+        table.states = {position: self.pool.allocate()}
+        return Copy(parent.states[position], table.states[position])
 
     def advance(self, table: PageTable, start: int, end: int, num_known_tokens: int) -> None:
         """Choose the slots of a chunk from `start` to `end`, and let go of all that are older."""

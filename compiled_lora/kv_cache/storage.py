@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..ops import attention, recurrent  # noqa: F401 (registers the ops)
 from ..ops.layout import PAGE_SIZE
+from ..utils.transfer import to_device
 from .layout import PageLayout
+from .page_table import Copy, Fork
 from .spec import AttentionSpec, KVScales, LayerSpec, SharedAttentionSpec
 
 BOUNDARY_OPS: Final[Mapping[str, Callable[..., None]]] = {
@@ -23,6 +25,8 @@ BOUNDARY_OPS: Final[Mapping[str, Callable[..., None]]] = {
 FP8_STORAGE: Final = torch.uint8
 """The dtype of an FP8 cache's banks, which hold e4m3 as bytes."""
 _UNSCALED: Final = KVScales(key=1.0, value=1.0)
+_MAX_COPIES = 32
+"""Pages or states of one tensor at a time, which bounds the memory that they pass through."""
 
 
 @dataclass(frozen=True)
@@ -93,3 +97,32 @@ def allocate_kv_cache(
             )
             caches[name] = LayerCache(states=states)
     return caches
+
+
+class ForkCopier:
+    """Copies pages and state slots within a KV cache, for the answers that share a prompt."""
+
+    def __init__(self, caches: Mapping[str, LayerCache], num_pages: int) -> None:
+        tensors = (tensor for cache in caches.values() for tensor in cache.tensors.values())
+        in_each_bank = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
+        # Whole banks, as a row of wide words for each page: that takes the fewest, fastest copies.
+        self._banks = [
+            each.new_empty(0, dtype=torch.int64)
+            .set_(each.untyped_storage())
+            .view(num_pages + 1, -1)
+            for each in in_each_bank.values()
+        ]
+        self._states = [state for cache in caches.values() for state in cache.states]
+
+    def copy(self, forks: Sequence[Fork]) -> None:
+        _copy_rows(self._banks, [copy for fork in forks for copy in fork.pages])
+        _copy_rows(self._states, [copy for fork in forks for copy in fork.states])
+
+
+def _copy_rows(tensors: Sequence[Tensor], copies: Sequence[Copy]) -> None:
+    if not (tensors and copies):
+        return
+    for part in to_device(copies, torch.int64, tensors[0].device).split(_MAX_COPIES):
+        sources, destinations = part.T.contiguous()
+        for tensor in tensors:
+            tensor.index_copy_(0, destinations, tensor.index_select(0, sources))

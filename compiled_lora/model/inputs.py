@@ -20,6 +20,7 @@ class Axis(StrEnum):
     TOKENS = "tokens"
     TILES = "tiles"
     SAMPLES = "samples"
+    GRAPH_SAMPLES = "graph_samples"
     PREVIOUS_SAMPLES = "previous_samples"
     DECODES = "decodes"
     PREFILLS = "prefills"
@@ -64,7 +65,9 @@ class StepInputs(NamedTuple):
     previous_token_ids: Annotated[Tensor, Field(Axis.PREVIOUS_SAMPLES, is_from_host=False)]
     """What the step before has sampled."""
     sample_rows: Annotated[Tensor, Field(Axis.SAMPLES)]
-    sample_settings: Annotated[Tensor, Field(Axis.SAMPLES, len(Settings._fields), torch.float64)]
+    sample_settings: Annotated[
+        Tensor, Field(Axis.GRAPH_SAMPLES, len(Settings._fields), torch.float64)
+    ]
     """For the `ops.sample` that ends a full graph. If they are all padding, that draws nothing."""
 
     # The KV cache, as `ops.attention` takes it.

@@ -27,7 +27,10 @@ class Executor:
 
     def execute_model(self, plan: StepPlan) -> Callable[[Bitmasks], PendingResult]:
         """Launch a step up to its logits. What this returns must be called to launch the rest."""
-        return self.runner.execute_model(plan)
+        sample = self.runner.execute_model(plan)
+        if plan.forks and self.draft_runner:  # whose pages may hold the target's hidden states
+            self.draft_runner.fork_copier.copy(plan.forks)
+        return sample
 
     def finish_uploads(self) -> None:
         """Wait for the adapters that are on their way to the device."""

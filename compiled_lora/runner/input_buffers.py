@@ -68,7 +68,9 @@ class InputBuffers:
         self._layouts: dict[StepShape, _BufferLayout] = {}
 
     def is_decode_only(self, plan: StepPlan) -> bool:
-        return all(len(chunk.token_ids) <= self._max_decode_rows for chunk in plan.chunks)
+        """Whether every chunk attends as decodes, and no two samples have one row."""
+        lengths = (len(chunk.token_ids) for chunk in plan.chunks)
+        return not plan.forks and max(lengths, default=0) <= self._max_decode_rows
 
     def write(
         self,
@@ -117,7 +119,8 @@ class InputBuffers:
         return {
             Axis.TOKENS: shape.num_tokens,
             Axis.TILES: shape.num_tiles,
-            Axis.SAMPLES: num_samples,
+            Axis.SAMPLES: limits.max_num_samples,  # forks have no rows of their own
+            Axis.GRAPH_SAMPLES: num_samples,
             Axis.PREVIOUS_SAMPLES: limits.max_num_samples,
             Axis.DECODES: min(shape.num_tokens, num_samples * self._max_decode_rows),
             Axis.PREFILLS: num_samples + shape.num_tokens // SEGMENT_TOKENS,

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..adapters.store.device_pool import DevicePool
 from ..compiler.capture import Captured, GraphRecorder
 from ..compiler.program import BoundaryHook, Program
-from ..kv_cache.storage import allocate_kv_cache
+from ..kv_cache.storage import ForkCopier, allocate_kv_cache
 from ..model.decoder import Decoder
 from ..model.inputs import HeadInputs, StepInputs
 from ..ops.collectives import Communicator, communicating
@@ -115,6 +115,7 @@ class ModelRunner:
             decoder.device,
             decoder.kv_scales,
         )
+        self.fork_copier = ForkCopier(kv_cache, limits.num_pages)
         decoder.bind(kv_cache, self.pool.storage, self.pool.tile_table)
         self._programs = None
         if programs:
@@ -133,6 +134,8 @@ class ModelRunner:
             self._sampler.counts.update(plan.count_updates)
         with communicating(self._communicator):
             output = self.forward(plan)
+            if plan.forks:
+                self.fork_copier.copy(plan.forks)
             scores = [self._score_prompt(plan, output, score) for score in plan.prompt_scores]
             is_drawn = output.drawn is not None or not plan.samples
             logits = output.logits if is_drawn else self._sample_logits(plan, output)

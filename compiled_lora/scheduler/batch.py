@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from ..adapters.adapter import Mix
 from ..adapters.store.pool_allocator import PoolAllocator
-from ..kv_cache.page_table import PageTable
+from ..kv_cache.page_table import Fork, PageTable
 from .plan import (
     Chunk,
     CountUpdate,
@@ -21,6 +21,8 @@ from .sequence import Sequence
 
 ScheduledTokens: TypeAlias = dict[Sequence, int]
 """How many tokens of each sequence a step runs, not counting drafts."""
+Forks: TypeAlias = dict[Sequence, dict[Sequence, Fork]]
+"""For sequences whose prompts end in a step, the other answers that start from there."""
 
 
 class Batch:
@@ -30,13 +32,14 @@ class Batch:
     batch moves its sequences on, as if the step had run.
     """
 
-    def __init__(self, scheduled: ScheduledTokens, pool: PoolAllocator) -> None:
+    def __init__(self, scheduled: ScheduledTokens, forks: Forks, pool: PoolAllocator) -> None:
         self.sampled: dict[Sequence, int] = {}
         """In the order of the plan's samples, each with its number of drafts."""
         self.scored: list[Sequence] = []
         """In the order of the plan's prompt scores."""
         self.constrained: dict[Sequence, int] = {}
         """Those of `sampled` that have a grammar, each with the index of its first sample."""
+        self._forks = forks
         self._chunks: list[Chunk] = []
         self._samples: list[Sample] = []
         self._count_updates: list[CountUpdate] = []
@@ -59,6 +62,7 @@ class Batch:
             uploads=pool.take_uploads(),
             vocabulary_edits=self._edits,
             count_updates=self._count_updates,
+            forks=[fork for own in forks.values() for fork in own.values()],
             has_grammars=bool(self.constrained),
         )
 
@@ -102,7 +106,8 @@ class Batch:
             self._prompt_scores.append(score)
             self.scored.append(sequence)
         if end == len(sequence.token_ids):
-            self._add_samples(sequence, first_row + num_tokens - 1)
+            for each in (sequence, *self._forks.get(sequence, ())):
+                self._add_samples(each, first_row + num_tokens - 1)
 
     def _add_samples(self, sequence: Sequence, row: int) -> None:
         if sequence.count_slot is not None and (update := sequence.request_count_update()):

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from ..adapters.adapter import Placement, Upload
 from ..api.sampling_params import SamplingParams
+from ..kv_cache.page_table import Fork
 
 
 def placeholder(sample_index: int) -> int:
@@ -64,7 +65,10 @@ class CountUpdate(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A row from which a token is drawn. A sequence has one, and one more for each draft."""
+    """A row from which a token is drawn. A sequence has one, and one more for each draft.
+
+    The answers of one request draw their first tokens from the same row.
+    """
 
     row: int
     params: SamplingParams = SamplingParams(temperature=0)
@@ -115,6 +119,8 @@ class StepPlan:
     """Adapters to copy into the pool, for this step or a later one."""
     vocabulary_edits: Sequence[VocabularyEdit] = ()
     count_updates: Sequence[CountUpdate] = ()
+    forks: Sequence[Fork] = ()
+    """One for each answer that draws from another's last row. Its copies follow the model."""
     has_grammars: bool = False
     """If so, its samples wait for `Bitmasks`, which follow from the result of the step before."""
 

@@ -32,6 +32,8 @@ class _Lane:
     requests: OrderedDict[_Request, None] = field(default_factory=OrderedDict)
     num_admitted: int = 0
     """Sequences, since it last became active."""
+    num_turns_owed: int = 0
+    """It passes one turn for each sequence that has started out of turn, as a fork."""
     has_found_no_room: bool = False
     longest_answer: int = 0
     """The most tokens that one of its sequences has been allowed to generate."""
@@ -89,6 +91,8 @@ class WaitingQueue:
                 self._try_to_activate(lane)
         lane.longest_answer = max(lane.longest_answer, first.max_length - first.num_prompt_tokens)
         request = _Request(OrderedDict.fromkeys(sequences))
+        for sequence in sequences:
+            sequence.unstarted_answers = request.sequences
         lane.requests[request] = None
         self._tickets.update(dict.fromkeys(sequences, _Ticket(lane, request)))
 
@@ -105,14 +109,17 @@ class WaitingQueue:
         else:
             self._leave_lane(sequence)
 
-    def pop(self, sequence: Sequence) -> None:
-        """Hand over a sequence that is ready, with a hold on its adapters."""
+    def pop(self, sequence: Sequence, *, is_fork: bool = False) -> None:
+        """Hand over a sequence that is ready, or that forks, with a hold on its adapters."""
         if sequence in self.preempted:
             del self.preempted[sequence]
             return
         lane, request = self._tickets[sequence]
-        self._pool.acquire(lane.mix)  # its lane holds them, so there is room
-        self._active.move_to_end(lane.mix)
+        self._pool.acquire(lane.mix)  # its lane or its parent holds them, so there is room
+        if is_fork:
+            lane.num_turns_owed += 1
+        else:
+            self._active.move_to_end(lane.mix)
         lane.num_admitted += 1
         request.num_admitted += 1
         if request.num_admitted % self._max_num_seqs == 0:  # a huge `n` lets later requests by
@@ -140,6 +147,9 @@ class WaitingQueue:
                 if self._has_had_its_share(lane):
                     self._standing_by[lane.mix] = self._active.pop(lane.mix)
                     self._pool.release(lane.mix)
+                elif lane.num_turns_owed:
+                    lane.num_turns_owed -= 1
+                    self._active.move_to_end(lane.mix)
                 elif self._is_ready(lane.mix, _sequences_of(lane), is_idle):
                     yield next(_sequences_of(lane))
                 else:
@@ -157,7 +167,7 @@ class WaitingQueue:
             return False
         self._active[lane.mix] = self._standing_by.pop(lane.mix)
         self._newcomers.pop(lane.mix, None)
-        lane.num_admitted = 0
+        lane.num_admitted = lane.num_turns_owed = 0
         lane.has_found_no_room = False
         return True
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ..adapters.store.pool_allocator import PoolAllocator
 from ..kv_cache.manager import KVCacheManager
-from .batch import Batch, ScheduledTokens
+from .batch import Batch, Forks, ScheduledTokens
 from .finish import NOT_FINITE, NOTHING_ALLOWED, Finish
 from .isolation import Isolation
 from .limits import MAX_PADDING, Limits
@@ -19,6 +19,8 @@ from .sequence import Sequence
 _LARGE_BATCH = 128
 """From here on a place that stands idle for a step costs less than padding does."""
 _MAX_DEFERRALS = 6
+_MAX_IDLE_FRACTION = 1 / 4
+"""Of the places: how many may stand idle until a request's answers can all start together."""
 
 
 class Drafter(Protocol):
@@ -53,7 +55,7 @@ class Scheduler:
         self.kv_cache = kv_cache
         self.waiting = WaitingQueue(pool, limits.max_num_seqs, self.fail)
         self.running: list[Sequence] = []
-        """Oldest first."""
+        """Oldest first. A fork counts as just younger than its parent."""
         self.num_preemptions = 0
         self._limits = limits
         self._pool = pool
@@ -138,13 +140,17 @@ class Scheduler:
         budget = self._schedule_running(scheduled, self._limits.max_num_batched_tokens)
         # Not those admitted below, whose shared prefix may be written only in this very step.
         decoding = [s for s in scheduled if s.is_decoding] if self._drafter else []
-        if budget and self.num_preemptions == num_preemptions:
-            budget = self._schedule_waiting(scheduled, budget)
+        forks: Forks = {}
+        if self.num_preemptions == num_preemptions:
+            for sequence in [s for s in scheduled if s.unstarted_answers]:
+                self._fork(sequence, scheduled[sequence], forks)
+            budget = self._schedule_waiting(scheduled, forks, budget)
         if self._drafter:
-            self._drafter.draft(decoding, len(scheduled), budget, self.kv_cache)
+            num_seqs = len(scheduled) + sum(map(len, forks.values()))
+            self._drafter.draft(decoding, num_seqs, budget, self.kv_cache)
         if not scheduled:
             return None
-        batch = Batch(scheduled, self._pool)
+        batch = Batch(scheduled, forks, self._pool)
         self._in_flight.append(batch)
         return batch.plan
 
@@ -175,6 +181,10 @@ class Scheduler:
                     self._drafter.settle(sequence, num_accepted)
             first_sample += num_drafts + 1
 
+    @property
+    def _num_places(self) -> int:
+        return self._limits.max_num_seqs - len(self.running)
+
     def _advance_trials(self) -> None:
         """Make a sequence that has passed its trial wait until the others have had theirs."""
         self._isolation.advance()
@@ -192,17 +202,16 @@ class Scheduler:
                 budget -= num_tokens
         return budget
 
-    def _schedule_waiting(self, scheduled: ScheduledTokens, budget: int) -> int:
+    def _schedule_waiting(self, scheduled: ScheduledTokens, forks: Forks, budget: int) -> int:
         """Admit waiting sequences while they fit. Returns the tokens left in the budget."""
-        num_places = self._limits.max_num_seqs - len(self.running)
-        for sequence in itertools.islice(self._admissible(is_idle=not scheduled), num_places):
+        admissible = self._admissible(is_idle=not scheduled)
+        while budget and self._num_places and (sequence := next(admissible, None)):
             if not self._admit(sequence):
                 break
             num_tokens = scheduled[sequence] = self._num_tokens_to_run(sequence, budget)
             self._allocate(sequence, num_tokens)  # admission has made sure of the room
+            self._fork(sequence, num_tokens, forks)
             budget -= num_tokens
-            if not budget:
-                break
         return budget
 
     def _admissible(self, *, is_idle: bool) -> Iterator[Sequence]:
@@ -213,20 +222,50 @@ class Scheduler:
         return self.waiting.ready(is_idle=is_idle)
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Start a sequence from its cached prefix, if all of its tokens will then fit."""
+        """Start a sequence from its cached prefix, if it and its forks will then fit."""
+        num_forks = self._num_forks_to_wait_for(sequence)
+        if num_forks >= self._num_places:
+            return False
         if self._outgrows_short_rope(sequence):
             sequence.switch_to_long_rope()
         # A token must run to give logits: the last for a sample, and all for prompt scores.
         reusable = 0 if sequence.num_unscored_tokens else sequence.num_known_tokens - 1
-        num_cached = self.kv_cache.admit(sequence.page_table, len(sequence.token_ids), reusable)
+        num_cached = self.kv_cache.admit(
+            sequence.page_table, len(sequence.token_ids), reusable, num_forks
+        )
         if num_cached is None:
             return False
-        self._start_running(sequence, num_cached)
+        self.waiting.pop(sequence)
+        self._start_running(sequence, num_cached, len(self.running))
         return True
 
-    def _start_running(self, sequence: Sequence, num_cached: int) -> None:
-        self.waiting.pop(sequence)
-        self.running.append(sequence)
+    def _num_forks_to_wait_for(self, sequence: Sequence) -> int:
+        """In a full batch places come free one by one, and each would compute the prompt again."""
+        if not self.running or sequence not in sequence.unstarted_answers:
+            return 0
+        most = int(self._limits.max_num_seqs * _MAX_IDLE_FRACTION)
+        return min(len(sequence.unstarted_answers) - 1, most)
+
+    def _fork(self, parent: Sequence, num_tokens: int, forks: Forks) -> None:
+        """If these tokens end a prompt, start its other answers from there, as far as they fit."""
+        length = parent.num_prompt_tokens
+        ends_prompt = parent.num_computed_tokens + num_tokens == len(parent.token_ids) == length
+        if not (ends_prompt and parent.unstarted_answers) or self._isolation.has_suspects:
+            return
+        own = forks[parent] = {}
+        first_place = self.running.index(parent) + 1  # so that rows which share pages are adjacent
+        for sequence in list(itertools.islice(parent.unstarted_answers, self._num_places)):
+            if parent.uses_long_rope:
+                sequence.switch_to_long_rope()
+            fork = self.kv_cache.fork(parent.page_table, sequence.page_table)
+            if fork is None:
+                return
+            self.waiting.pop(sequence, is_fork=True)
+            self._start_running(sequence, length, first_place + len(own))
+            own[sequence] = fork
+
+    def _start_running(self, sequence: Sequence, num_cached: int, place: int) -> None:
+        self.running.insert(place, sequence)
         sequence.num_computed_tokens = num_cached
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_cached

@@ -60,6 +60,8 @@ class Sequence:
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.finish: Finish | None = None
+        self.unstarted_answers: Collection[Sequence] = ()
+        """Those of its request that still wait for their first turn, in order. It may be one."""
 
         self.mix = mix
         self.adapted_from = _last_occurrence(mix.invocation_tokens, self.token_ids)

@@ -51,7 +51,7 @@ def test_the_answers_of_one_request_share_its_prompt(tiny):
     prompt = random_prompt(140)
     with spying_on_rows(llm) as rows:
         (output,) = llm.generate(prompt, params, lora_request=setup.loras[0], use_tqdm=False)
-    assert sum(rows) == 128 + 3 * (12 + 4)
+    assert sum(rows) == 140 + 3 * 4
     assert len({tuple(each.token_ids) for each in output.outputs}) == 3
     for each in output.outputs:
         setup.oracle.assert_matches(dataclasses.replace(output, outputs=[each]))

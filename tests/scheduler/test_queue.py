@@ -72,6 +72,25 @@ def test_a_request_with_many_answers_lets_its_adapters_next_request_by():
     assert admissions(scheduler).index(sequence) == PLACES
 
 
+def test_a_mix_passes_a_turn_for_each_answer_that_has_forked():
+    scheduler, _ = start()
+    many, single = mixes(2)
+    for _ in range(40):
+        submit(scheduler, many, n=3)
+    for _ in range(120):
+        submit(scheduler, single)
+    assert 57 <= sum(sequence.mix == single for sequence in admissions(scheduler)[:120]) <= 63
+
+
+def test_in_a_full_batch_a_requests_answers_wait_to_start_together():
+    scheduler, _ = start()
+    submit_answers(scheduler, [BASE_MODEL] * PLACES, range(2, 2 + PLACES))
+    first = submit(scheduler, BASE_MODEL, n=3)
+    while first not in scheduler.running:
+        plan = run_step(scheduler)
+    assert (len(plan.chunks), len(plan.forks)) == (PLACES - 2, 2)
+
+
 def test_adapters_that_do_not_all_fit_serve_many_sequences_for_each_load():
     scheduler, pool = start(size=2)
     tenants = mixes(10)

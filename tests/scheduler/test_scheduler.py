@@ -1,6 +1,7 @@
 """The scheduler against a model device that checks what each plan would read."""
 
 import dataclasses
+import itertools
 import random
 import zlib
 from concurrent.futures import Future
@@ -30,6 +31,7 @@ LIMITS = Limits(
     num_pages=16,
     pool=POOL,
     num_speculative_tokens=3,
+    num_count_slots=6,
 )
 LAYERS = {
     "full": LIMITS,
@@ -58,12 +60,14 @@ class Device:
     """Its KV cache holds tokens, and its answer is a hash of all that a request can see."""
 
     def __init__(self, limits):
-        self.limits = limits
+        self.limits, self.num_forks = limits, 0
         self.slots, self.states, self.pool, self.sampled = {}, {}, [None] * POOL.size, []
+        self.counts = {}
 
     def run(self, plan):
         assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= LIMITS.max_num_batched_tokens
-        assert len(plan.chunks) <= LIMITS.max_num_seqs
+        assert len(plan.chunks) + len(plan.forks) <= LIMITS.max_num_seqs
+        self.num_forks += len(plan.forks)
         assert len({placement.adapter for placement, _ in plan.adapters}) <= POOL.max_loras
         for (adapter, start), values in plan.uploads:
             assert start + adapter.size <= POOL.size
@@ -96,14 +100,37 @@ class Device:
                 assert all(self.slots[slot(chunk, p, group)] == (group, context[p]) for p in seen)
             if self.limits.num_state_slots:
                 self.carry_state(chunk, context, [c for c in plan.chunks if c is not chunk])
+        for fork in plan.forks:
+            for (source, destination), offset in itertools.product(
+                fork.pages, range(LIMITS.page_size)
+            ):
+                self.slots[destination, offset] = self.slots.get((source, offset))
+            self.states |= {to: self.states[source] for source, to in fork.states}
         tokens = []
         for chunk, position, keys in (rows[sample.row] for sample in plan.samples):
             context = [self.slots[slot(chunk, p)][1] for p in range(position + 1)]
             assert all(written_with == keys for _, written_with in context)
             tokens.append(next_token([token for token, _ in context], keys))
+        self.check_counts(plan, rows, slot)
         self.sampled[: len(tokens)] = tokens
         scores = [[scored(token) for token in s.next_token_ids] for s in plan.prompt_scores]
         return StepResult(tokens, prompt_logprobs=scores)
+
+    def check_counts(self, plan, rows, slot):
+        """A slot of counts is the tokens that it has taken in."""
+        for update in plan.count_updates:
+            start = list(update.prompt_token_ids) or self.counts[update.slot]
+            self.counts[update.slot] = start + list(update.output_token_ids)
+        for sample in plan.samples:
+            own, num_uncounted, is_saved = sample.counts
+            assert (own >= 0) == sample.params.has_penalties
+            if own >= 0:
+                chunk, position, _ = rows[sample.row]
+                context = [self.slots[slot(chunk, p)][1][0] for p in range(position + 1)]
+                assert self.counts[own] == context[: len(context) - num_uncounted]
+                assert num_uncounted <= position + 1 - chunk.first_position
+                if is_saved:
+                    self.counts[own] = context
 
     def carry_state(self, chunk, context, others):
         """A state is the tokens that it has taken in."""
@@ -223,7 +250,7 @@ def make_scheduler(limits, pool=None, speculator=None, prefix_caching=True):
     return Scheduler(limits, kv_cache, pool or PoolAllocator(limits.pool, at_once), speculator)
 
 
-def random_sequence(rng, adapters, earlier):
+def random_answers(rng, adapters, earlier):
     count = min(rng.choice([0, 1, 1, 2]), len(adapters))
     mix = Mix(ScaledAdapter(a, rng.choice([1.0, 0.5])) for a in rng.sample(adapters, count))
     prompt = [1] * rng.randrange(20) + [rng.randrange(5) for _ in range(rng.randint(1, 10))]
@@ -235,9 +262,13 @@ def random_sequence(rng, adapters, earlier):
     params = SamplingParams(
         max_tokens=rng.randint(1, 20),
         ignore_eos=rng.random() < 0.7,
-        prompt_logprobs=rng.choice([None, None, 0]),
+        presence_penalty=rng.choice([0, 1]),
     )
-    return Sequence(prompt, params, mix, max_model_len=LIMITS.max_model_len, eos_token_ids={0})
+    first = dataclasses.replace(params, prompt_logprobs=rng.choice([None, None, 0]))
+    return [
+        Sequence(prompt, own, mix, max_model_len=LIMITS.max_model_len, eos_token_ids={0})
+        for own in [first, *[params] * rng.choice([0, 0, 0, 0, 1, 2, 7])]
+    ]
 
 
 def assert_answered(sequence):
@@ -267,11 +298,11 @@ def test_random_traffic_is_answered_and_leaves_everything_free(seed):
     scheduler = make_scheduler(limits, pool, speculation, prefix_caching=seed % 4 > 0)
     sequences, previous = [], None
     for step in range(5000):
-        if step < 400 and rng.random() < 0.3:
-            sequence = random_sequence(rng, list(host.ids.values()), sequences)
-            if fits(sequence.mix, host.pinned):
-                sequences.append(sequence)
-                scheduler.add(sequence)
+        if step < 400 and rng.random() < 0.2:
+            answers = random_answers(rng, list(host.ids.values()), sequences)
+            if fits(answers[0].mix, host.pinned):
+                sequences += answers
+                scheduler.add(*answers)
         unfinished = [sequence for sequence in sequences if sequence.finish is None]
         host.tick(pool, [sequence.mix for sequence in unfinished], step < 400)
         if unfinished and rng.random() < 0.03:
@@ -293,8 +324,10 @@ def test_random_traffic_is_answered_and_leaves_everything_free(seed):
     for sequence in sequences:
         assert_answered(sequence)
     assert scheduler.num_preemptions > 0
+    assert device.num_forks > 0
     assert any(sequence.acceptance.num_accepted_tokens for sequence in sequences) == (seed >= 20)
-    assert any(sequence.num_cached_tokens for sequence in sequences) == (seed % 4 > 0)
+    cached = [s for s in sequences if 0 < (s.num_cached_tokens or 0) < s.num_prompt_tokens]
+    assert bool(cached) == (seed % 4 > 0)
     assert scheduler.kv_cache.usage == 0
     host.ids.clear()
     host.tick(pool, [], is_busy=False)

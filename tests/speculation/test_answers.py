@@ -95,6 +95,17 @@ def test_preemption_and_later_hits_in_the_prefix_cache(setup, method):
         assert llm.speculation_stats[None].rate == 1 > llm.speculation_stats["r8"].rate
 
 
+@pytest.mark.parametrize("method", ["draft_model", "eagle3"])
+def test_a_fork_drafts_as_its_parent_does(setup, method):
+    """With top_k=1 the answers are alike, and so must their drafts be."""
+    rates = []
+    for n in (1, 3):
+        llm = setup.start(method)
+        generate(llm, [None], [5, 70], SamplingParams(n, top_k=1, max_tokens=12, ignore_eos=True))
+        rates.append(accepted(llm) / n)
+    assert rates[0] == rates[1] > 0
+
+
 def test_stop_strings_and_schemas(text_model):  # noqa: F811
     settings = SETTINGS | {"skip_tokenizer_init": False}
     config = {"method": "draft_model", "model": text_model, "num_speculative_tokens": 4}
