@@ -101,11 +101,9 @@ class RequestState:
         token_id = sequence.token_ids[sequence.num_known_tokens - 1]
         self.num_output_tokens += 1
         self._with_news[sequence] = None
-        if self._params.logprobs is not None:
-            answer.cumulative_logprob += sequence.logprobs[-1].logprob
-            answer.logprobs.append(
-                self._position(token_id, sequence.logprobs[-1], self._params.logprobs)
-            )
+        if found := sequence.newest_logprobs:
+            answer.cumulative_logprob += found.logprob
+            answer.logprobs.append(self._position(token_id, found, self._params.logprobs or 0))
         if answer.detokenizer is None:
             return None
         stop = None
@@ -226,9 +224,8 @@ class RequestState:
 
     def _position(self, token_id: int, found: TokenLogprobs, num_top: int) -> PositionLogprobs:
         entries = {token_id: self._logprob(token_id, found.logprob, found.rank)}
-        likeliest = zip(found.top_token_ids[:num_top], found.top_logprobs, strict=False)
-        for rank, (other_id, logprob) in enumerate(likeliest, 1):
-            entries[other_id] = self._logprob(other_id, logprob, rank)
+        for index, other_id in enumerate(found.top_token_ids[:num_top]):
+            entries[other_id] = self._logprob(other_id, found.top_logprobs[index], index + 1)
         return entries
 
     def _logprob(self, token_id: int, logprob: float, rank: int) -> Logprob:

@@ -106,8 +106,9 @@ class Batch:
             self._prompt_scores.append(score)
             self.scored.append(sequence)
         if end == len(sequence.token_ids):
-            for each in (sequence, *self._forks.get(sequence, ())):
-                self._add_samples(each, first_row + num_tokens - 1)
+            self._add_samples(sequence, self._num_rows - len(sequence.draft_token_ids) - 1)
+            for fork in self._forks.get(sequence, ()):
+                self._add_samples(fork, self._num_rows - 1)
 
     def _add_samples(self, sequence: Sequence, row: int) -> None:
         if sequence.count_slot is not None and (update := sequence.request_count_update()):

@@ -356,7 +356,7 @@ class Scheduler:
                 self.fail(sequence, error)
                 return num_accepted
             if sequence.params.logprobs is not None:
-                sequence.logprobs.append(result.logprobs[index])
+                sequence.newest_logprobs = result.logprobs[index]
             if finish := sequence.append_token(token_id):
                 self.finish(sequence, finish)
             on_token(sequence)

@@ -57,7 +57,8 @@ class Sequence:
         self.max_length = min(
             max_model_len, self.num_prompt_tokens + (params.max_tokens or max_model_len)
         )
-        self.logprobs: list[TokenLogprobs] = []
+        self.newest_logprobs: TokenLogprobs | None = None
+        """Of its last known token. Keeping more would bring full garbage collections on."""
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.finish: Finish | None = None
         self.unstarted_answers: Collection[Sequence] = ()
@@ -90,6 +91,7 @@ class Sequence:
         """`num_computed_tokens`, for a draft model."""
         self.acceptance = Acceptance()
 
+        self.has_grammar = grammar is not None
         self._eos_token_ids = eos_token_ids
         self._grammar = grammar
         self._grammar_failure: Finish | None = None
@@ -116,10 +118,6 @@ class Sequence:
         """Whether its placeholder is its last token, or settles drafts."""
         is_undecided = self.num_placeholders and self.draft_token_ids
         return len(self.token_ids) >= self.max_length or bool(is_undecided)
-
-    @property
-    def has_grammar(self) -> bool:
-        return self._grammar is not None
 
     @property
     def has_masks(self) -> bool:
@@ -155,8 +153,10 @@ class Sequence:
 
     def request_samples(self, row: int, sample_index: int) -> list[Sample]:
         """Ask for the next token as a plan's `sample_index`, and for the one after each draft."""
-        samples = [self._sample(row + n, n) for n in range(len(self.draft_token_ids) + 1)]
-        if samples[0].counts.is_saved:
+        samples = [self._sample(row, 0)]
+        if self.draft_token_ids:
+            samples += [self._sample(row + n, n) for n in range(1, len(self.draft_token_ids) + 1)]
+        elif self.count_slot is not None:
             self.num_counted_tokens = len(self.token_ids)
         self.token_ids.append(placeholder(sample_index))
         self.num_placeholders += 1
@@ -190,7 +190,8 @@ class Sequence:
 
     def append_token(self, token_id: int) -> Finish | None:
         """Put a sample in its placeholder's place. Returns why, if that ends the sequence."""
-        self.token_ids[self.num_known_tokens] = token_id
+        position = self.num_known_tokens
+        self.token_ids[position] = token_id
         self.num_placeholders -= 1
         if self._random:
             self._uniforms.popleft()
@@ -198,7 +199,7 @@ class Sequence:
             return Finish("stop")
         if token_id in (self.params.stop_token_ids or ()):
             return Finish("stop", token_id)
-        return Finish("length") if self.num_known_tokens >= self.max_length else None
+        return Finish("length") if position + 1 >= self.max_length else None
 
     def accept_draft(self) -> None:
         """Count the newest token as computed, since it was drafted, and await the sample after."""
