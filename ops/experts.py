@@ -6,6 +6,7 @@ A token that chooses k experts makes k pairs, and pair p belongs to token p // k
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import lora_reference as reference
@@ -14,14 +15,34 @@ from .layout import TILE_RANK, LoRA, Routes, TileColumn
 
 
 @torch.library.custom_op("compiled_lora::top_k", mutates_args=())
-def top_k(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor]:
-    """`torch.topk` over the rows of [T, E], or of their softmax. Mutates nothing."""
+def top_k(
+    scores: Tensor, k: int, softmax: bool = False, normalizes: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`torch.topk` over the rows of [T, E], or of their softmax. Mutates nothing.
+
+    If it `normalizes`, each row's k values are divided by their sum.
+    """
     if scores.is_cuda:
         from .kernels import routing
 
-        return routing.top_k(scores.contiguous(), k, softmax)
+        values, indices = routing.top_k(scores.contiguous(), k, softmax, normalizes)
+        return values, indices
     values, indices = (scores.softmax(-1) if softmax else scores).contiguous().topk(k)
-    return values, indices
+    return values / values.sum(-1, keepdim=True) if normalizes else values, indices
+
+
+@torch.library.custom_op("compiled_lora::route_top_k", mutates_args=())
+def route_top_k(
+    scores: Tensor, k: int, softmax: bool, normalizes: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The results of `top_k`, and then those of `expert_routes` for its indices."""
+    if scores.is_cuda:
+        from .kernels import routing
+
+        choices, routes = routing.route_top_k(scores.contiguous(), k, softmax, normalizes)
+        return *choices, *routes
+    values, indices = top_k(scores, k, softmax, normalizes)
+    return values, indices, *expert_routes(indices, scores.shape[1])
 
 
 @torch.library.custom_op("compiled_lora::expert_routes", mutates_args=())
@@ -31,12 +52,12 @@ def expert_routes(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     choices is int64 [T, k], each in [0, experts). Returns order, int32 [T k], and offsets,
     int32 [experts + 1]. Mutates nothing.
     """
-    flat = choices.flatten().contiguous()
     if choices.is_cuda:
         from .kernels import routing
 
-        return routing.routes(flat, experts)
-    ranked, order = flat.sort(stable=True)
+        order, offsets = routing.routes(choices.contiguous(), experts)
+        return order, offsets
+    ranked, order = choices.flatten().sort(stable=True)
     return order.int(), torch.searchsorted(ranked, torch.arange(experts + 1), out_int32=True)
 
 
@@ -72,6 +93,36 @@ def expert_linear(
         return isolated_linear(x[rows], weight[expert], None if bias is None else bias[expert])
 
     return for_each_expert(product, x, weight.shape[1], Routes(order, offsets), lora)
+
+
+@torch.library.custom_op("compiled_lora::expert_swiglu", mutates_args=())
+def expert_swiglu(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    order: Tensor,
+    offsets: Tensor,
+    tile_tables: Sequence[Tensor],
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    spans: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> Tensor:
+    """silu(gate) * up, for the two halves of `expert_linear(...)`. Mutates nothing.
+
+    `tile_tables` holds one for each half, or none.
+    """
+    if len(tile_tables) not in (0, 2) or not weight.is_contiguous():
+        raise ValueError("expert_swiglu takes a contiguous weight, and two tile tables or none")
+    adapters = (tile_tables, a, b, spans, scales)
+    if x.is_cuda:
+        from .kernels import experts as kernels
+
+        routes, lora = Routes(order, offsets), LoRA.if_active(*adapters)
+        return kernels.expert_linear(x.contiguous(), weight, bias, routes, lora, is_gated=True)
+    gate, up = expert_linear(x, weight, bias, order, offsets, *adapters).chunk(2, dim=1)
+    result: Tensor = F.silu(gate) * up
+    return result
 
 
 def for_each_expert(
@@ -116,15 +167,25 @@ def _add_lora(y: Tensor, x: Tensor, lora: LoRA, expert: int, tokens: Tensor) -> 
 
 
 @top_k.register_fake
-def _(scores: Tensor, k: int, softmax: bool = False) -> tuple[Tensor, Tensor]:
+def _(scores: Tensor, k: int, *_: object, **__: object) -> tuple[Tensor, Tensor]:
     shape = (scores.shape[0], k)
     return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
 
 
+@route_top_k.register_fake
+def _(scores: Tensor, k: int, *_: object, **__: object) -> tuple[Tensor, ...]:
+    tokens, experts = scores.shape
+    return *top_k(scores, k), *Routes.empty_for(scores, tokens * k, experts)
+
+
 @expert_routes.register_fake
-def _(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    order = choices.new_empty(choices.numel(), dtype=torch.int32)
-    return order, order.new_empty(experts + 1)
+def _(choices: Tensor, experts: int) -> tuple[Tensor, ...]:
+    return tuple(Routes.empty_for(choices, choices.numel(), experts))
+
+
+@expert_swiglu.register_fake
+def _(x: Tensor, weight: Tensor, bias: object, order: Tensor, *_: object, **__: object) -> Tensor:
+    return x.new_empty(order.shape[0], weight.shape[1] // 2)
 
 
 @expert_linear.register_fake

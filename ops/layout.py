@@ -211,6 +211,11 @@ class Routes(NamedTuple):
     order: Tensor
     offsets: Tensor
 
+    @classmethod
+    def empty_for(cls, like: Tensor, pairs: int, experts: int) -> "Routes":
+        """Room for the routes, on this tensor's device."""
+        return cls(*(like.new_empty(size, dtype=torch.int32) for size in (pairs, experts + 1)))
+
     @property
     def experts(self) -> int:
         return len(self.offsets) - 1

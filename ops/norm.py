@@ -15,6 +15,7 @@ def add_rms_norm(
     weight: Sequence[Tensor],
     eps: float,
     offset: float,
+    mixture: Tensor | None = None,
     *,
     quantizes: bool = False,
 ) -> list[Tensor]:
@@ -23,14 +24,18 @@ def add_rms_norm(
     Returns [x / sqrt(mean(x^2) + eps) * (weight + offset)], and then x too if it is a sum.
     With `quantizes`, the results of `quantize_rows` for the first follow.
     The one or two terms are [..., H], with a row for each token. `weight` is a `NormWeight` as a
-    list. Mutates nothing.
+    list. With a `mixture` [T, k], the second term has k rows for each token, which stand for their
+    sum with these weights. Mutates nothing.
     """
     terms = [term.contiguous() for term in terms]
     norm_weight = NormWeight.from_list(weight)
     if terms[0].is_cuda:
         from .kernels import norm as kernels
 
-        return kernels.add_rms_norm(terms, norm_weight, eps, offset, quantizes)
+        return kernels.add_rms_norm(terms, norm_weight, eps, offset, quantizes, mixture)
+    if mixture is not None:
+        by_token = terms[1].view(*mixture.shape, -1).float()
+        terms[1] = (by_token * mixture[..., None]).sum(1).to(terms[0].dtype).view(terms[0].shape)
     x = terms[0] if len(terms) == 1 else terms[0] + terms[1]
     y = normalise(x.view(-1, 1, x.shape[-1]), norm_weight, eps, offset).view(x.shape).to(x.dtype)
     results = [y, x][: len(terms)]

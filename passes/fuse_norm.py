@@ -2,17 +2,32 @@
 
     rms_norm(a + b)  ->  add_rms_norm([a, b])
 
+If b is the weighted sum of each token's experts, the op adds that up too.
 Inductor makes one kernel of this too, but ours may start before the GEMM ahead of it has ended.
 """
 
 import operator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from ..ops import norm as norm_ops  # noqa: F401 (registers the op)
-from .matching import NoMatchError, require
-from .nodes import CONVERT, aten, erase_unused, fresh_value, only_user, same_shape_and_dtype, value
+from .matching import NoMatchError, arguments, require
+from .nodes import (
+    CONVERT,
+    RESHAPES,
+    as_node,
+    aten,
+    erase_unused,
+    fresh_value,
+    only_user,
+    same_shape_and_dtype,
+    skip_back,
+    value,
+)
 from .norms import Norm, match_norm
 from .outcome import Outcome
 
@@ -29,8 +44,7 @@ def fuse_norm(graph: fx.Graph) -> Outcome:
             result = _result_of(rsqrt)
             norm = match_norm(result)
             *leading, width = value(norm.x).shape
-            rows = [str(size) for size in leading if str(size) != "1"]
-            require(len(rows) == 1 and "*" not in rows[0], "its rows are not tokens")
+            require(_are_tokens(leading), "its rows are not tokens")
             require(width <= _MAX_WIDTH, f"it is wider than {_MAX_WIDTH}")
         except NoMatchError as reason:
             outcome.miss(rsqrt, None, str(reason))
@@ -40,14 +54,23 @@ def fuse_norm(graph: fx.Graph) -> Outcome:
     return outcome
 
 
+def _are_tokens(sizes: Sequence[int | torch.SymInt]) -> bool:
+    """Whether one size alone is not 1, and is no multiple of the number of tokens."""
+    longer = [size for size in sizes if not (isinstance(size, int) and size == 1)]
+    return len(longer) == 1 and (isinstance(longer[0], int) or longer[0].node.expr.is_Symbol)
+
+
 def _rewrite(graph: fx.Graph, norm: Norm, result: fx.Node) -> None:
     is_sum = _is_residual_sum(norm.x)
     terms = list(norm.x.args) if is_sum else [norm.x]
     replaced = [result, norm.x] if is_sum else [result]
+    mixture: tuple[fx.Node, ...] = ()
+    if is_sum and (weighted := _weighted_sum(norm.x.args[1])):
+        terms[1], mixture = weighted.pairs, (weighted.weights,)
     weight = norm.weight.to_list()
     # The sum comes from the op too, which must then precede whatever else reads it.
     with graph.inserting_before(norm.x if is_sum else result):
-        op = graph.call_function(_ADD_RMS_NORM, (terms, weight, norm.eps, norm.offset))
+        op = graph.call_function(_ADD_RMS_NORM, (terms, weight, norm.eps, norm.offset, *mixture))
         op.meta["val"] = [fresh_value(node) for node in replaced]
         for index, node in enumerate(replaced):
             output = graph.call_function(operator.getitem, (op, index))
@@ -62,6 +85,28 @@ def _is_residual_sum(x: fx.Node) -> bool:
     if x.target is not aten.add.Tensor or x.kwargs:
         return False
     return all(isinstance(term, fx.Node) and same_shape_and_dtype(term, x) for term in x.args)
+
+
+class _WeightedSum(NamedTuple):
+    """Each token's sum of its rows of `pairs`, [T, k, H], times `weights`, [T, k]."""
+
+    pairs: fx.Node
+    weights: fx.Node
+
+
+def _weighted_sum(term: Argument) -> _WeightedSum | None:
+    try:
+        product, *over = arguments(skip_back(term, CONVERT, *RESHAPES), aten.sum.dim_IntList)
+        pairs, factors = arguments(product, aten.mul.Tensor)
+        weights, axis = arguments(factors, aten.unsqueeze.default)
+    except NoMatchError:
+        return None
+    # Inductor would not round the weights on their way either.
+    found = _WeightedSum(as_node(skip_back(pairs, CONVERT)), as_node(skip_back(weights, CONVERT)))
+    *leading, width = map(str, value(found.pairs).shape)
+    is_by_pair = leading == list(map(str, value(found.weights).shape)) and len(leading) == 2
+    is_by_token = width == str(value(as_node(term)).shape[-1])
+    return found if over == [[1]] and axis in (2, -1) and is_by_pair and is_by_token else None
 
 
 def _result_of(rsqrt: fx.Node) -> fx.Node:

@@ -1,6 +1,7 @@
 """Moves an MLP's activation into the GEMM of its gate and up projections.
 
     silu(gate) * up, for gate, up = fused_linear(x)  ->  fused_swiglu(x)
+    the same, for the halves of expert_linear(x)     ->  expert_swiglu(x)
 
 Neither half then goes to memory and back, where the GPU's table says that this pays.
 """
@@ -11,11 +12,24 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ..ops import experts as experts_ops  # noqa: F401 (registers the ops)
 from .linears import QUANTIZED_SWIGLU, Linear, fused_arguments, slices_of
-from .nodes import CONVERT, RESHAPES, aten, erase_unused, only_user, same_shape, value
+from .nodes import (
+    CONVERT,
+    RESHAPES,
+    as_nodes,
+    aten,
+    erase_unused,
+    fresh_value,
+    only_user,
+    same_shape,
+    value,
+)
 from .outcome import Outcome
 
 _FUSED_SWIGLU = torch.ops.compiled_lora.fused_swiglu.default
+_EXPERT_LINEAR = torch.ops.compiled_lora.expert_linear.default
+_EXPERT_SWIGLU = torch.ops.compiled_lora.expert_swiglu.default
 
 
 class _SwiGLU(NamedTuple):
@@ -40,7 +54,27 @@ def fuse_swiglu(graph: fx.Graph) -> Outcome:
         else:
             _rewrite(graph, fused, swiglu)
             outcome.rewrites += 1
+    for experts in graph.find_nodes(op="call_function", target=_EXPERT_LINEAR):
+        if product := _product_of_halves(experts):
+            experts.target = _EXPERT_SWIGLU
+            experts.meta["val"] = fresh_value(product)
+            product.replace_all_uses_with(experts)
+            erase_unused(graph, product)
+            outcome.rewrites += 1
     return outcome
+
+
+def _product_of_halves(experts: fx.Node) -> fx.Node | None:
+    """silu(first half) * second half, if that is all that reads the experts' output."""
+    split = _sole_call(experts, aten.split.Tensor)
+    num_tables = len(as_nodes(experts.args[5]))
+    if split is None or split.args[2:] not in ((-1,), (1,)) or num_tables not in (0, 2):
+        return None
+    halves = {half.args[1]: half for half in split.users}
+    if len(split.users) != 2 or len(split.meta["val"]) != 2 or halves.keys() != {0, 1}:
+        return None
+    product = _gated_product(halves[0], halves[1])
+    return product if product and same_shape(product, halves[1]) else None
 
 
 def _rewrite(graph: fx.Graph, fused: fx.Node, swiglu: _SwiGLU) -> None:
@@ -63,18 +97,22 @@ def _rewrite(graph: fx.Graph, fused: fx.Node, swiglu: _SwiGLU) -> None:
 
 
 def _match(gate: Linear, up: Linear) -> _SwiGLU | None:
-    x = _skip_forward(gate.result, *RESHAPES, CONVERT)
-    factor = _skip_forward(up.result, *RESHAPES)
+    product = _gated_product(gate.result, up.result)
+    return product and _SwiGLU(gate, up, product)
+
+
+def _gated_product(gate: fx.Node, up: fx.Node) -> fx.Node | None:
+    """The node that is silu(gate) * up, if nothing else reads either."""
+    x = _skip_forward(gate, *RESHAPES, CONVERT)
+    factor = _skip_forward(up, *RESHAPES)
     silu = _silu_of(x)
     if silu is None or not same_shape(x, factor):
         return None
     product = _sole_call(_skip_forward(silu, CONVERT), aten.mul.Tensor)
     if product is None or product is not _sole_call(factor, aten.mul.Tensor):
         return None
-    is_same_width = value(gate.result).shape[1] == value(up.result).shape[1]
-    if value(product).dtype != value(up.result).dtype or not is_same_width:
-        return None
-    return _SwiGLU(gate, up, product)
+    is_same_width = value(gate).shape[1] == value(up).shape[1]
+    return product if value(product).dtype == value(up).dtype and is_same_width else None
 
 
 def _silu_of(x: fx.Node) -> fx.Node | None:

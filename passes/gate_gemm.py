@@ -55,7 +55,11 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 
 def _retype(node: fx.Node, dtype: torch.dtype) -> None:
-    """Record a new dtype for a node and for its reshapes."""
+    """Record a new dtype for a node and for its reshapes, and drop the casts that it makes idle."""
     node.meta["val"] = fresh_value(node, dtype)
-    for user in filter(_is_reshape, node.users):
-        _retype(user, dtype)
+    for user in list(node.users):
+        if _is_reshape(user):
+            _retype(user, dtype)
+        elif _is_upcast(user) and dtype is torch.float32:  # Inductor would launch a copy for it
+            user.replace_all_uses_with(node)
+            node.graph.erase_node(user)

@@ -9,14 +9,14 @@ from ..ops import experts  # noqa: F401 (registers the ops)
 from .linears import EXPAND, FUSED, GATE, QUANTIZED
 from .nodes import aten
 
-_ROUTES = torch.ops.compiled_lora.expert_routes.default
+ROUTES = torch.ops.compiled_lora.expert_routes.default
 _LINEARS = (FUSED, GATE, QUANTIZED, aten.mm.default, aten.addmm.default)
 
 
 def routing_nodes(graph: fx.Graph) -> list[fx.Node]:
     """Every node that decides a route, back to the nearest linears, which are included."""
     found: dict[fx.Node, None] = {}
-    pending = graph.find_nodes(op="call_function", target=_ROUTES)
+    pending = graph.find_nodes(op="call_function", target=ROUTES)
     while pending:
         node = pending.pop()
         if node not in found:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from compiled_lora.ops.experts import expert_linear, expert_routes
+from compiled_lora.ops.experts import expert_linear, expert_routes, expert_swiglu
 from compiled_lora.ops.gate import gate_gemm
 from compiled_lora.ops.kernels import lora, tuning
 from compiled_lora.ops.kernels.tuning import Form, Op, Tuning
 from compiled_lora.ops.layout import TILE_RANK
 from compiled_lora.ops.lora import fused_linear, fused_swiglu
+from compiled_lora.ops.norm import add_rms_norm
 from compiled_lora.ops.packed import FP8, STRIPE, Packed, PackedArguments
 from compiled_lora.ops.quantized import (
     quantized_expert_linear,
@@ -122,8 +123,8 @@ class Problem:
 
     def run(self, settings: Tuning, adapted: bool, call: int = 0) -> Sequence[Tensor]:
         """Call the op once, with these settings and the weights of this `call`."""
-        # In a model, a plain kernel stands between two linears and keeps them from overlapping.
-        self._x[0, :8].mul_(1)
+        # In a model, a norm stands between two linears.
+        add_rms_norm([self._x[:1]], [self._x[0]], 1e-6, 0.0)
         x = self._x
         weights = self._weights[call]
         pool = self._pools[call]
@@ -140,7 +141,8 @@ class Problem:
                 case "gate":
                     return [gate_gemm(x, weights[0], None, torch.float32, *adapters)]
                 case "experts":
-                    return [expert_linear(x, weights[0], None, *self._routes[call], *adapters)]
+                    op = expert_swiglu if len(self._tile_tables) == 2 else expert_linear
+                    return [op(x, weights[0], None, *self._routes[call], *adapters)]
 
     def _run_quantized(self, call: int, adapters: tuple[object, ...]) -> Sequence[Tensor]:
         operands = (self._x, self._quantized_x, *PackedArguments.of(self._weights[call]))

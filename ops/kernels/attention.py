@@ -1,4 +1,4 @@
-"""Paged attention: one online-softmax kernel for prefill and decode, and a merge for split KV."""
+"""Paged attention: one online-softmax kernel for prefill and decode, on any GPU."""
 
 import math
 from typing import NamedTuple
@@ -10,10 +10,16 @@ from torch import Tensor
 
 from ..layout import PAGE_SIZE, SEGMENT_TOKENS, Softmax
 from .columns import load_segment
+from .counters import Counters
 from .fp8 import widen_e4m3
 from .gpu import Gpu, launch
+from .hopper import attention as hopper
+from .ptx import prefetch
+from .split_k import Workspace, is_last_to_arrive
 
 _MAX_SPLITS = 32
+_LSE_COLUMNS = 4
+"""A split's result is followed by its log-sum-exp, and by padding to 16 bytes."""
 _HOPPER_SHARED_MEMORY = 227 * 1024
 _LOG2_E = tl.constexpr(math.log2(math.e))
 """Scores are kept times this, for exp2."""
@@ -143,9 +149,53 @@ def _rows_before_non_finite(
 
 
 @triton.jit
+def _prefetch(
+    keys: tl.tensor,
+    values: tl.tensor,
+    slot: tl.tensor,
+    CACHE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Bring a block of the cache nearer, while the kernel ahead may still be writing to it."""
+    n = slot + tl.arange(0, BLOCK_N)[:, None]
+    d = tl.arange(0, BLOCK_D // 16)[None, :] * 16
+    prefetch(keys + n * CACHE.key_stride + d, d < CACHE.key_dim)
+    prefetch(values + n * CACHE.value_stride + d, d < CACHE.value_dim)
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor, parts: tl.tensor, used_splits: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    """Merge the splits of a group of heads, each weighted by its softmax's denominator."""
+    BLOCK_H: tl.constexpr = triton.next_power_of_2(GROUP)
+    BLOCK_V: tl.constexpr = triton.next_power_of_2(DIM)
+    BLOCK_S: tl.constexpr = min(max(8192 // (BLOCK_H * BLOCK_V), 1), 8)
+    s = tl.arange(0, BLOCK_S)[:, None, None]
+    h = tl.arange(0, BLOCK_H)[None, :, None]
+    e = tl.arange(0, BLOCK_V)[None, None, :]
+    total = tl.zeros((1, BLOCK_H, BLOCK_V), tl.float32)
+    lse_max = tl.full((1, BLOCK_H, 1), -1e30, tl.float32)
+    weight_sum = tl.zeros((1, BLOCK_H, 1), tl.float32)
+    for first in range(0, used_splits, BLOCK_S):
+        own = parts + (h * tl.num_programs(1) + first + s) * (DIM + 4)
+        exists = (h < GROUP) & (first + s < used_splits)
+        lse = tl.load(own + DIM, exists, float("-inf"), cache_modifier=".cg")
+        partial = tl.load(own + e, exists & (e < DIM), 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(lse_max, tl.max(lse, 0, keep_dims=True))
+        weights, decay = tl.exp2(lse - new_max), tl.exp2(lse_max - new_max)
+        total = total * decay + tl.sum(partial * weights, 0, keep_dims=True)
+        weight_sum = weight_sum * decay + tl.sum(weights, 0, keep_dims=True)
+        lse_max = new_max
+    result = (total / weight_sum).to(out.dtype.element_ty)
+    tl.store(out + h * DIM + e, result, (h < GROUP) & (e < DIM))
+
+
+@triton.jit
 def _attend_rows(
     out: tl.tensor,
-    lse: tl.tensor,
+    workspace: Workspace,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -158,6 +208,7 @@ def _attend_rows(
     first_row: tl.tensor,
     num_rows: tl.tensor,
     first_position: tl.tensor,
+    must_wait: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     CACHE: tl.constexpr,
@@ -187,6 +238,19 @@ def _attend_rows(
     length = first_position + num_rows
     head_rows = (first_row + token).to(tl.int64) * HEADS + head
     mask = valid[:, None] & (d < CACHE.key_dim)[None, :]
+    oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    begin, end = oldest // BLOCK_N, tl.cdiv(length, BLOCK_N)
+    if DECODE:
+        blocks_per_split = tl.cdiv(end - begin, splits)
+        used_splits = tl.cdiv(end - begin, blocks_per_split)
+        begin += split * blocks_per_split
+        end = tl.minimum(end, begin + blocks_per_split)
+    if must_wait:
+        if begin < end:
+            _prefetch(
+                keys, values, _slot_of(pages, begin * BLOCK_N, CACHE), CACHE, BLOCK_N, BLOCK_D
+            )
+        tl.extra.cuda.gdc_wait()
     query = tl.load(q + head_rows[:, None] * CACHE.key_dim + d[None, :], mask, 0.0)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
@@ -204,13 +268,7 @@ def _attend_rows(
         row_sum = has_sink.to(tl.float32)
     state = (tl.zeros((BLOCK_M, BLOCK_V), tl.float32), row_max, row_sum)
     positions = first_position + token
-    oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
-    begin, end = oldest // BLOCK_N, tl.cdiv(length, BLOCK_N)
-    if DECODE:
-        blocks_per_split = tl.cdiv(end - begin, splits)
-        begin += split * blocks_per_split
-        end = tl.minimum(end, begin + blocks_per_split)
-    elif not WINDOW:
+    if not DECODE and not WINDOW:
         # Every row sees the blocks before its first token whole, so those need no mask.
         begin = first_position // BLOCK_N
         state = _attend_blocks(
@@ -223,21 +281,30 @@ def _attend_rows(
     )  # fmt: skip
 
     row_sum = tl.maximum(row_sum, 1e-30)
-    if lse is not None:
-        head_rows = (segment * HEADS + head) * splits + split
-        tl.store(lse + head_rows, row_max + tl.log2(row_sum), valid)
     if kv_scales is not None:
         total *= tl.load(kv_scales + 1)
-    result = (total / row_sum[:, None]).to(out.dtype.element_ty)
+    result = total / row_sum[:, None]
     mask = valid[:, None] & (e < CACHE.value_dim)[None, :]
-    tl.store(out + head_rows[:, None] * CACHE.value_dim + e[None, :], result, mask)
+    if workspace is None or used_splits == 1:
+        places = head_rows[:, None] * CACHE.value_dim + e[None, :]
+        is_used = True if workspace is None else split == 0
+        tl.store(out + places, result.to(out.dtype.element_ty), mask & is_used)
+    elif split < used_splits:
+        WIDTH: tl.constexpr = CACHE.value_dim + 4
+        parts = workspace.parts + (segment * HEADS + grid_head * GROUP) * splits * WIDTH
+        own = parts + (m * splits + split) * WIDTH
+        tl.store(own[:, None] + e[None, :], result, mask)
+        tl.store(own + CACHE.value_dim, row_max + tl.log2(row_sum), valid)
+        if is_last_to_arrive(workspace.arrivals + tl.program_id(0), used_splits):
+            first_head = first_row.to(tl.int64) * HEADS + grid_head * GROUP
+            _merge(out + first_head * CACHE.value_dim, parts, used_splits, GROUP, CACHE.value_dim)
     return _is_finite(tl.sum(total))
 
 
 @triton.jit(do_not_specialize=["group", "follows_prefill"])
 def attention_kernel(
     out: tl.tensor,
-    lse: tl.tensor,
+    workspace: Workspace,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -269,13 +336,13 @@ def attention_kernel(
 
     In prefill, a program's rows are tokens of one query head, and splits divide the segment.
     In decode, its rows are the query heads that share one KV head, and splits divide the context;
-    with `lse`, each split writes a partial result and its log-sum-exp for `merge_kernel`.
+    each split leaves its result in the `workspace`, and the last to arrive merges them.
 
     A decode that `follows_prefill` runs beside it, since that one has waited for the same inputs
     and writes other rows. It waits at its end, so that its own end stands for both.
     """
     if DEPENDENT:
-        if follows_prefill == 0:
+        if not DECODE:
             tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     GRID_HEADS: tl.constexpr = KV_HEADS if DECODE else HEADS
@@ -295,8 +362,9 @@ def attention_kernel(
         num_rows = tl.minimum(num_rows - first_token, BLOCK_M)
     if num_rows > 0:
         is_finite = _attend_rows(
-            out, lse, q, keys, values, pages, sinks, kv_scales, scale,
+            out, workspace, q, keys, values, pages, sinks, kv_scales, scale,
             segment, grid_head, first_row, num_rows, first_position,
+            DEPENDENT and DECODE and follows_prefill == 0,
             HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, BLOCK_M, BLOCK_N, BLOCK_D, BLOCK_V,
         )  # fmt: skip
         if not DECODE and not is_finite:
@@ -308,42 +376,13 @@ def attention_kernel(
             tl.debug_barrier()  # other threads have stored these rows
             for done in range(0, num_again, 16):
                 _attend_rows(
-                    out, lse, q, keys, values, pages, sinks, kv_scales, scale, segment, grid_head,
+                    out, None, q, keys, values, pages, sinks, kv_scales, scale, segment, grid_head,
                     first_row + done, tl.minimum(num_again - done, 16), first_position + done,
-                    HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, 16, 16, BLOCK_D, BLOCK_V,
+                    False, HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE,
+                    16, 16, BLOCK_D, BLOCK_V,
                 )  # fmt: skip
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_kernel(
-    out: tl.tensor,
-    partials: tl.tensor,
-    lse: tl.tensor,
-    segments: tl.tensor,
-    splits: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK_S: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    """Merge the splits of one decode and head, each weighted by its softmax's denominator."""
-    if DEPENDENT:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-    segment = tl.program_id(0)
-    head, heads = tl.program_id(1), tl.num_programs(1)
-    if load_segment(segments, segment).num_rows > 0:
-        s, d = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-        partial_rows = (segment * heads + head) * splits + s
-        split_lse = tl.load(lse + partial_rows, s < splits, float("-inf"))
-        mask = (s < splits)[:, None] & (d < DIM)[None, :]
-        partial = tl.load(partials + partial_rows[:, None] * DIM + d[None, :], mask, 0.0)
-        weights = tl.exp2(split_lse - tl.max(split_lse))
-        result = tl.sum(partial * weights[:, None], 0) / tl.sum(weights)
-        row = load_segment(segments, segment).first_row.to(tl.int64)
-        tl.store(out + (row * heads + head) * DIM + d, result.to(out.dtype.element_ty), d < DIM)
 
 
 def _fit_blocks(gpu: Gpu, row_bytes: int, rows: int) -> dict[str, int]:
@@ -407,7 +446,9 @@ def attend(
     softcap = softmax.softcap * _LOG2_E.value
     constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
 
-    if len(prefills):
+    if len(prefills) and hopper.takes(gpu, q, keys, values):
+        hopper.attend(gpu, out, q, keys, values, pages, prefills, softmax, group)
+    elif len(prefills):
         blocks = _prefill_blocks(gpu, row_bytes, q.dtype)
         launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
@@ -422,20 +463,15 @@ def attend(
     # With few decodes, splitting each one's context is what fills the GPU.
     programs = len(decodes) * kv_heads
     splits = min(max(2 * gpu.processors // programs, 1), _MAX_SPLITS)
-    partials = out
-    lse = None
+    workspace = None
     if splits > 1:
-        partials = q.new_empty(len(decodes), heads, splits, value_dim, dtype=torch.float32)
-        lse = q.new_empty(len(decodes), heads, splits, dtype=torch.float32)
+        parts = q.new_empty(
+            len(decodes), heads, splits, value_dim + _LSE_COLUMNS, dtype=torch.float32
+        )
+        workspace = Workspace(parts, Counters.of(q.device).decode)
     follows_prefill = min(len(prefills), 1)
     launch(
         attention_kernel, (programs, splits), gpu,
-        partials, lse, q, keys, values, pages, decodes, softmax.sinks, kv_scales, scale, group,
+        out, workspace, q, keys, values, pages, decodes, softmax.sinks, kv_scales, scale, group,
         follows_prefill, DECODE=True, **constants, **blocks,
     )  # fmt: skip
-    if splits > 1:
-        launch(
-            merge_kernel, (len(decodes), heads), gpu,
-            out, partials, lse, decodes, splits,
-            DIM=value_dim, BLOCK_S=_MAX_SPLITS, BLOCK_D=block_v,
-        )  # fmt: skip

@@ -41,6 +41,18 @@ def pick(index: tl.tensor, options: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def pick_descriptor(index: tl.tensor, options: tl.tuple) -> tl.tensor:
+    """`pick`, by branching: `tl.where` takes no descriptors, and AMD's compiler no such branch."""
+    if index == 0:
+        chosen = options[0]
+    elif index == 1:
+        chosen = options[1]
+    else:
+        chosen = options[2]
+    return chosen
+
+
+@triton.jit
 def own_tasks(num_tasks: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tuple:
     """The start, stop and step of a program's tasks.
 

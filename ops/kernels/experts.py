@@ -1,5 +1,7 @@
 """The grouped GEMM: each routed pair times its expert's weight, with expand in the same kernel."""
 
+import dataclasses
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,9 +20,11 @@ from .blocks import (
     zeros,
 )
 from .gpu import Gpu, launch
+from .hopper.gemm import launch_gemm
 from .operands import LoRAOperands, expand_arguments
 from .products import apply_scales, load_inputs, load_weights, multiply
 from .shrink import shrink
+from .swiglu import activate
 from .widen import DENSE, Factors, QuantizedOperands, WeightRows, code_columns, codes_block
 
 
@@ -65,10 +69,8 @@ def experts_kernel(
 
     Each of the SLICES has `outputs` columns. As in `linear_kernel`, h implies a shrink ahead.
     """
-    if DEPENDENT:
-        if h is None:
-            tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+    if DEPENDENT and h is None:
+        tl.extra.cuda.gdc_wait()
     slice_blocks = tl.cdiv(outputs, BLOCK_N)
     block = tl.program_id(0) // (slice_blocks * SLICES)
     column_block = tl.program_id(0) % (slice_blocks * SLICES)
@@ -94,6 +96,8 @@ def experts_kernel(
             w_block = load_weights(w, k0, rows, BLOCK_K)
         total = multiply(total, x_block, w_block, k0, rows, factors, ENCODING, TRANSPOSED)
 
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
     total = apply_scales(total, m // ROWS_PER_X, m_mask, rows, factors, ENCODING, TRANSPOSED)
     if bias is not None:
         total = add_bias(total, bias + first_w_row + n, n < outputs, TRANSPOSED)
@@ -119,8 +123,10 @@ def expert_linear(
     form: tuning.Form = "dense",
     operand: Tensor | None = None,
     quantized: QuantizedOperands = DENSE,
+    *,
+    is_gated: bool = False,
 ) -> Tensor:
-    """The GPU path of `ops.experts.expert_linear`.
+    """The GPU path of `ops.experts.expert_linear` and, if it `is_gated`, of `expert_swiglu`.
 
     In any other form, `weight` holds codes, and the GEMM takes `operand` for x.
     """
@@ -129,15 +135,25 @@ def expert_linear(
     experts, outputs, _ = weight.shape
     inputs = x.shape[1]
     rows = tuning.untuned("experts", form)
-    if tuning.has_aligned_rows(form, inputs):
+    if tuning.has_aligned_rows(inputs):
         rows = tuning.table(gpu, x.dtype, "experts", form)
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain
-    y = x.new_empty(pairs, outputs)
     slices = len(lora.tile_tables) if lora else 1
     operands = LoRAOperands.of(lora, x.new_empty(slices, pairs, lora.width)) if lora else None
     if operands:
-        shrink(gpu, settings.shrink, x, operands, routes)
+        shrink(gpu, settings.shrink, x, operands, routes, hands_over=config.hopper)
+    if config.hopper:
+        y = x.new_empty(pairs, outputs // 2 if is_gated else outputs)
+        starts = range(0, outputs, outputs // (2 if is_gated else slices))
+        weights = [weight.flatten(0, 1)[start:] for start in starts]
+        biases = [] if bias is None else [bias.flatten()[start:] for start in starts]
+        if is_gated:  # a block takes as many rows of the weight, half from each projection
+            config = dataclasses.replace(config, block_n=config.block_n // 2)
+        ys = [y] if is_gated else y.chunk(slices, dim=1)
+        launch_gemm(gpu, config, ys, x, weights, biases, operands, routes)
+        return y
+    y = x.new_empty(pairs, outputs)
     w: Tensor | TensorDescriptor = weight
     if config.descriptors:
         w = TensorDescriptor.from_tensor(weight.flatten(0, 1), codes_block(config, weight))
@@ -150,4 +166,4 @@ def expert_linear(
         ROWS_PER_X=pairs // len(x), ROWS_PER_SPAN=pairs // len(lora.spans) if lora else 1,
         TRANSPOSED=config.transposed, DESCRIPTORS=config.descriptors,
     )  # fmt: skip
-    return y
+    return activate(gpu, *y.chunk(2, dim=1)) if is_gated else y

@@ -47,8 +47,8 @@ def gate_kernel(
     Few adapters touch a router, so a program whose row has one does the shrink for itself.
     """
     if DEPENDENT:
-        tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     row = tl.program_id(1)
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     x += row.to(tl.int64) * INPUTS

@@ -32,6 +32,10 @@ class Gpu:
     dependent_launch: bool
     """Whether a kernel may start before the one ahead of it in the stream has ended."""
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.architecture == "sm_90"
+
     @staticmethod
     @functools.cache
     def of(device: torch.device) -> "Gpu":

@@ -17,25 +17,15 @@ from .blocks import (
     load_spans,
     own_tasks,
     pick,
+    pick_descriptor,
     zeros,
 )
+from .counters import MAX_COUNTERS
 from .gpu import Gpu, launch
 from .operands import LoRAOperands, expand_arguments, pad_slices
 from .products import apply_scales, load_inputs, load_weights, multiply, multiply_by_warps
 from .tuning import LinearConfig
 from .widen import DENSE, Factors, QuantizedOperands, WeightRows, code_columns, codes_block
-
-
-@triton.jit
-def _pick_descriptor(index: tl.tensor, options: tl.tuple) -> tl.tensor:
-    """`pick`, by branching: `tl.where` takes no descriptors, and AMD's compiler no such branch."""
-    if index == 0:
-        chosen = options[0]
-    elif index == 1:
-        chosen = options[1]
-    else:
-        chosen = options[2]
-    return chosen
 
 
 @triton.jit(do_not_specialize=["tokens", "num_tiles"])
@@ -83,10 +73,8 @@ def linear_kernel(
     launched straight after its own shrink, which has waited for x and runs beside the base GEMM.
     With `factors`, w holds codes. PARTS programs share a block, and divide K between them.
     """
-    if DEPENDENT:
-        if x is None or h is None:
-            tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+    if DEPENDENT and (x is None or h is None):
+        tl.extra.cuda.gdc_wait()
 
     # No block of columns straddles two slices.
     end0 = tl.cdiv(sizes[0], BLOCK_N)
@@ -113,7 +101,7 @@ def linear_kernel(
         k_start, k_stop = split_k.part_of_k(inputs, part, BLOCK_K, PARTS)
 
         if DESCRIPTORS:
-            w = _pick_descriptor(slice_id, (w0, w1, w2))
+            w = pick_descriptor(slice_id, (w0, w1, w2))
             for k0 in tl.range(k_start, k_stop, BLOCK_K, num_stages=STAGES):
                 x_block, w_block = x.load([m0, k0]), w.load([n0, code_columns(k0, w0.dtype)])
                 total = multiply(total, x_block, w_block, k0, rows, factors, ENCODING, TRANSPOSED)
@@ -137,6 +125,8 @@ def linear_kernel(
                             total, x_block, w_block, k0, rows, factors, ENCODING, TRANSPOSED
                         )
 
+        if DEPENDENT:
+            tl.extra.cuda.gdc_launch_dependents()
         total = apply_scales(total, m, m < tokens, rows, factors, ENCODING, TRANSPOSED)
         if biases is not None:
             has_bias = (n < outputs) & (part == 0)
@@ -150,11 +140,12 @@ def linear_kernel(
                 BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=False, DEPENDENT=DEPENDENT,
                 part=part, PARTS=PARTS,
             )  # fmt: skip
-        if PARTS == 1 or split_k.arrive(total, workspace, block, part, PARTS):
-            whole = total if PARTS == 1 else split_k.add_parts(total, workspace, block, PARTS)
+        places = split_k.places_of(total)
+        if PARTS == 1 or split_k.arrive(total, places, workspace, block, part, PARTS):
+            whole = total if PARTS == 1 else split_k.add_parts(places, workspace, block, PARTS)
             result = whole.T if TRANSPOSED else whole
             if DESCRIPTORS:
-                y = _pick_descriptor(slice_id, (y0, y1, y2))
+                y = pick_descriptor(slice_id, (y0, y1, y2))
                 y.store([m0, n0], result.to(y.dtype))
             else:
                 tl.store(y_block, result.to(y0.dtype.element_ty), y_mask)
@@ -187,7 +178,7 @@ def launch_linear(
     column_blocks = sum(triton.cdiv(size, config.block_n) for size in sizes)
     blocks = triton.cdiv(tokens, config.block_m) * column_blocks
     sizes += [0] * (MAX_SLICES - len(sizes))
-    parts = config.parts if blocks <= split_k.MAX_BLOCKS else 1
+    parts = config.parts if blocks <= MAX_COUNTERS else 1
     workspace = None
     if parts > 1:
         size = config.block_m * config.block_n

@@ -11,10 +11,11 @@ from ..lora_reference import base_outputs
 from . import tuning
 from .gate import launch_gate
 from .gpu import Gpu
+from .hopper.gemm import launch_gemm
 from .linear import launch_linear
 from .operands import LoRAOperands
 from .shrink import shrink
-from .swiglu import activate_in_place, launch_swiglu
+from .swiglu import activate, launch_swiglu
 
 
 def shrink_into(h: Tensor, x: Tensor, lora: LoRA) -> None:
@@ -36,8 +37,13 @@ def linear(
     lora: LoRA | None,
     op: tuning.Op = "linear",
     out_dtype: torch.dtype | None = None,
+    *,
+    reads_ahead: bool = True,
 ) -> list[Tensor]:
-    """The GPU path of `fused_linear` and `gate_gemm`, with the settings in `op`'s table."""
+    """The GPU path of `fused_linear` and `gate_gemm`, with the settings in `op`'s table.
+
+    Weights that were only just computed need `reads_ahead=False`.
+    """
     gpu = Gpu.of(x.device)
     settings = choose_settings(gpu, op, x, weights)
     config = settings.adapted if lora else settings.plain
@@ -50,8 +56,11 @@ def linear(
     if config.fused:
         ys = [x.new_empty(len(x), len(weight), dtype=out_dtype) for weight in weights]
         if operands:
-            shrink(gpu, settings.shrink, x, operands)
-        launch_linear(gpu, config, ys, x, weights, biases, operands)
+            shrink(gpu, settings.shrink, x, operands, hands_over=config.hopper)
+        if config.hopper:
+            launch_gemm(gpu, config, ys, x, weights, biases, operands, reads_ahead=reads_ahead)
+        else:
+            launch_linear(gpu, config, ys, x, weights, biases, operands)
         return ys
     if not operands:
         return base_outputs(x, weights, biases, out_dtype)
@@ -75,12 +84,15 @@ def swiglu(
     settings = choose_settings(gpu, "swiglu", x, weights)
     config = settings.adapted if lora else settings.plain
     if not config.fused:
-        return activate_in_place(gpu, *linear(x, weights, biases, lora))
+        return activate(gpu, *linear(x, weights, biases, lora))
     y = x.new_empty(len(x), len(weights[0]))
     operands = LoRAOperands.of(lora, x.new_empty(2, len(x), lora.width)) if lora else None
     if operands:
-        shrink(gpu, settings.shrink, x, operands)
-    launch_swiglu(gpu, config, y, x, weights, biases, operands)
+        shrink(gpu, settings.shrink, x, operands, hands_over=config.hopper)
+    if config.hopper:
+        launch_gemm(gpu, config, [y], x, weights, biases, operands)
+    else:
+        launch_swiglu(gpu, config, y, x, weights, biases, operands)
     return y
 
 
@@ -103,7 +115,7 @@ def tuned_rows(
     gpu: Gpu, op: tuning.Op, form: tuning.Form, dtype: torch.dtype, inputs: int, *outputs: int
 ) -> Sequence[tuning.Tuning]:
     """A linear's settings for each number of tokens: worked out once, not on each call."""
-    if not tuning.has_aligned_rows(form, inputs) or any(size % 8 for size in outputs):
+    if not tuning.has_aligned_rows(inputs) or any(size % 8 for size in outputs):
         return tuning.untuned(op, form)
     return tuning.for_width(tuning.table(gpu, dtype, op, form), sum(outputs))
 

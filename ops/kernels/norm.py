@@ -38,15 +38,19 @@ def norm_kernel(
     outputs: tl.tuple,
     quantized: QuantizedRows,
     terms: tl.tuple,
+    mixture: tl.tensor,
     weight: tl.tensor,
     overrides: tl.tuple,
     table_stride: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     WIDTH: tl.constexpr,
+    MIXED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """`add_rms_norm` for one row, which a program holds whole."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
     row = tl.program_id(0)
     n = tl.arange(0, triton.next_power_of_2(WIDTH))
     elements = row.to(tl.int64) * WIDTH + n
@@ -54,10 +58,12 @@ def norm_kernel(
     gain = load_weight(weight, overrides, table_stride, row, n, mask) + offset
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
     x = tl.load(terms[0] + elements, mask, 0.0).to(tl.float32)
     if len(terms) > 1:
-        x += tl.load(terms[1] + elements, mask, 0.0).to(tl.float32)
+        for each in tl.static_range(MIXED):
+            pair = row.to(tl.int64) * MIXED + each
+            term = tl.load(terms[1] + pair * WIDTH + n, mask, 0.0).to(tl.float32)
+            x += term if mixture is None else term * tl.load(mixture + pair).to(tl.float32)
         tl.store(outputs[1] + elements, x.to(outputs[1].dtype.element_ty), mask)
     y = (x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain).to(outputs[0].dtype.element_ty)
     tl.store(outputs[0] + elements, y, mask)
@@ -87,6 +93,7 @@ def add_rms_norm(
     eps: float,
     offset: float,
     quantizes: bool = False,
+    mixture: Tensor | None = None,
 ) -> list[Tensor]:
     """The GPU path of `ops.norm.add_rms_norm`."""
     x = terms[0]
@@ -95,7 +102,9 @@ def add_rms_norm(
     rows = QuantizedRows.empty_for(x) if quantizes else None
     launch(
         norm_kernel, (x.numel() // width,), Gpu.of(x.device),
-        tuple(outputs), rows and as_operand(rows), tuple(terms), *WeightOperands.of(weight),
-        eps, offset, WIDTH=width, num_warps=8 if width > 1024 else 4,
+        tuple(outputs), rows and as_operand(rows), tuple(terms),
+        None if mixture is None else mixture.contiguous(), *WeightOperands.of(weight), eps, offset,
+        WIDTH=width, MIXED=1 if mixture is None else mixture.shape[1],
+        num_warps=8 if width > 1024 else 4,
     )  # fmt: skip
     return [*outputs, *(rows or ())]

@@ -13,7 +13,7 @@ from .linear import launch_linear
 from .operands import LoRAOperands
 from .quantize import quantize_rows
 from .shrink import shrink
-from .swiglu import activate_in_place, launch_swiglu
+from .swiglu import activate, launch_swiglu
 from .widen import QuantizedOperands, as_bytes, dequantize
 
 
@@ -32,7 +32,7 @@ def linear(
     if not config.fused:
         # With many rows, widening in the GEMM would repeat that work for each block of them.
         values = [dequantize(weight, x.shape[1], x.dtype) for weight in weights]
-        return dense.linear(x, values, biases, lora)
+        return dense.linear(x, values, biases, lora, reads_ahead=False)
     ys = [x.new_empty(len(x), len(weight)) for weight in codes]
     operands = _shrink(gpu, settings, x, lora)
     quantized = QuantizedOperands.of(weights, x.dtype, rows)
@@ -56,7 +56,7 @@ def swiglu(
     config = settings.adapted if lora else settings.plain
     if not config.fused:
         gate, up = linear(x, rows, weights, biases, lora)
-        return [gate, *quantize_rows(gate, up)] if quantizes else [activate_in_place(gpu, gate, up)]
+        return [gate, *quantize_rows(gate, up)] if quantizes else [activate(gpu, gate, up)]
     y = x.new_empty(len(x), len(codes[0]))
     operands = _shrink(gpu, settings, x, lora)
     quantized = QuantizedOperands.of(weights, x.dtype, rows)

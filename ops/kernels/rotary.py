@@ -46,7 +46,6 @@ def _rotate(
         high_gain = load_weight(weight, overrides, table_stride, row, d + HALF, d < HALF) + offset
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
     x += row.to(tl.int64) * HEADS * DIM
     low = tl.load(x + elements, mask, 0.0).to(tl.float32)
     high = tl.load(x + elements + HALF, mask, 0.0).to(tl.float32)
@@ -92,6 +91,8 @@ def rotary_kernel(
 
     The grid is (tokens, blocks of heads): the queries', then the keys', then the values'.
     """
+    if DEPENDENT:
+        tl.extra.cuda.gdc_launch_dependents()
     row, block = tl.program_id(0), tl.program_id(1)
     Q_BLOCKS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     KV_BLOCKS: tl.constexpr = (KV_HEADS + BLOCK_H - 1) // BLOCK_H
@@ -113,7 +114,6 @@ def rotary_kernel(
     else:
         if DEPENDENT:
             tl.extra.cuda.gdc_wait()
-            tl.extra.cuda.gdc_launch_dependents()
         SIZE: tl.constexpr = BLOCK_H * triton.next_power_of_2(DIM)
         n = (block - Q_BLOCKS - KV_BLOCKS) * SIZE + tl.arange(0, SIZE)
         value = tl.load(v + row.to(tl.int64) * KV_HEADS * DIM + n, n < KV_HEADS * DIM)

@@ -1,5 +1,6 @@
 """Shrink: h = scale * x A^T for each tile that a block of rows uses."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,8 +9,12 @@ from .. import layout
 from ..layout import Routes
 from .blocks import expert_rows, load_spans, pick, span_union
 from .columns import a_column
+from .counters import MAX_COUNTERS, Counters
 from .gpu import Gpu, launch
+from .handover import start_shrink
 from .operands import LoRAOperands, pad_slices
+from .ptx import prefetch
+from .split_k import Workspace, is_last_to_arrive, part_of_k
 from .tuning import ShrinkConfig
 
 _WARPS = 4
@@ -25,6 +30,8 @@ def shrink_kernel(
     scales: tl.tensor,
     order: tl.tensor,
     offsets: tl.tensor,
+    workspace: Workspace,
+    handover: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
     width: tl.tensor,
@@ -38,35 +45,42 @@ def shrink_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
+    PARTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Shrink one block of rows for one slice, with every LANES-th tile that the rows use.
 
-    With SPLIT_K above 1, each warp takes its own part of every step along K.
+    With SPLIT_K above 1, each warp takes its own part of every step along K. PARTS programs divide
+    K between them too. The first program only tells the GEMM when x exists.
     """
     TILE_RANK: tl.constexpr = layout.TILE_RANK
-    program = tl.program_id(0)
-    slice_id = program % slices
-    lane = program // slices % LANES
-    block = program // slices // LANES
+    if DEPENDENT:
+        start_shrink(handover)
+    if tl.program_id(0) == 0:
+        return
+    group, part = (tl.program_id(0) - 1) // PARTS, (tl.program_id(0) - 1) % PARTS
+    slice_id = group % slices
+    lane = group // slices % LANES
+    block = group // slices // LANES
     r, k = tl.arange(0, TILE_RANK), tl.arange(0, BLOCK_K // SPLIT_K)
     split_start = tl.arange(0, SPLIT_K)[:, None, None] * (BLOCK_K // SPLIT_K) if SPLIT_K > 1 else 0
     x_k, a_k = split_start + k[None, :], split_start + k[:, None]
-    if DEPENDENT:
-        # In this order: the linear behind us reads x without a wait of its own.
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+    k_start, k_stop = part_of_k(inputs, part, BLOCK_K, PARTS)
     if order is None:
         m = block * BLOCK_M + tl.arange(0, BLOCK_M)
         m_mask = m < rows
     else:
+        if DEPENDENT:
+            tl.extra.cuda.gdc_wait()
         m, m_mask, expert = expert_rows(block, order, offsets, EXPERTS, BLOCK_M)
         a += expert.to(tl.int64) * TILE_RANK * inputs
     first_tile, end_tile = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
     begin, end = span_union(first_tile, end_tile, num_tiles)
     table = pick(slice_id, tile_tables)
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + x_k
-    h_rows = h + (slice_id * rows + m[:, None]).to(tl.int64) * width + r[None, :]
+    h_rows = (slice_id * rows + m[:, None]).to(tl.int64) * width + r[None, :]
+    part_size = (slices * rows).to(tl.int64) * width
 
     for tile in range(begin + lane, end, LANES):
         start = tl.multiple_of(tl.load(a_column(table + tile * table_stride)), 16)
@@ -75,37 +89,78 @@ def shrink_kernel(
         if order is not None:
             needed &= tl.max(uses.to(tl.int32)) > 0
         if needed:
+            scale = tl.load(scales + tile)
+            if DEPENDENT and order is None:
+                if PREFETCH and tile == begin + lane:
+                    for p0 in range(k_start, k_stop, 512):
+                        ahead = p0 + 32 * tl.arange(0, 16)[None, :]
+                        prefetch(a + start + r[:, None] * inputs + ahead, ahead < k_stop)
+                tl.extra.cuda.gdc_wait()
             a_rows = a + start + r[None, :] * inputs + a_k
             if SPLIT_K > 1:
                 total = tl.zeros((SPLIT_K, BLOCK_M, TILE_RANK), tl.float32)
             else:
                 total = tl.zeros((BLOCK_M, TILE_RANK), tl.float32)
-            for k0 in range(0, inputs, BLOCK_K):
+            for k0 in range(k_start, k_stop, BLOCK_K):
                 x_block = tl.load(x_rows + k0, uses[:, None] & (x_k < inputs - k0), 0.0)
                 a_block = tl.load(a_rows + k0, a_k < inputs - k0, 0.0)
                 total = tl.dot(x_block, a_block, total, input_precision="ieee")
             if SPLIT_K > 1:
                 total = tl.sum(total, 0)
-            total *= tl.load(scales + tile)
-            columns = (tile - first_tile)[:, None] * TILE_RANK
-            tl.store(h_rows + columns, total.to(h.dtype.element_ty), uses[:, None])
+            places = h_rows + (tile - first_tile)[:, None] * TILE_RANK
+            if PARTS == 1:
+                tl.store(h + places, (total * scale).to(h.dtype.element_ty), uses[:, None])
+            else:
+                tl.store(workspace.parts + part * part_size + places, total * scale, uses[:, None])
+
+    if PARTS > 1 and begin + lane < end:
+        if DEPENDENT:  # even if none of its tiles was needed, since the counter may be in use
+            tl.extra.cuda.gdc_wait()
+        if is_last_to_arrive(workspace.arrivals + group, PARTS):
+            # A tile that this slice lacks adds up to nonsense, which the expand does not read.
+            for own_tile in range(begin + lane, end, LANES):
+                is_used = ((first_tile <= own_tile) & (own_tile < end_tile))[:, None]
+                own_places = h_rows + (own_tile - first_tile)[:, None] * TILE_RANK
+                whole = tl.zeros((BLOCK_M, TILE_RANK), tl.float32)
+                for each in tl.static_range(PARTS):
+                    parts = workspace.parts + each * part_size + own_places
+                    whole += tl.load(parts, is_used, 0.0, cache_modifier=".cg")
+                tl.store(h + own_places, whole.to(h.dtype.element_ty), is_used)
 
 
 def shrink(
-    gpu: Gpu, config: ShrinkConfig, x: Tensor, lora: LoRAOperands, routes: Routes | None = None
+    gpu: Gpu,
+    config: ShrinkConfig,
+    x: Tensor,
+    lora: LoRAOperands,
+    routes: Routes | None = None,
+    *,
+    hands_over: bool = False,
 ) -> None:
-    """Fill the columns of `lora.h` that each row uses. With `routes`, rows are routed pairs."""
+    """Fill the columns of `lora.h` that each row uses. With `routes`, rows are routed pairs.
+
+    If it `hands_over`, the next kernel must be a GEMM that calls `handover.wait_for_input`.
+    """
     slices, rows, width = lora.h.shape
     blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
+    groups = blocks * config.lanes * slices
+    parts = config.parts if groups <= MAX_COUNTERS else 1
+    counters = Counters.of(x.device)
+    workspace = None
+    if parts > 1:
+        workspace = Workspace(
+            x.new_empty(parts, *lora.h.shape, dtype=torch.float32), counters.shrink
+        )
     split_k = _WARPS if config.splits_k else 1
     order, offsets = routes or (None, None)
     launch(
-        shrink_kernel, (blocks * config.lanes * slices,), gpu,
+        shrink_kernel, (1 + groups * parts,), gpu,
         lora.h, x, lora.a, pad_slices(lora.tile_tables), lora.spans, lora.scales, order, offsets,
+        workspace, counters.handover if hands_over else None,
         rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices,
         EXPERTS=routes.experts if routes else 0,
         ROWS_PER_X=rows // len(x) if routes else 1,
         ROWS_PER_SPAN=rows // len(lora.spans) if routes else 1,
         LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_K=config.block_k, SPLIT_K=split_k,
-        num_stages=config.stages, num_warps=_WARPS,
+        PARTS=parts, PREFETCH=config.prefetch, num_stages=config.stages, num_warps=_WARPS,
     )  # fmt: skip

@@ -1,40 +1,32 @@
-"""Lets several programs share one block of a GEMM, each with its own part of K.
+"""Lets several programs share one block of a result, each with its own part of the inputs.
 
 The last to arrive adds the parts up in a fixed order, so results repeat.
 """
 
-import functools
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_BLOCKS: Final = 2**12
-"""So many blocks fill any GPU without a split."""
+from .counters import MAX_COUNTERS, Counters
 
 
 class Workspace(NamedTuple):
     """Where the programs of each block meet."""
 
     parts: Tensor
-    """float32 [blocks, parts, elements of a block]."""
+    """float32. A GEMM's is [blocks, parts, elements of a block]."""
     arrivals: Tensor
-    """int32 [blocks]. It holds zeros between launches."""
+    """A counter for each block."""
 
     @classmethod
     def allocate(cls, device: torch.device, blocks: int, parts: int, size: int) -> "Workspace":
-        assert blocks <= MAX_BLOCKS
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        """A GEMM's."""
+        assert blocks <= MAX_COUNTERS
         own = torch.empty(blocks, parts, size, dtype=torch.float32, device=device)
-        return cls(own, _arrivals(device, stream))
-
-
-@functools.cache
-def _arrivals(device: torch.device, stream: int) -> Tensor:
-    """One for each stream, since launches on two streams may overlap."""
-    return torch.zeros(MAX_BLOCKS, dtype=torch.int32, device=device)
+        return cls(own, Counters.of(device).gemm)
 
 
 @triton.jit
@@ -51,30 +43,42 @@ def part_of_k(
 
 
 @triton.jit
-def _elements(total: tl.tensor) -> tl.tensor:
+def is_last_to_arrive(counter: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Publish this program's stores. The last may read them all, past the L1 cache."""
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1) == parts - 1
+    tl.store(counter, 0, is_last)
+    return is_last
+
+
+@triton.jit
+def places_of(total: tl.tensor) -> tl.tensor:
+    """Each element's place in a row-major block."""
     rows, columns = tl.arange(0, total.shape[0]), tl.arange(0, total.shape[1])
     return rows[:, None] * total.shape[1] + columns[None, :]
 
 
 @triton.jit
 def arrive(
-    total: tl.tensor, workspace: Workspace, block: tl.tensor, part: tl.tensor, PARTS: tl.constexpr
+    total: tl.tensor,
+    places: tl.tensor,
+    workspace: Workspace,
+    block: tl.tensor,
+    part: tl.tensor,
+    PARTS: tl.constexpr,
 ) -> tl.tensor:
     """Leave a part's sum in the workspace. Returns whether all the block's parts are now there."""
-    start = (block * PARTS + part) * total.numel
-    tl.store(workspace.parts + start + _elements(total), total)
-    tl.debug_barrier()
-    return tl.atomic_add(workspace.arrivals + block, 1) == PARTS - 1
+    tl.store(workspace.parts + (block * PARTS + part) * total.numel + places, total)
+    return is_last_to_arrive(workspace.arrivals + block, PARTS)
 
 
 @triton.jit
 def add_parts(
-    total: tl.tensor, workspace: Workspace, block: tl.tensor, PARTS: tl.constexpr
+    places: tl.tensor, workspace: Workspace, block: tl.tensor, PARTS: tl.constexpr
 ) -> tl.tensor:
     """The sum of a block's parts, for the last of them to arrive."""
-    first = workspace.parts + block * PARTS * total.numel + _elements(total)
+    first = workspace.parts + block * PARTS * places.numel + places
     result = tl.load(first, cache_modifier=".cg")
     for part in tl.static_range(1, PARTS):
-        result += tl.load(first + part * total.numel, cache_modifier=".cg")
-    tl.store(workspace.arrivals + block, 0)
+        result += tl.load(first + part * places.numel, cache_modifier=".cg")
     return result

@@ -66,10 +66,8 @@ def swiglu_kernel(
 
     Like `linear_kernel` with descriptors, but a program takes the same block of both slices.
     """
-    if DEPENDENT:
-        if h is None:
-            tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+    if DEPENDENT and h is None:
+        tl.extra.cuda.gdc_wait()
     BLOCK_TILES: tl.constexpr = BLOCK_R // layout.TILE_RANK
     row_blocks, column_blocks = tl.cdiv(tokens, BLOCK_M), tl.cdiv(outputs, BLOCK_N)
     first_block, end_block, block_step = own_tasks(row_blocks * column_blocks, PERSISTENT)
@@ -90,6 +88,8 @@ def swiglu_kernel(
             gate = multiply(gate, x_block, gate_block, k0, gate_rows, factors, ENCODING, TRANSPOSED)
             up = multiply(up, x_block, up_block, k0, up_rows, factors, ENCODING, TRANSPOSED)
 
+        if DEPENDENT:
+            tl.extra.cuda.gdc_launch_dependents()
         gate = apply_scales(gate, m, m < tokens, gate_rows, factors, ENCODING, TRANSPOSED)
         up = apply_scales(up, m, m < tokens, up_rows, factors, ENCODING, TRANSPOSED)
         if biases is not None:
@@ -136,17 +136,24 @@ def swiglu_kernel(
 
 @triton.jit
 def activation_kernel(
-    gate: tl.tensor, up: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+    y: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
-    """gate = silu(gate) * up, for one block of one row."""
+    """y = silu(gate) * up, for one block of one row."""
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    offsets = tl.program_id(0).to(tl.int64) * width + n
+    row = tl.program_id(0).to(tl.int64)
+    offsets = row * stride + n
     g = tl.load(gate + offsets, n < width).to(tl.float32)
     result = g * tl.sigmoid(g) * tl.load(up + offsets, n < width).to(tl.float32)
-    tl.store(gate + offsets, result.to(gate.dtype.element_ty), n < width)
+    tl.store(y + row * width + n, result.to(y.dtype.element_ty), n < width)
 
 
 def launch_swiglu(
@@ -174,9 +181,12 @@ def launch_swiglu(
     )  # fmt: skip
 
 
-def activate_in_place(gpu: Gpu, gate: Tensor, up: Tensor) -> Tensor:
-    """Overwrite `gate` with silu(gate) * up, and return it."""
+def activate(gpu: Gpu, gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) * up, for two tensors or two halves of one. It may overwrite `gate`."""
     tokens, width = gate.shape
+    y = gate if gate.is_contiguous() else gate.new_empty(gate.shape)
     grid = (tokens, triton.cdiv(width, _BLOCK))
-    launch(activation_kernel, grid, gpu, gate, up, width, BLOCK=_BLOCK, num_warps=8)
-    return gate
+    launch(
+        activation_kernel, grid, gpu, y, gate, up, width, gate.stride(0), BLOCK=_BLOCK, num_warps=8
+    )
+    return y

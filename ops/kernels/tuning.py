@@ -36,6 +36,9 @@ class ShrinkConfig:
     stages: int = 3
     lanes: int = 16
     """How many programs divide the tiles of one block of rows between them."""
+    parts: int = 1
+    """How many programs divide a tile's K between them."""
+    prefetch: bool = False
 
     @property
     def splits_k(self) -> bool:
@@ -75,6 +78,8 @@ class LinearConfig:
     """How many programs divide a block's K between them."""
     by_warps: bool = False
     """Whether a program's warps divide each step along K between them, instead of the block."""
+    hopper: bool = False
+    """Whether to use `hopper.gemm`, which is persistent, and takes `descriptors` for its output."""
 
     @property
     def constants(self) -> dict[str, int]:
@@ -151,9 +156,9 @@ def promotes_fp8_sums(dtype: torch.dtype) -> bool:
     return dtype == torch.float16
 
 
-def has_aligned_rows(form: Form, inputs: int) -> bool:
-    """Whether rows of so many inputs are multiples of 16 bytes, as the tables assume."""
-    return inputs % (8 if form == "dense" else 16) == 0
+def has_aligned_rows(inputs: int) -> bool:
+    """Whether Triton sees that 16-byte loads reach rows of so many inputs, as the tables assume."""
+    return inputs % 16 == 0
 
 
 def _parse(row: dict[str, Any]) -> Tuning:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from compiled_lora.ops.experts import expert_linear, expert_routes
+from compiled_lora.ops.experts import expert_linear, expert_routes, route_top_k
 from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.fp8 import widen_e4m3
 from compiled_lora.ops.kernels.quantize_kv import quantize_kv
@@ -118,12 +118,18 @@ def test_experts(monkeypatch, config, tokens, shares_rows):
     assert_close(plain, expert_linear(*case.arguments[:5], []).double())
 
 
-@pytest.mark.parametrize("tokens", [1, 400])
+@pytest.mark.parametrize("tokens", [1, 30, 1100])
 def test_routing(tokens):
     scores = torch.randn(tokens, 11)
     values, choices = routing.top_k(scores, 3)
     torch.testing.assert_close((values, choices), tuple(scores.topk(3)))
-    torch.testing.assert_close(routing.routes(choices.flatten(), 11), expert_routes(choices, 11))
+    torch.testing.assert_close(routing.routes(choices, 11), expert_routes(choices, 11))
+    repeated = torch.randint(11, (tokens, 3))
+    torch.testing.assert_close(routing.routes(repeated, 11), expert_routes(repeated, 11))
+    for softmax in (False, True):
+        arguments = (scores.abs(), 3, softmax, True)
+        chosen, routes = routing.route_top_k(*arguments)
+        torch.testing.assert_close((*chosen, *routes), route_top_k(*arguments))
     torch.testing.assert_close(routing.top_k(scores, 3, True), tuple(scores.softmax(-1).topk(3)))
     odd = torch.tensor([[torch.nan] * 5, [-torch.inf] * 5, [1, 2, 2, 1, 2]])
     assert routing.top_k(odd, 2)[1].tolist() == [[0, 1], [0, 1], [1, 2]]

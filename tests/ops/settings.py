@@ -36,6 +36,11 @@ def distinct(card, dtype, op):
     return rows
 
 
+def sorted_by_expert(choices, experts):
+    counts = choices.flatten().bincount(minlength=experts)
+    return choices.flatten().argsort(stable=True), F.pad(counts.cumsum(0), (1, 0))
+
+
 def launch_fp8_kv_cache(**options):
     """Its two writers, and attention with the plainest and with the widest heads."""
     results = quantize_kv_results(quantize_kv, **options)
@@ -87,7 +92,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
         own = bare.lora._replace(tile_tables=[bare.tile_tables[0][:, : TileColumn.GAIN]])
         results += zip(lora.linear(*bare.arguments[:3], own), bare.expected, strict=True)
     gate, up = plain[0].to(dtype), plain[1].to(dtype)
-    results.append((lora.activate_in_place(card, gate, up), F.silu(plain[0]) * plain[1]))
+    results.append((lora.activate(card, gate, up), F.silu(plain[0]) * plain[1]))
 
     case = experts_case(tokens, inputs=272, outputs=(144, 144), ranks=MANY_TILES, **options)
     for row in distinct(card, dtype, "experts"):
@@ -99,9 +104,11 @@ def launch_each_setting(card, dtype, device, tokens=37):
     for more in (False, True):
         results += norm_results(norm.add_rms_norm, tokens, 2880, more, **options)
         results += rotary_results(rotary.rotate_and_cache, tokens, 18, 9, 96, more, **options)
-    choices = torch.randint(11, (1500,), device=device)
-    routes = (choices.argsort(stable=True), F.pad(choices.bincount().cumsum(0), (1, 0)))
-    results += zip(routing.routes(choices, 11), routes, strict=True)
+    for count in (20, 1500):
+        choices = torch.randint(11, (count, 3), device=device)
+        results += zip(routing.routes(choices, 11), sorted_by_expert(choices, 11), strict=True)
+    _, routes = routing.route_top_k(scores[:20].to(dtype), 3, softmax=True, normalizes=True)
+    results += zip(routes, sorted_by_expert(scores[:20].topk(3).indices, 11), strict=True)
 
     # One decode's context is split and merged, and those of many are not.
     many_decodes = [(3 * i, 1) for i in range(70)]
