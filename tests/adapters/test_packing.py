@@ -61,6 +61,11 @@ def test_every_tensor_reaches_the_hash_and_the_check(read, adapter_copy, monkeyp
     assert len(hashes) == len(keys) + 1
 
 
+def test_finite_weights_pass_even_if_their_sum_overflows(read, adapter_copy):
+    edit_tensors(adapter_copy, lambda own: {k: torch.full_like(t, 1e37) for k, t in own.items()})
+    read(adapter_copy)
+
+
 def test_a_read_that_gives_less_than_was_asked_goes_on(adapter_copy, monkeypatch):
     expected, preadv = files.read_tensors(adapter_copy), os.preadv
     monkeypatch.setattr(os, "preadv", lambda file, into, at: preadv(file, [into[0][:777]], at))

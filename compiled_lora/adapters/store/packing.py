@@ -95,7 +95,11 @@ class Packer:
         """The name of a part that holds NaN or infinity, if any does."""
         ids = [packed.start for packed in self.layout.vocabulary.values() if packed.is_token_ids]
         numbers = values[: min(ids, default=None)]
-        if _is_finite(numbers):
+        if numbers.is_cpu:
+            is_finite = all(parallel_map(_is_finite, numbers.split(_ELEMENTS_CHECKED_AT_ONCE)))
+        else:
+            is_finite = _is_finite(numbers)
+        if is_finite:
             return None
         first = int(numbers.isfinite().byte().argmin())
         return self._names_by_start[max(at for at in self._names_by_start if at <= first)]
@@ -201,9 +205,5 @@ def _by_tile(tensor: Tensor, rank_axis: int) -> Sequence[Tensor]:
 
 
 def _is_finite(numbers: Tensor) -> bool:
-    """Goes by the extremes, which any NaN becomes, and so makes no mask."""
-    if numbers.is_cpu:
-        extremes = parallel_map(torch.aminmax, numbers.split(_ELEMENTS_CHECKED_AT_ONCE))
-    else:
-        extremes = [numbers.aminmax()]
-    return all(math.isfinite(extreme) for pair in extremes for extreme in pair)
+    """A sum is the quickest test. Only one that fails may have overflowed, and needs a mask."""
+    return math.isfinite(numbers.sum()) or bool(numbers.isfinite().all())
