@@ -1,11 +1,11 @@
-"""The sampler's second kernel: one program for each sample picks a bin, and then a token in it."""
+"""The sampler's last kernel: one program for each sample picks a bin, and then a token in it."""
 
 import triton
 import triton.language as tl
 
 from . import sample_columns
 from .floor import ScoredRow, truncate
-from .sample_columns import plane, report, setting, weights_of
+from .sample_columns import changes_logits, plane, report, setting, weights_of
 
 
 @triton.jit
@@ -75,6 +75,7 @@ def draw_kernel(
     sample = tl.program_id(0).to(tl.int64)
     settings += sample * settings_stride
     summaries += sample * summaries_stride
+    all_scores += sample * num_bins * sample_columns.BIN
     drawn += sample * drawn_stride
     logits += setting(settings, "logits_row", tl.int64) * logits_stride
     if setting(settings, "is_wanted", tl.int32) == 0:
@@ -91,11 +92,18 @@ def draw_kernel(
         temperature = setting(settings, "temperature", tl.float32)
         if temperature == 0:
             best_bin = tl.min(tl.where(best_of_bins == best, bins, num_bins), 0)
-            token = tl.load(plane(summaries, "best_ids", num_bins) + best_bin).to(tl.int32)
+            tokens = best_bin * sample_columns.BIN + tl.arange(0, sample_columns.BIN)
+            if changes_logits(settings):
+                scores = tl.load(all_scores + tokens)
+            else:
+                scores = tl.load(logits + tokens, tokens < vocab_size, 0.0).to(tl.float32)
+            token = tl.min(tl.where(scores == best, tokens, vocab_size), 0)
         else:
             row = ScoredRow(
-                all_scores + sample * num_bins * sample_columns.BIN,
+                all_scores,
                 plane(summaries, "masses", num_bins),
+                plane(summaries, "kept_masses", num_bins),
+                plane(summaries, "search", num_bins),
                 plane(summaries, "live_bins", num_bins).to(tl.pointer_type(tl.int32)),
                 best_of_bins,
                 best,

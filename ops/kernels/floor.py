@@ -10,15 +10,17 @@ import triton
 import triton.language as tl
 
 from . import sample_columns
-from .sample_columns import setting, weights_of
+from .sample_columns import search_field, setting, weights_of
 
 
 class ScoredRow(NamedTuple):
     """One sample, as `score_kernel` has left it."""
 
     scores: tl.tensor
-    """A pointer, as are `masses` and `live_bins`, which are planes of its summaries."""
+    """A pointer, as are the next four, which are planes of its summaries."""
     masses: tl.tensor
+    kept_masses: tl.tensor
+    search: tl.tensor
     live_bins: tl.tensor
     best_of_bins: tl.tensor
     best: tl.tensor
@@ -51,19 +53,19 @@ def _load_live(
 def _search(
     row: ScoredRow,
     low: tl.tensor,
+    too_high: tl.tensor,
     goal: tl.tensor,
     BY_WEIGHT: tl.constexpr,
     BLOCK_BINS: tl.constexpr,
     PIVOTS: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor from `low` up that keeps `goal` tokens, or tokens of so much weight.
+    """The highest floor in [low, too_high) that keeps `goal` tokens, or tokens of so much weight.
 
     Each pass over the live bins tries PIVOTS floors, evenly spaced, and also draws the range in to
     the scores that are in it. So it ends with one score, however many tokens share that.
     """
     num_live = _list_live_bins(row, low)
-    high = row.best
-    too_high = tl.full((), float("inf"), tl.float32)
+    high = tl.minimum(row.best, too_high)
     while low < high:
         ahead = _load_live(row, 0, num_live, BLOCK_BINS)
         pivots: tl.tuple = ()
@@ -109,8 +111,14 @@ def _bound_top_k(row: ScoredRow, low: tl.tensor, top_k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_kept_masses(row: ScoredRow, floor: tl.tensor) -> tl.tensor:
+    is_live = row.best_of_bins >= floor
+    return tl.load(row.kept_masses + tl.arange(0, is_live.numel), is_live, 0.0)
+
+
+@triton.jit
 def _masses_from(row: ScoredRow, floor: tl.tensor, BLOCK_BINS: tl.constexpr) -> tl.tensor:
-    """For each bin, the weight of its tokens from `floor` up. This overwrites `row.masses`."""
+    """For each bin, the weight of its tokens from `floor` up."""
     num_live = _list_live_bins(row, floor)
     ahead = _load_live(row, 0, num_live, BLOCK_BINS)
     for first in range(0, num_live, BLOCK_BINS):
@@ -119,10 +127,36 @@ def _masses_from(row: ScoredRow, floor: tl.tensor, BLOCK_BINS: tl.constexpr) -> 
         weights = tl.where(scores >= floor, weights_of(scores, row.best, row.temperature), 0.0)
         places = first + tl.arange(0, BLOCK_BINS)[:, None]
         bins = tl.load(row.live_bins + places, places < num_live, 0)
-        tl.store(row.masses + bins, tl.sum(weights, 1, keep_dims=True), places < num_live)
+        tl.store(row.kept_masses + bins, tl.sum(weights, 1, keep_dims=True), places < num_live)
     tl.debug_barrier()
-    is_live = row.best_of_bins >= floor
-    return tl.load(row.masses + tl.arange(0, is_live.numel), is_live, 0.0)
+    return _load_kept_masses(row, floor)
+
+
+@triton.jit
+def whole_masses(
+    masses: tl.tensor, best_of_bins: tl.tensor, best: tl.tensor, temperature: tl.tensor
+) -> tl.tensor:
+    """From a pointer to the plane "masses", the weight of each bin's tokens."""
+    own = tl.load(masses + tl.arange(0, best_of_bins.numel), best_of_bins > -float("inf"), 0.0)
+    return own * weights_of(best_of_bins, best, temperature)
+
+
+@triton.jit
+def lowest_floor(best: tl.tensor, temperature: tl.tensor, min_p: tl.tensor) -> tl.tensor:
+    """The floor of min-p, but none so low that it would keep weights that are 0 in float32."""
+    return best + temperature * tl.maximum(tl.log(tl.cast(min_p, tl.float32)), -104.0)
+
+
+@triton.jit
+def bound_top_p(
+    masses: tl.tensor, best: tl.tensor, temperature: tl.tensor, top_p: tl.tensor
+) -> tl.tuple:
+    """The weight that top-p keeps of these bins', and a score that is no higher than its floor."""
+    total = tl.sum(masses.to(tl.float64), 0)
+    # Tokens that are lighter than this weigh less, all together, than top-p leaves out.
+    max_tokens = tl.sum((masses > 0).to(tl.int32), 0) * sample_columns.BIN
+    negligible = ((1 - top_p) * total).to(tl.float32) / (2 * max_tokens)
+    return (top_p * total).to(tl.float32), best + temperature * tl.log(negligible)
 
 
 @triton.jit
@@ -133,22 +167,25 @@ def truncate(
     top_k = setting(settings, "top_k", tl.int32)
     top_p = setting(settings, "top_p", tl.float64)
     min_p = setting(settings, "min_p", tl.float32)
-    has_scores = row.best_of_bins > -float("inf")
-    masses = tl.load(row.masses + tl.arange(0, has_scores.numel), has_scores, 0.0)
-    masses *= weights_of(row.best_of_bins, row.best, row.temperature)
-
-    lowest_log_weight = -104.0  # any lower is 0 in float32
-    floor = row.best + row.temperature * tl.maximum(tl.log(min_p), lowest_log_weight)
+    stage = tl.load(search_field(row.search, "stage"))
+    floor = lowest_floor(row.best, row.temperature, min_p)
+    too_high = tl.full((), float("inf"), tl.float32)
     if top_k > 0:
-        floor = _search(row, _bound_top_k(row, floor, top_k), top_k, False, BLOCK_BINS, PIVOTS)
+        bound = _bound_top_k(row, floor, top_k)
+        floor = _search(row, bound, too_high, top_k, False, BLOCK_BINS, PIVOTS)
     if (top_k > 0) | (min_p > 0):
         masses = _masses_from(row, floor, BLOCK_BINS)
-    if top_p < 1:
-        total = tl.sum(masses.to(tl.float64), 0)
-        # Tokens that are lighter than this weigh less, all together, than top-p leaves out.
-        max_tokens = tl.sum((masses > 0).to(tl.int32), 0) * sample_columns.BIN
-        negligible = (1 - top_p).to(tl.float32) * total.to(tl.float32) / (2 * max_tokens)
-        bound = tl.maximum(floor, row.best + row.temperature * tl.log(negligible))
-        floor = _search(row, bound, (top_p * total).to(tl.float32), True, BLOCK_BINS, PIVOTS)
+    else:
+        masses = whole_masses(row.masses, row.best_of_bins, row.best, row.temperature)
+
+    if stage == sample_columns.SETTLED:
+        floor = tl.load(search_field(row.search, "low"))
+        masses = _load_kept_masses(row, floor)
+    elif top_p < 1:
+        goal, bound = bound_top_p(masses, row.best, row.temperature, top_p)
+        if stage == sample_columns.NARROWED:
+            bound = tl.load(search_field(row.search, "low"))
+            too_high = tl.load(search_field(row.search, "too_high"))
+        floor = _search(row, tl.maximum(floor, bound), too_high, goal, True, BLOCK_BINS, PIVOTS)
         masses = _masses_from(row, floor, BLOCK_BINS)
     return floor, masses

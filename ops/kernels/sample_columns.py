@@ -13,24 +13,39 @@ from ..sample_tables import Drawn, Settings
 BIN: Final = 128
 PLANES: Final = (
     "best_scores",
-    "best_ids",  # of a greedy sample
-    "masses",  # of a random one: the sum of the bin's weights, were its own best score the best
+    "masses",  # unless greedy: the sum of the bin's weights, were its own best score the best
     "max_logits",
     "logit_masses",  # for a log-probability: the same of the logits, at a temperature of 1
-    "live_bins",  # the draw's own list
+    "live_bins",  # a list, by the search for the floor
+    "kept_masses",  # the weight of the bin's tokens from the floor up
+    "tallies",  # where the programs of `narrow_kernel` meet
+    "search",  # its first cells are the `SEARCH_FIELDS`
 )
+SEARCH_FIELDS: Final = ("stage", "arrivals", "best", "goal", "low", "high", "too_high")
+"""How far `narrow_kernel` has got. `score_kernel` zeroes the first two."""
+NARROWED: Final = 1.0
+SETTLED: Final = 2.0
+"""The stages after 0: the floor is in a range; it is `low`, and `kept_masses` are right."""
 
 
 @triton.constexpr_function
 def _index(table: str, name: str) -> int:
     fields = {"settings": Settings._fields, "drawn": Drawn._fields, "planes": PLANES}
-    return fields[table].index(name)
+    return (fields | {"search": SEARCH_FIELDS})[table].index(name)
 
 
 @triton.jit
 def setting(settings: tl.tensor, name: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """From a pointer to a sample's `Settings`, one of them."""
     return tl.load(settings + _index("settings", name)).to(dtype)
+
+
+@triton.jit
+def changes_logits(settings: tl.tensor) -> tl.tensor:
+    """Whether a sample has biases, penalties or a bitmask."""
+    has_biases = setting(settings, "bias_row", tl.int32) >= 0
+    has_penalties = setting(settings, "count_slot", tl.int32) >= 0
+    return has_biases | has_penalties | (setting(settings, "bitmask_row", tl.int32) >= 0)
 
 
 @triton.jit
@@ -43,6 +58,12 @@ def report(drawn: tl.tensor, name: tl.constexpr, value: tl.tensor) -> None:
 def plane(summaries: tl.tensor, name: tl.constexpr, num_bins: tl.tensor) -> tl.tensor:
     """From a pointer to a sample's summaries, the pointer to one plane."""
     return summaries + _index("planes", name) * num_bins
+
+
+@triton.jit
+def search_field(search: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    """From the pointer to a sample's plane "search", the pointer to one field."""
+    return search + _index("search", name)
 
 
 @triton.jit

@@ -5,7 +5,19 @@ import triton.language as tl
 
 from .. import sample_tables
 from . import sample_columns
-from .sample_columns import plane, setting, weights_of
+from .sample_columns import changes_logits, plane, search_field, setting, weights_of
+
+
+@triton.jit
+def _divide(dividends: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Quotients that are right in their last bit, since a penalised score may tie with another.
+
+    Triton's `/` is not, and `tl.div_rn` calls a routine for each element.
+    """
+    inverse = 1 / divisor
+    rough = dividends * inverse
+    corrected = tl.fma(tl.fma(-rough, divisor, dividends), inverse, rough)
+    return tl.where(rough < float("inf"), corrected, rough)
 
 
 @triton.jit
@@ -28,12 +40,13 @@ def _penalize(
         token = tl.load(newest - age)
         if token < 0:
             token = tl.load(sampled_token_ids - 1 - token).to(tl.int32)
-        seen += tl.where(tokens == token, sample_tables.IN_OUTPUT, 0)
         is_its_bin = bins[:, None] == token // sample_columns.BIN
+        is_it = is_its_bin & (tl.arange(0, sample_columns.BIN) == token % sample_columns.BIN)
+        seen += tl.where(is_it, sample_tables.IN_OUTPUT, 0)
         tl.store(counts + tokens, seen, saves & has_count & is_its_bin)
 
     repetition = setting(settings, "repetition_penalty", tl.float32)
-    repeated = tl.where(scores > 0, scores / repetition, scores * repetition)
+    repeated = tl.where(scores > 0, _divide(scores, repetition), scores * repetition)
     scores = tl.where(seen >= sample_tables.IN_PROMPT, repeated, scores)
     times = (seen // sample_tables.IN_OUTPUT).to(tl.float32)
     scores -= setting(settings, "frequency_penalty", tl.float32) * times
@@ -75,7 +88,7 @@ def score_kernel(
     BLOCK_BINS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """BLOCK_BINS bins of one sample. A greedy sample's scores are not stored."""
+    """BLOCK_BINS bins of one sample. If greedy, it stores only scores that are not its logits."""
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -83,6 +96,10 @@ def score_kernel(
     settings += sample * settings_stride
     summaries += sample * summaries_stride
     logits += setting(settings, "logits_row", tl.int64) * logits_stride
+    if tl.program_id(0) == 0:
+        search = plane(summaries, "search", num_bins)
+        tl.store(search_field(search, "stage"), 0.0)
+        tl.store(search_field(search, "arrivals"), 0.0)
     if setting(settings, "is_wanted", tl.int32) == 0:
         return
     bins = tl.program_id(0) * BLOCK_BINS + tl.arange(0, BLOCK_BINS)
@@ -111,13 +128,15 @@ def score_kernel(
     if bitmask_row >= 0:
         scores = _mask(scores, bins, bitmasks + bitmask_row * bitmask_words, bitmask_words)
 
-    best = tl.max(scores, 1)
+    best = max_logits
+    if changes_logits(settings):
+        best = tl.max(scores, 1)
     tl.store(plane(summaries, "best_scores", num_bins) + bins, best)
     temperature = setting(settings, "temperature", tl.float32)
-    if temperature == 0:
-        best_ids = tl.min(tl.where(scores == best[:, None], tokens, vocab_size), 1)
-        tl.store(plane(summaries, "best_ids", num_bins) + bins, best_ids.to(tl.float32))
-    else:
+    if temperature > 0:
         masses = tl.sum(weights_of(scores, best[:, None], temperature), 1)
         tl.store(plane(summaries, "masses", num_bins) + bins, masses)
-        tl.store(all_scores + sample * num_bins * sample_columns.BIN + tokens, scores)
+    if (temperature > 0) | changes_logits(settings):
+        all_scores += (sample * num_bins + tl.program_id(0) * BLOCK_BINS) * sample_columns.BIN
+        cells = tl.arange(0, BLOCK_BINS)[:, None] * sample_columns.BIN
+        tl.store(all_scores + cells + tl.arange(0, sample_columns.BIN)[None, :], scores)

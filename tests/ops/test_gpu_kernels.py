@@ -92,7 +92,7 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, kind):
     command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name"]
     command += [
         "regex=^(shrink|linear|swiglu|activation|experts|top_k|routes|attention|merge|norm|rotary|gate"
-        "|score|draw|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
+        "|score|narrow|draw|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
         *(sys.executable, "-m", "tests.ops.sanitized"),
     ]
     result = subprocess.run([*command, kind], capture_output=True, text=True, timeout=600)
