@@ -3,25 +3,23 @@
 A thread cannot be stopped, and a process can. This bounds a call's time and memory, not its rights.
 """
 
+import functools
 import importlib
 import os
 import pickle
 import resource
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from multiprocessing.connection import Connection
-from typing import Final, Generic, NamedTuple, NoReturn, TypeVar, cast
+from typing import Final, Generic, NamedTuple, TypeVar, cast
 
 import cloudpickle
 import psutil
 
 from ..errors import shorten
+from .fork_server import ForkServer
 
 MAX_BYTES: Final = 2**29
 _MAX_WORKERS = 32
@@ -53,16 +51,17 @@ class Sandbox(Generic[_Argument, _Result]):
     def __init__(self, function: Callable[[_Argument], _Result]) -> None:
         self._function = function
         self._lock = threading.Lock()
-        self._server: _ForkServer | None = None
+        self._server: ForkServer | None = None
         self._places = threading.Semaphore(_MAX_WORKERS)
         self._places_by_program: weakref.WeakValueDictionary[Hashable, threading.Semaphore]
         self._places_by_program = weakref.WeakValueDictionary()
 
-    def start(self) -> "_ForkServer":
+    def start(self) -> ForkServer:
         """Start the fork server, unless it runs, without waiting for it. `call` does this too."""
         with self._lock:
             if self._server is None or not self._server.is_usable():
-                self._server = _ForkServer(self._function.__module__, self._function.__name__)
+                load = functools.partial(importlib.import_module, self._function.__module__)
+                self._server = ForkServer(load, _limit_resources)
             return self._server
 
     def call(self, argument: _Argument, *, program: Hashable, max_seconds: int) -> _Result:
@@ -75,8 +74,9 @@ class Sandbox(Generic[_Argument, _Result]):
             own_places = self._places_by_program.setdefault(
                 program, threading.Semaphore(_MAX_WORKERS_FOR_A_PROGRAM)
             )
+        call = functools.partial(_call, self._function, message, max_seconds)
         with own_places, self._places:
-            reply = self.start().call(message, max_seconds)
+            reply = _reply_of(self.start(), call, max_seconds)
         if reply.error is not None:
             raise SandboxError(reply.error)
         return cast(_Result, reply.value)
@@ -85,103 +85,19 @@ class Sandbox(Generic[_Argument, _Result]):
         """End the processes. They also end by themselves once this process has."""
         with self._lock:
             if self._server:
-                self._server.kill()
+                self._server.close()
             self._server = None
 
 
-class _ForkServer:
-    """A handle on the process that forks the workers, and on those that are idle."""
-
-    def __init__(self, module: str, function: str) -> None:
-        self._owner = os.getpid()
-        self._idle: list[Connection] = []
-        self._control, theirs = _socket_pair()
-        # Not multiprocessing's, whose children run the user's main script again.
-        main = f"from {__name__} import run_fork_server as run; run({module!r}, {function!r})"
-        path = os.pathsep.join(map(str, sys.path))
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", main],
-                stdin=theirs.fileno(),
-                env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
-                process_group=0,  # which Ctrl-C does not reach, so that a server can still drain
-            )
-
-    def is_usable(self) -> bool:
-        """Whether it runs, and for us: a fork of this process must not take our replies."""
-        return self._owner == os.getpid() and self._process.poll() is None
-
-    def call(self, message: bytes, max_seconds: int) -> _Reply:
-        worker = self._take_idle_worker() or self._fork_worker()
-        start = time.monotonic()
-        try:
-            worker.send((message, max_seconds))
-            reply: _Reply = worker.recv()
-        except (EOFError, OSError):
-            if time.monotonic() - start >= max_seconds:
-                return _Reply(error=f"it ran past its time limit of {max_seconds} s")
-            return _Reply(error=f"it is too deep, or {_OUT_OF_MEMORY}")
-        self._idle.append(worker)
-        return reply
-
-    def kill(self) -> None:
-        if self.is_usable():
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-        self._control.close()
-
-    def _take_idle_worker(self) -> Connection | None:
-        try:
-            while (worker := self._idle.pop()).poll():  # it has died, or it would be silent
-                worker.close()
-        except IndexError:
-            return None
-        return worker
-
-    def _fork_worker(self) -> Connection:
-        ours, theirs = _socket_pair()
-        worker = Connection(ours.detach())
-        try:
-            with theirs:
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            worker.recv()  # it is ready, so the imports do not count towards a call's time
-        except (EOFError, ConnectionError) as error:
-            raise ChildProcessError("the sandbox's process has not started") from error
-        return worker
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair()
-    for end in pair:
-        end.setblocking(True)  # whatever `socket.setdefaulttimeout` was given
-    return pair
-
-
-def run_fork_server(module: str, name: str) -> None:
-    """Fork a worker for each socket that arrives on standard input, until that closes."""
-    function = getattr(importlib.import_module(module), name)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so the kernel reaps the workers
-    control = socket.socket(fileno=sys.stdin.fileno())
-    while received := socket.recv_fds(control, 1, 1)[1]:
-        connection = Connection(received[0])
-        if os.fork() == 0:
-            control.close()
-            _run_worker(function, connection)
-        connection.close()
-
-
-def _run_worker(function: Callable[[object], object], connection: Connection) -> NoReturn:
+def _reply_of(server: ForkServer, call: Callable[[], _Reply], max_seconds: int) -> _Reply:
     try:
-        _limit_resources()
-        connection.send(None)
-        while True:
-            message, max_seconds = connection.recv()
-            signal.alarm(max_seconds)
-            reply = _call(function, message)
-            signal.alarm(0)
-            connection.send(reply)
-    finally:
-        os._exit(0)
+        with server.worker() as worker:
+            start = time.monotonic()  # only now, so that imports do not count towards the limit
+            return worker.call(call)
+    except EOFError:
+        if time.monotonic() - start >= max_seconds:
+            return _Reply(error=f"it ran past its time limit of {max_seconds} s")
+        return _Reply(error=f"it is too deep, or {_OUT_OF_MEMORY}")
 
 
 def _limit_resources() -> None:
@@ -196,10 +112,13 @@ def _limit_resources() -> None:
     resource.setrlimit(resource.RLIMIT_AS, (lowest, lowest))
 
 
-def _call(function: Callable[[object], object], message: bytes) -> _Reply:
+def _call(function: Callable[[_Argument], object], message: bytes, max_seconds: int) -> _Reply:
+    signal.alarm(max_seconds)
     try:
         return _Reply(function(pickle.loads(message)))
     except MemoryError:
         return _Reply(error=f"it {_OUT_OF_MEMORY}")
     except Exception as error:
         return _Reply(error=shorten(str(error) or type(error).__name__))
+    finally:
+        signal.alarm(0)
