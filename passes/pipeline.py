@@ -43,7 +43,7 @@ def check_names(names: Collection[str]) -> None:
 
 
 class Report(NamedTuple):
-    """One pass over one graph, with the graph's source before and after."""
+    """One pass over one graph, with the graph's source before and after if that is kept."""
 
     name: str
     outcome: Outcome | None
@@ -55,10 +55,11 @@ class Report(NamedTuple):
 class Pipeline(CustomGraphPass):
     """Runs the enabled passes on each graph that Inductor hands it, and reports on each pass."""
 
-    def __init__(self, disabled: Collection[str] = ()) -> None:
+    def __init__(self, disabled: Collection[str] = (), *, keeps_source: bool = False) -> None:
         check_names(disabled)
         self.enabled = [name for name in PASSES if name not in disabled]
         self.reports: list[Report] = []
+        self._keeps_source = keeps_source
 
     @property
     def rewrites(self) -> dict[str, int]:
@@ -70,9 +71,9 @@ class Pipeline(CustomGraphPass):
 
     def __call__(self, graph: fx.Graph) -> None:
         for name, rewrite in PASSES.items():
-            before = _source(graph)
+            before = self._source(graph)
             outcome = rewrite(graph) if name in self.enabled else None
-            self.reports.append(Report(name, outcome, before, _source(graph)))
+            self.reports.append(Report(name, outcome, before, self._source(graph)))
         graph.lint()
 
     def uuid(self) -> str:
@@ -89,6 +90,5 @@ class Pipeline(CustomGraphPass):
                 digest.update(path.read_bytes())
         return digest.hexdigest()
 
-
-def _source(graph: fx.Graph) -> str:
-    return graph.python_code("self", verbose=True).src.lstrip()
+    def _source(self, graph: fx.Graph) -> str:
+        return graph.python_code("self", verbose=True).src.lstrip() if self._keeps_source else ""

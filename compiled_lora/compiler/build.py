@@ -1,6 +1,7 @@
 """From functions of tensors to programs: trace, split, and compile each distinct piece."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -8,33 +9,15 @@ from torch import SymInt, Tensor, fx, nn
 
 from ..api.stats import CompileStats
 from ..errors import ConfigError, UnsupportedModelError
-from ..passes import GPU_ONLY, Pipeline
+from ..passes import GPU_ONLY, PASSES, Pipeline
 from . import artifacts, internals
 from .cache import Files
 from .dump import Dump
-from .program import TOKEN_COUNT, BoundaryOp
-from .split import FakeValue, split
+from .pieces import Compiled, as_job, compile_piece
+from .program import TOKEN_COUNT, BoundaryOp, Call
+from .split import FakeValue, Piece, split
 from .trace import trace
-
-_INDUCTOR = {
-    # Timing-based choices would change the order of sums, and so the output, between processes.
-    "deterministic": True,
-    "triton.autotune_pointwise": False,
-    "shape_padding": False,
-    # It would allocate every input at its typical size.
-    "triton.autotune_at_compile_time": False,
-    # A split chosen for a few rows would be wrong for thousands.
-    "split_reductions": False,
-    # A long name sends a kernel to the launcher that needs a C compiler.
-    "triton.descriptive_names": False,
-    # In decode a launch costs more than repeated arithmetic, so fuse more than Inductor would:
-    # the sum over a token's experts, and a norm's choice of weight.
-    "unroll_reductions_threshold": 9,
-    "realize_reads_threshold": 8,
-    "realize_opcount_threshold": 200,
-    "realize_acc_reads_threshold": 32,
-    "cpp.dynamic_threads": True,
-}
+from .workers import CompileWorkers
 
 # Inductor picks its kernels' blocks and index width for these. A buffer may pass 2**31 elements.
 _TYPICAL_TOKENS = 256
@@ -60,6 +43,15 @@ class State(NamedTuple):
     """For those whose first size is dynamic, a name for it. Layers share pieces by equal names."""
 
 
+class _Job(NamedTuple):
+    """A piece to compile."""
+
+    piece: Piece
+    first_call: Call
+    num_tokens: SymInt
+    in_worker: Future[Compiled | None] | None
+
+
 def build(
     functions: Mapping[str, Function],
     state: State,
@@ -67,46 +59,59 @@ def build(
     disabled_passes: Collection[str],
     stats: CompileStats,
     dump: Dump | None = None,
+    workers: CompileWorkers | None = None,
 ) -> Files:
-    """Compile each function into a program of the same name, which `artifacts.load` reads."""
+    """Compile each function into a program of the same name, which `artifacts.load` reads.
+
+    With `workers`, a function's pieces compile side by side, while the next is traced.
+    """
     on_cpu = all(tensor.is_cpu for tensor in state.tensors.values())
-    passes = Pipeline([*disabled_passes, *(GPU_ONLY if on_cpu else ())])
+    disabled = [*disabled_passes, *(GPU_ONLY if on_cpu else ())]
     if on_cpu and not internals.has_cpp_compiler():
         advice = "install g++, or pass compile=False (--no-compile)"
         raise ConfigError(f"compiling for the CPU needs a C++ compiler: {advice}")
     with stats.phase("trace"), dump.bytecode() if dump else nullcontext():
-        graphs = {name: _trace(function, state) for name, function in functions.items()}
+        programs = {}
+        jobs = {}
+        for name, function in functions.items():
+            graph = _trace(function, state)
+            with stats.phase("compile"), internals.size_one_is_not_special():
+                symbols = internals.Symbols()
+                num_tokens = symbols.size(TOKEN_COUNT, _TYPICAL_TOKENS)
+                fakes = _fake_values(function, state, symbols, num_tokens)
+                calls, pieces = split(graph, fakes, symbols, boundary_ops, prefix=name)
+                programs[name] = calls
+                if dump:
+                    dump.graph(name, graph, calls)
+                for key, piece in pieces.items():
+                    job = as_job(piece, num_tokens, disabled) if workers and not dump else None
+                    future = workers.submit(job, uses_device=True) if workers and job else None
+                    call = next(call for call in calls if call.target == key)
+                    jobs[key] = _Job(piece, call, num_tokens, future)
         stats.traces += 1
 
-    settings = {**_INDUCTOR, "post_grad_custom_pre_pass": passes}
-    programs = {}
-    compiled = {}
-    with (
-        stats.phase("compile"),
-        internals.size_one_is_not_special(),
-        internals.recording_libraries() as libraries,
-    ):
-        for name, graph in graphs.items():
-            symbols = internals.Symbols()
-            num_tokens = symbols.size(TOKEN_COUNT, _TYPICAL_TOKENS)
-            fakes = _fake_values(functions[name], state, symbols, num_tokens)
-            calls, pieces = split(graph, fakes, symbols, boundary_ops, prefix=name)
-            programs[name] = calls
-            if dump:
-                dump.graph(name, graph, calls)
-            for key, piece in pieces.items():
-                call = next(call for call in calls if call.target == key)
-                with (
-                    dump.piece(key, piece.module.graph, call, passes.reports)
-                    if dump
-                    else nullcontext()
-                ):
-                    compiled[key] = internals.compile_piece(piece.module, piece.inputs, settings)
-                stats.pieces_compiled += 1
-            if symbols.is_fixed(num_tokens):
-                reason = "the model's code fixes the number of tokens: use compile=False"
-                raise UnsupportedModelError(reason)
-    return artifacts.save(programs, compiled, libraries, passes.rewrites)
+    with stats.phase("compile"):
+        compiled = {key: _finish(job, disabled, dump) for key, job in jobs.items()}
+        stats.pieces_compiled += len(compiled)
+    if any(each.fixes_tokens for each in compiled.values()):
+        reason = "the model's code fixes the number of tokens: use compile=False"
+        raise UnsupportedModelError(reason)
+    return artifacts.save(
+        programs,
+        pieces={key: each.data for key, each in compiled.items()},
+        libraries={n: data for each in compiled.values() for n, data in each.libraries.items()},
+        fusions={name: sum(each.rewrites[name] for each in compiled.values()) for name in PASSES},
+    )
+
+
+def _finish(job: _Job, disabled_passes: Collection[str], dump: Dump | None) -> Compiled:
+    """Wait for a piece's worker or, if none has compiled it, do so here."""
+    if job.in_worker and (compiled := job.in_worker.result()):
+        return compiled
+    passes = Pipeline(disabled_passes, keeps_source=dump is not None)
+    graph = job.piece.module.graph
+    with dump.piece(graph, job.first_call, passes.reports) if dump else nullcontext():
+        return compile_piece(job.piece, job.num_tokens, passes)
 
 
 def _trace(function: Function, state: State) -> fx.Graph:

@@ -62,16 +62,14 @@ class Dump:
         self._write(f"graphs/{name}.split.txt", "".join(lines))
 
     @contextlib.contextmanager
-    def piece(
-        self, name: str, graph: fx.Graph, call: Call, reports: list[Report]
-    ) -> Iterator[None]:
+    def piece(self, graph: fx.Graph, call: Call, reports: list[Report]) -> Iterator[None]:
         """Record one piece's compile in the block, during which its passes append to `reports`."""
+        name = call.target
         self._write(f"pieces/{name}/0-traced.py", _source(graph))
-        first = len(reports)
         with internals.watching_output_code(lambda c: self._write(f"pieces/{name}/kernels.py", c)):
             yield
         self._index.append(f"\n### {name}\n\n")
-        for number, report in enumerate(reports[first:], 1):
+        for number, report in enumerate(reports, 1):
             self._write(f"pieces/{name}/{number}-{report.name}.before.py", report.before)
             self._write(f"pieces/{name}/{number}-{report.name}.after.py", report.after)
             self._index.append(_describe(report, dict(enumerate(call.arguments))))

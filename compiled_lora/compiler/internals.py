@@ -2,14 +2,16 @@
 
 import contextlib
 import hashlib
+import importlib
 import re
 import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import CodeType, SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from unittest import mock
 
 import torch
@@ -18,6 +20,13 @@ from torch import SymInt, Tensor, fx
 from ..errors import UnsupportedModelError
 from ..utils.imports import LazyModule
 from .program import CompiledPiece
+
+_LATE_IMPORTS = (
+    "torch._inductor.compile_fx",
+    "torch._inductor.codegen.cuda_combined_scheduling",
+    "torch._inductor.runtime.triton_heuristics",
+    "torch.fx._graph_pickler",
+)
 
 
 @contextlib.contextmanager
@@ -110,6 +119,59 @@ class Symbols:
                 shape or tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
 
+    def unpickle(self, data: bytes) -> Any:
+        """What `pickle_with_fakes` was given. Its sizes take the place of any that were made."""
+        from torch.fx._graph_pickler import GraphPickler
+
+        return GraphPickler.loads(data, self._mode)
+
+
+def pickle_with_fakes(value: object) -> bytes:
+    """Pickle graphs, fake tensors and symbolic sizes. The nodes lose their metadata."""
+    from torch.fx._graph_pickler import GraphPickler, Options
+
+    return GraphPickler.dumps(value, Options(None, node_metadata_key_filter=lambda _: False))
+
+
+class Settings(NamedTuple):
+    """What the program around us has told torch, and Inductor obeys."""
+
+    inductor: Mapping[str, object]
+    matmul_precision: str
+    is_deterministic: bool
+
+    @staticmethod
+    def current() -> "Settings":
+        precision = torch.backends.cuda.matmul.fp32_precision
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        return Settings(_inductor_overrides(), precision, is_deterministic)
+
+    def apply(self) -> None:
+        """Make them this process's."""
+        torch.use_deterministic_algorithms(self.is_deterministic)
+        torch.backends.cuda.matmul.fp32_precision = self.matmul_precision
+        cast(Any, torch._inductor.config).load_config(dict(self.inductor))
+
+
+def compile_threads() -> int:
+    """The cores that Inductor may use: TORCHINDUCTOR_COMPILE_THREADS, or else all."""
+    import torch._inductor.config
+
+    return torch._inductor.config.compile_threads or 1
+
+
+def prepare_inductor(device: torch.device) -> None:
+    """Do what Inductor puts off until its first compile, as far as that needs no device."""
+    from torch._inductor.codecache import torch_key
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+    from torch._inductor.runtime.triton_compat import triton_key
+
+    with ThreadPoolExecutor() as threads:  # these wait for files, hashes and the C++ compiler
+        threads.submit(torch_key)
+        threads.submit(triton_key if device.type == "cuda" else pick_vec_isa)
+        for name in _LATE_IMPORTS:
+            importlib.import_module(name)
+
 
 def compile_piece(
     piece: fx.GraphModule, inputs: Sequence[Tensor | SymInt], settings: Mapping[str, object]
@@ -163,7 +225,7 @@ def _with_light_imports() -> Iterator[None]:
         yield
 
 
-def inductor_overrides() -> dict[str, object]:
+def _inductor_overrides() -> dict[str, object]:
     """The settings of Inductor that shape its code, and that differ from their defaults."""
     import torch._inductor.config
 

@@ -47,7 +47,7 @@ def split(
         code = part.python_code("self").src + repr([_signature(fake) for fake in fakes])
         name = names_by_code.setdefault(code, f"{prefix}{len(pieces)}")
         if name not in pieces:
-            pieces[name] = _infer_shapes(part, fakes, symbols)
+            pieces[name] = infer_shapes(part, fakes, symbols)
         results = [_name(node) for node in outputs]
         values.update(zip(results, pieces[name].outputs, strict=True))
         calls.append(Call(name, [_name(node) for node in inputs], results))
@@ -108,7 +108,8 @@ def _signature(value: FakeValue) -> object:
     return value
 
 
-def _infer_shapes(graph: fx.Graph, fakes: Sequence[FakeValue], symbols: Symbols) -> Piece:
+def infer_shapes(graph: fx.Graph, fakes: Sequence[FakeValue], symbols: Symbols) -> Piece:
+    """Make a piece of a graph, by running it on fakes of its inputs."""
     module = fx.GraphModule(torch.nn.Module(), graph)
     # Separate fakes, since Inductor would take two uses of one fake for the same tensor.
     inputs = [symbols.like(fake) if isinstance(fake, Tensor) else fake for fake in fakes]

@@ -16,7 +16,7 @@ from torch import nn
 
 from ..api.config import EngineConfig
 from ..compiler.cache import Ingredients
-from ..compiler.internals import inductor_overrides
+from ..compiler.internals import Settings
 from ..model.binding import quantized_weight_of
 from ..model.hf.causal_lm import PreTrainedModel
 from ..ops import dependent_launch
@@ -165,10 +165,11 @@ def _model_files(model: nn.Module) -> list[Path]:
 
 def _compiler_settings() -> dict[str, str]:
     """What the program around us has told torch and Triton, which their compilers obey."""
+    settings = Settings.current()
     return {
-        **{f"inductor.{name}": repr(value) for name, value in inductor_overrides().items()},
-        "float32 matmul precision": torch.backends.cuda.matmul.fp32_precision,
-        "deterministic algorithms": str(torch.are_deterministic_algorithms_enabled()),
+        **{f"inductor.{name}": repr(value) for name, value in settings.inductor.items()},
+        "float32 matmul precision": settings.matmul_precision,
+        "deterministic algorithms": str(settings.is_deterministic),
         **{name: value for name, value in os.environ.items() if _COMPILER_VARIABLE.fullmatch(name)},
     }
 

@@ -14,6 +14,7 @@ from ..api.stats import CompileStats
 from ..compiler import artifacts, triton_files
 from ..compiler.cache import Cache, DamagedError, Files, Ingredients, key_of
 from ..compiler.program import TOKEN_COUNT
+from ..compiler.workers import CompileWorkers, compile_workers
 from ..kv_cache.storage import BOUNDARY_OPS
 from ..model.decoder import Decoder
 from ..model.inputs import Axis, HeadInputs, StepInputs, fields_of
@@ -56,12 +57,13 @@ class CacheEntry:
         compiled_before = stats.pieces_compiled
 
         def build() -> Files:
-            files = _compile(self._config, decoder, limits, stats)
-            if on_gpu:
-                with stats.phase("build kernels"):
-                    programs = Programs(**artifacts.load(files, BOUNDARY_OPS).programs)
-                    warmup.build_kernels(decoder, limits, programs)
-                files |= artifacts.into_folder("triton", triton_files.collect())
+            with compile_workers(decoder.device, self._config.tensor_parallel_size) as workers:
+                files = _compile(self._config, decoder, limits, stats, workers)
+                if on_gpu:
+                    with stats.phase("build kernels"):
+                        programs = Programs(**artifacts.load(files, BOUNDARY_OPS).programs)
+                        warmup.build_kernels(decoder, limits, programs, workers)
+                    files |= artifacts.into_folder("triton", triton_files.collect())
             return files | {_SPEC: decoder.spec.to_json().encode()}
 
         def load(files: Files) -> artifacts.Loaded:
@@ -86,7 +88,13 @@ class CacheEntry:
         return Programs(**loaded.programs)
 
 
-def _compile(config: EngineConfig, decoder: Decoder, limits: Limits, stats: CompileStats) -> Files:
+def _compile(
+    config: EngineConfig,
+    decoder: Decoder,
+    limits: Limits,
+    stats: CompileStats,
+    workers: CompileWorkers | None,
+) -> Files:
     # Imported here: a warm start needs none of this, and it is slow to import.
     with stats.phase("import"):
         from ..compiler.build import State, build
@@ -104,7 +112,7 @@ def _compile(config: EngineConfig, decoder: Decoder, limits: Limits, stats: Comp
     }
     state = State(decoder.state(), decoder.resizable_state())
     dump = None if config.debug_dump_dir is None else Dump(Path(config.debug_dump_dir).expanduser())
-    return build(functions, state, BOUNDARY_OPS, config.disabled_passes, stats, dump)
+    return build(functions, state, BOUNDARY_OPS, config.disabled_passes, stats, dump, workers)
 
 
 def _example_inputs(decoder: Decoder, limits: Limits, num_tokens: int) -> StepInputs:

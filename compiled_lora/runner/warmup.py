@@ -8,6 +8,7 @@ import torch
 
 from ..adapters.store.packing import blank_adapter
 from ..api.sampling_params import SamplingParams
+from ..compiler.workers import CompileWorkers
 from ..model.binding import quantized_weight_of
 from ..model.decoder import Decoder
 from ..scheduler.limits import Limits
@@ -45,7 +46,12 @@ def dummy_plan(runner: ModelRunner, num_tokens: int, num_seqs: int, *, has_lora:
     )
 
 
-def build_kernels(decoder: Decoder, limits: Limits, programs: Programs | None) -> None:
+def build_kernels(
+    decoder: Decoder,
+    limits: Limits,
+    programs: Programs | None,
+    workers: CompileWorkers | None = None,
+) -> None:
     """Build and load each kernel that any limits could need, so that one entry serves all."""
     from ..ops.kernels import gpu
 
@@ -58,7 +64,7 @@ def build_kernels(decoder: Decoder, limits: Limits, programs: Programs | None) -
         num_speculative_tokens=0,
     )
     runner = ModelRunner(decoder, widest, _abridged(programs))
-    with gpu.building() as kernels:
+    with gpu.building(workers.submit if workers else None) as kernels:
         for plan in _plans_for_every_kernel(runner):
             runner.execute_model(plan)
         runner.execute(dummy_plan(runner, 1, 1, has_lora=False))  # the sampler has one build

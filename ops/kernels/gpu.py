@@ -1,14 +1,19 @@
 """What a GPU can do, and the one way that kernels are launched on it."""
 
 import functools
+import importlib
+import io
 import os
+import pickle
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
+import cloudpickle
 import torch
 import triton
 from triton.compiler import CompiledKernel
@@ -61,21 +66,68 @@ def prepare_in_background() -> None:
 _built: ContextVar[list[CompiledKernel] | None] = ContextVar("built", default=None)
 
 
-def _workers() -> ThreadPoolExecutor:
+Submit: TypeAlias = Callable[[Callable[[], None]], Future[None]]
+"""Has another process call a function that pickles. It must share our Triton cache."""
+
+
+def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
 
+class _BuildPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one of Triton's builds, which is a closure. Kernels go by their names."""
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, JITFunction):
+            return _kernel_named, (value.fn.__module__, value.fn.__name__)
+        return super().reducer_override(value)
+
+
+def _kernel_named(module: str, name: str) -> JITFunction:
+    kernel = getattr(importlib.import_module(module), name)
+    kernel.compile = triton.compile  # as its first launch would set it, which needs a GPU
+    return kernel
+
+
+def _run_build(pickled: bytes) -> None:
+    pickle.loads(pickled)()
+
+
+class _Builder(NamedTuple):
+    """The executor that Triton is given. What was built elsewhere, it finds in its cache."""
+
+    threads: ThreadPoolExecutor
+    elsewhere: Submit | None
+
+    def submit(self, build: Callable[[], CompiledKernel]) -> Future[CompiledKernel]:
+        if self.elsewhere is None:
+            return self.threads.submit(build)
+        _BuildPickler(pickled := io.BytesIO()).dump(build)
+        built = self.elsewhere(functools.partial(_run_build, pickled.getvalue()))
+
+        def fetch() -> CompiledKernel:
+            built.result()
+            return build()
+
+        return self.threads.submit(fetch)
+
+
 @contextmanager
-def building() -> Iterator[list[CompiledKernel]]:
+def building(elsewhere: Submit | None = None) -> Iterator[list[CompiledKernel]]:
     """Build, in parallel, each kernel that the `with` body would launch, and launch none.
 
-    Once the body has ended, the list that this yields holds the kernels.
+    Once the body has ended, the list that this yields holds the kernels. Much of a build holds the
+    GIL, so it is quicker `elsewhere` than on threads.
     """
     kernels: list[CompiledKernel] = []
     token = _built.set(kernels)
     try:
         # Before Python 3.11.8, a collection can break an `ast.parse` that runs beside another.
-        with gc_paused(), _workers() as pool, triton.AsyncCompileMode(pool):
+        with (
+            gc_paused(),
+            _threads() as threads,
+            triton.AsyncCompileMode(_Builder(threads, elsewhere)),
+        ):
             yield kernels
     finally:
         _built.reset(token)
@@ -96,8 +148,8 @@ def load(kernels: Sequence[CompiledKernel], device: torch.device) -> None:
             torch.cuda.synchronize()  # gives this thread the device's context
             return kernel.run
 
-    with _workers() as pool:
-        list(pool.map(load_one, kernels))
+    with _threads() as threads:
+        list(threads.map(load_one, kernels))
 
 
 def launch(
