@@ -16,7 +16,7 @@ from ..api.request import Request
 from ..api.stats import CompileStats
 from ..errors import RankError, RequestError
 from ..scheduler.finish import ABORTED, Finish, failure, step_failure
-from ..utils import cuda_driver
+from ..utils import bytecode, cuda_driver
 from ..utils.imports import fast_imports
 from .bare_output import bare_output
 
@@ -38,7 +38,10 @@ If it raises, every request ends. So it must contain one's fault, as `EngineLoop
 
 def start_core(config: EngineConfig, stats: CompileStats) -> "EngineCore":
     """Start an engine. torch is imported only here, so that the GPU can start up meanwhile."""
-    with cuda_driver.initializing_in_background("cpu" if config.torchrun_rank else config.device):
+    with (
+        cuda_driver.initializing_in_background("cpu" if config.torchrun_rank else config.device),
+        bytecode.compiling_in_background(),
+    ):
         with stats.phase("import"), fast_imports():
             from .core import EngineCore
         return EngineCore(config, stats)
