@@ -75,11 +75,6 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     torch._dynamo.mark_dynamic(tensor, dim)
 
 
-def tensors_in(tree: object) -> list[Tensor]:
-    """The tensors in nested containers, by the one pytree that Dynamo can trace."""
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 class Symbols:
     """Fake tensors with symbolic sizes: what Inductor takes as the description of its inputs."""
 

@@ -83,6 +83,19 @@ def _call_layer(layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, ob
     return type(layer).forward(layer, *args, **kwargs)
 
 
+def _tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """Those in nested containers too. Dynamo traces this for each layer, and a pytree is slow."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, (tuple, list)):
+            tensors += _tensors_in(value)
+        elif isinstance(value, dict):
+            tensors += _tensors_in(value.values())
+    return tensors
+
+
 def _mark_dynamic(tensors: Iterable[Tensor], num_tokens: int) -> None:
     for tensor in tensors:
         for dim, size in enumerate(tensor.shape):
@@ -131,7 +144,7 @@ def _trace_layers(
     calls: list[_LayerCall] = []
 
     def forward(layer: nn.Module, *args: object, **kwargs: object) -> Tensor:
-        arguments = internals.tensors_in((args, kwargs))
+        arguments = _tensors_in((args, kwargs))
         _mark_dynamic(arguments, num_tokens)
         result = compiled(layer, args, kwargs)
         traced = log.pop()
@@ -154,7 +167,7 @@ def _layer_marker(*arguments: Tensor) -> Tensor:
 
 
 def _marked_forward(layer: nn.Module, *args: object, **kwargs: object) -> object:
-    return _layer_marker(*internals.tensors_in((args, kwargs)))
+    return _layer_marker(*_tensors_in((args, kwargs)))
 
 
 @contextlib.contextmanager
