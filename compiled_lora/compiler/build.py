@@ -105,8 +105,8 @@ def build(
 
 
 def _finish(job: _Job, disabled_passes: Collection[str], dump: Dump | None) -> Compiled:
-    """Wait for a piece's worker or, if none has compiled it, do so here."""
-    if job.in_worker and (compiled := job.in_worker.result()):
+    """Wait for a piece's worker or, if none has begun it or could do it, compile it here."""
+    if job.in_worker and not job.in_worker.cancel() and (compiled := job.in_worker.result()):
         return compiled
     passes = Pipeline(disabled_passes, keeps_source=dump is not None)
     graph = job.piece.module.graph

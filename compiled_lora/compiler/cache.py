@@ -114,6 +114,9 @@ class Cache:
                 self._write(key, ingredients, files)
             return loaded
 
+    def is_empty(self) -> bool:
+        return not any(self._folder.glob(f"*/{_MANIFEST}"))
+
     def holds(self, key: str) -> bool:
         return os.access(self._folder / key / _MANIFEST, os.R_OK)
 

@@ -26,6 +26,8 @@ _LATE_IMPORTS = (
     "torch._inductor.codegen.cuda_combined_scheduling",
     "torch._inductor.runtime.triton_heuristics",
     "torch.fx._graph_pickler",
+    "sympy.physics.units",
+    "sympy.tensor.tensor",
 )
 
 
@@ -148,22 +150,14 @@ class Settings(NamedTuple):
         cast(Any, torch._inductor.config).load_config(dict(self.inductor))
 
 
-def compile_threads() -> int:
-    """The cores that Inductor may use: TORCHINDUCTOR_COMPILE_THREADS, or else all."""
-    import torch._inductor.config
-
-    return torch._inductor.config.compile_threads or 1
-
-
-def prepare_inductor(device: torch.device) -> None:
+def prepare_inductor() -> None:
     """Do what Inductor puts off until its first compile, as far as that needs no device."""
     from torch._inductor.codecache import torch_key
-    from torch._inductor.cpu_vec_isa import pick_vec_isa
     from torch._inductor.runtime.triton_compat import triton_key
 
-    with ThreadPoolExecutor() as threads:  # these wait for files, hashes and the C++ compiler
+    with ThreadPoolExecutor() as threads:  # each hashes a library, and is tried again if it fails
         threads.submit(torch_key)
-        threads.submit(triton_key if device.type == "cuda" else pick_vec_isa)
+        threads.submit(triton_key)
         for name in _LATE_IMPORTS:
             importlib.import_module(name)
 

@@ -53,6 +53,16 @@ def compile_piece(piece: Piece, num_tokens: torch.SymInt, passes: Pipeline) -> C
     return Compiled(data, libraries, passes.rewrites, internals.Symbols.is_fixed(num_tokens))
 
 
+def compile_example(device: torch.device) -> None:
+    """Compile a trifle. A process's first compile takes seconds longer than any other."""
+    symbols = internals.Symbols()
+    num_tokens = symbols.size("tokens", 16)
+    rows = symbols.like(torch.empty(1, 8, device=device), (num_tokens, 8))
+    graph = torch.fx.Graph()
+    graph.output((graph.call_function(torch.neg, (graph.placeholder("rows"),)),))
+    compile_piece(infer_shapes(graph, [rows], symbols), num_tokens, Pipeline())
+
+
 def as_job(
     piece: Piece, num_tokens: torch.SymInt, disabled_passes: Collection[str]
 ) -> Callable[[], Compiled] | None:

@@ -3,29 +3,19 @@
 import contextlib
 import functools
 import logging
+import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from ..utils.fork_server import ForkServer
-from ..utils.host_memory import available_memory
-from . import internals
+from .worker_server import WORKER_BYTES, WorkerServer, worker_server
 
 logger = logging.getLogger(__name__)
 
-_MIN_WORKERS = 4
-"""With fewer cores, their imports would cost more than they save."""
-_MAX_WORKERS = 16
 _MAX_PIECES_AT_ONCE = 4
-_WORKER_BYTES = 2**30
-"""Allowed for each in the host's memory, and in a GPU's for one that opens it."""
-_ENVIRONMENT = {
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or an import starts CUDA, which no fork survives
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-}
 
 _Result = TypeVar("_Result")
 
@@ -40,15 +30,16 @@ class _Reply(NamedTuple, Generic[_Result]):
 class CompileWorkers:
     """They only save time: what one fails at is left to the caller, who gets the real error."""
 
-    def __init__(self, count: int, device: torch.device) -> None:
-        """Start them, so that they do their imports while the caller traces."""
-        self._server = ForkServer(functools.partial(_prepare, device), environment=_ENVIRONMENT)
+    def __init__(self, server: WorkerServer, device: torch.device) -> None:
+        """Those that are to compile pieces get ready while the caller traces."""
+        self._forks = server.forks
+        self._triton_variables = {n: v for n, v in os.environ.items() if n.startswith("TRITON_")}
         self._is_closed = False
-        self._places = ThreadPoolExecutor(count)
-        num_on_device = min(count, _MAX_PIECES_AT_ONCE, _room_on(device))
+        self._places = ThreadPoolExecutor(server.max_workers)
+        num_on_device = min(server.max_workers, _room_on(device))
         self._places_on_device = ThreadPoolExecutor(num_on_device) if num_on_device else None
         for _ in range(num_on_device):
-            self.submit(functools.partial(_open, device), uses_device=True)
+            self.submit(functools.partial(_rehearse, device), uses_device=True)
 
     def submit(
         self, function: Callable[[], _Result], *, uses_device: bool = False
@@ -62,12 +53,14 @@ class CompileWorkers:
         self._is_closed = True
         for places in filter(None, (self._places, self._places_on_device)):
             places.shutdown(wait=False, cancel_futures=True)
-        self._server.close()
+        self._forks.kill_workers()
 
     def _call(self, function: Callable[[], _Result]) -> _Result | None:
         try:
-            with self._server.worker() as worker:
-                reply = worker.call(functools.partial(_reply_of, function))
+            with self._forks.worker() as worker:
+                if self._is_closed:  # it was forked too late to be killed
+                    return None
+                reply = worker.call(functools.partial(_reply_of, function, self._triton_variables))
         except (EOFError, ChildProcessError):
             reply = _Reply(error="its process has died")
         if reply.error and not self._is_closed:
@@ -78,37 +71,32 @@ class CompileWorkers:
 @contextlib.contextmanager
 def compile_workers(device: torch.device, num_ranks: int) -> Iterator[CompileWorkers | None]:
     """This rank's workers, unless the host has too few cores or too little memory for them."""
-    room = min(internals.compile_threads(), available_memory() // _WORKER_BYTES)
-    count = min(room // num_ranks, _MAX_WORKERS)
-    if count < _MIN_WORKERS:
-        yield None
-        return
-    with contextlib.closing(CompileWorkers(count, device)) as workers:
-        yield workers
+    with worker_server(num_ranks) as server:
+        if server is None:
+            yield None
+            return
+        with contextlib.closing(CompileWorkers(server, device)) as workers:
+            yield workers
 
 
 def _room_on(device: torch.device) -> int:
-    """How many workers may open the device. They leave half of what is free."""
+    """How many workers may open the device, as Inductor does. They leave half of what is free."""
     if device.type != "cuda":
-        return _MAX_WORKERS
+        return _MAX_PIECES_AT_ONCE
     free, _ = torch.cuda.mem_get_info(device)
-    return free // 2 // _WORKER_BYTES
+    return min(free // 2 // WORKER_BYTES, _MAX_PIECES_AT_ONCE)
 
 
-def _prepare(device: torch.device) -> None:
-    from . import build  # noqa: F401 (with the passes and the ops)
+def _rehearse(device: torch.device) -> None:
+    from .pieces import compile_example
 
-    internals.prepare_inductor(device)
-
-
-def _open(device: torch.device) -> None:
-    """Inductor asks the device about itself, and folds constants on it."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    torch.zeros((), device=device)
+    compile_example(device)
 
 
-def _reply_of(function: Callable[[], _Result]) -> _Reply[_Result]:
+def _reply_of(function: Callable[[], _Result], variables: Mapping[str, str]) -> _Reply[_Result]:
+    os.environ.update(variables)
     try:
         return _Reply(function())
     except Exception:

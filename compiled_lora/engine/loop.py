@@ -14,6 +14,7 @@ from ..api.lora_request import LoRARequest
 from ..api.outputs import RequestOutput
 from ..api.request import Request
 from ..api.stats import CompileStats
+from ..compiler import worker_server
 from ..errors import RankError, RequestError
 from ..scheduler.finish import ABORTED, Finish, failure, step_failure
 from ..utils import bytecode, cuda_driver
@@ -41,6 +42,7 @@ def start_core(config: EngineConfig, stats: CompileStats) -> "EngineCore":
     with (
         cuda_driver.initializing_in_background("cpu" if config.torchrun_rank else config.device),
         bytecode.compiling_in_background(),
+        worker_server.starting_early(config),
     ):
         with stats.phase("import"), fast_imports():
             from .core import EngineCore

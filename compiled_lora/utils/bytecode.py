@@ -16,6 +16,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .process import count_cores
+
 _PACKAGES = (
     "torch",
     "huggingface_hub",
@@ -36,7 +38,7 @@ _MAX_CORES = 16
 @contextlib.contextmanager
 def compiling_in_background() -> Iterator[None]:
     """Import in this block. If Python may not keep the bytecode, it goes to a temporary folder."""
-    num_cores = min(_count_cores(), _MAX_CORES)
+    num_cores = min(count_cores(), _MAX_CORES)
     specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
     sources = [Path(spec.origin) for spec in specs if spec.origin]
     if _PACKAGES[0] in sys.modules or num_cores < _MIN_CORES or _has_bytecode(sources[0]):
@@ -50,10 +52,6 @@ def compiling_in_background() -> Iterator[None]:
         _compiling([source.parent for source in sources], num_cores - 1),
     ):
         yield
-
-
-def _count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _has_bytecode(source: Path) -> bool:
@@ -80,8 +78,10 @@ def _bytecode_in_temporary_folder() -> Iterator[None]:
 def _compiling(folders: Sequence[Path], num_cores: int) -> Iterator[None]:
     """Each file appears whole, and an import compiles for itself one that is not there yet."""
     options = ("-qq", "-j", str(num_cores), "-o", str(sys.flags.optimize), "-x", _NEVER_IMPORTED)
-    command = [sys.executable, "-P", "-W", "ignore", "-m", "compileall", *options, *folders]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0) as process:
+    command = [sys.executable, "-P", "-W", "ignore", "-m", "compileall", *options]
+    with subprocess.Popen(
+        [*command, *map(str, folders)], stdin=subprocess.DEVNULL, process_group=0
+    ) as process:
         os.setpriority(os.PRIO_PROCESS, process.pid, 19)
         try:
             yield

@@ -79,15 +79,18 @@ class ForkServer:
         yield worker
         self._idle.append(worker)
 
+    def kill_workers(self) -> None:
+        """Kill them, and wait until their memory is free. Calls that are under way then fail."""
+        workers = psutil.Process(self._process.pid).children() if self.is_usable() else []
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+        psutil.wait_procs(workers, _EXIT_SECONDS)
+
     def close(self) -> None:
-        """Kill the processes, and wait until their memory is free. Calls under way then fail."""
+        """Kill all the processes."""
+        self.kill_workers()  # while the server can reap them: a container's first process may not
         if self.is_usable():
-            workers = psutil.Process(self._process.pid).children()
-            # Ahead of the server, which reaps them: the first process of a container may not.
-            for worker in workers:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    worker.kill()
-            psutil.wait_procs(workers, _EXIT_SECONDS)
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._control.close()

@@ -1,8 +1,14 @@
-"""Ends a child process at once."""
+"""What this process may run on, and how a child process ends at once."""
 
 import atexit
 import os
+import sys
 from typing import NoReturn
+
+
+def count_cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def exit_without_joining_threads() -> NoReturn:

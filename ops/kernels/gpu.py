@@ -3,7 +3,6 @@
 import functools
 import importlib
 import io
-import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, _async_compile, cache, driver
 
 from ...utils.gc_control import gc_paused
+from ...utils.process import count_cores
 from .. import dependent_launch
 
 
@@ -71,7 +71,7 @@ Submit: TypeAlias = Callable[[Callable[[], None]], Future[None]]
 
 
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    return ThreadPoolExecutor(count_cores())
 
 
 class _BuildPickler(cloudpickle.Pickler):  # type: ignore[misc]

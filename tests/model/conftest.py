@@ -22,6 +22,6 @@ def without_inductor(monkeypatch, tmp_path):
 
     monkeypatch.setattr(internals, "compile_piece", compile_piece)
     monkeypatch.setattr(internals, "load_piece", lambda data: modules[data[0]])
-    monkeypatch.setattr(internals, "compile_threads", lambda: 1)  # a worker has none of this
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a worker has none of this
     monkeypatch.setattr(build, "GPU_ONLY", ())
     monkeypatch.setenv("COMPILED_LORA_CACHE_DIR", str(tmp_path))

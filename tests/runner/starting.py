@@ -2,12 +2,16 @@
 
 import dataclasses
 import json
+import logging
 import sys
+from logging.handlers import BufferingHandler
 
 from compiled_lora import LLM, LoRARequest, SamplingParams
 
 
 def main(model, adapter, settings):
+    log = BufferingHandler(capacity=1000)
+    logging.getLogger("compiled_lora.compiler").addHandler(log)
     llm = LLM(model, skip_tokenizer_init=True, **json.loads(settings))
     prompts = [{"prompt_token_ids": list(range(3, 3 + length))} for length in (1, 150, 9)]
     lora = LoRARequest("adapter", 1, adapter)
@@ -15,6 +19,7 @@ def main(model, adapter, settings):
     outputs = llm.generate(prompts, params, lora_request=[lora, lora, None], use_tqdm=False)
     answers = [(o.outputs[0].token_ids, o.outputs[0].cumulative_logprob) for o in outputs]
     report = {"answers": answers, "imported Inductor": "torch._inductor.lowering" in sys.modules}
+    report["warnings"] = [record.getMessage() for record in log.buffer]
     print(json.dumps(dataclasses.asdict(llm.compile_stats) | report))
 
 

@@ -38,3 +38,20 @@ def test_a_warm_start_needs_no_compiler_and_gives_the_same_output(tmp_path, devi
     assert not warm["imported Inductor"]
     assert warm["fusions"] == cold["fusions"]
     assert not list(empty["TRITON_CACHE_DIR"].rglob("*.cubin"))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), *DEVICES[1:]])
+def test_workers_compile_what_the_engine_itself_would(tmp_path, device):
+    model = make_model(tmp_path / "model")
+    adapter = make_adapter(model, tmp_path / "adapter", target_modules="all-linear")
+
+    def start(num_workers):
+        settings = {"device": device, "cache_dir": str(tmp_path / str(num_workers))}
+        settings |= {"kv_cache_memory_bytes": 2**22, "max_loras": 2, "max_lora_rank": 16}
+        arguments = ("-m", "tests.runner.starting", model, adapter, json.dumps(settings))
+        return spawn(*arguments, TORCHINDUCTOR_COMPILE_THREADS=num_workers)
+
+    alone, helped = (json.loads(finish(process)) for process in [start(1), start(4)])
+    assert not helped["warnings"]
+    for name in ("answers", "fusions", "pieces_compiled"):
+        assert helped[name] == alone[name]
