@@ -1,6 +1,6 @@
 """From functions of tensors to programs: trace, split, and compile each distinct piece."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -126,15 +126,20 @@ def _fake_values(
     """A fake of every value that the function's graph may take, by name."""
     sizes = {TOKEN_COUNT: num_tokens}
     fakes: dict[str, FakeValue] = {TOKEN_COUNT: num_tokens}
+    by_kind: dict[Hashable, Tensor] = {}  # fakes are slow to make, and layers are alike
     for tensors, lengths, typical in (
         (function.example_inputs, function.input_lengths, _TYPICAL_TOKENS),
         (state.tensors, state.lengths, _TYPICAL_LENGTH),
     ):
         for name, tensor in tensors.items():
-            shape: list[int | SymInt] = list(tensor.shape)
-            if length := lengths.get(name):
-                if length not in sizes:
-                    sizes[length] = symbols.size(length, typical)
-                shape[0] = sizes[length]
-            fakes[name] = symbols.like(tensor, shape)
+            length = lengths.get(name)
+            kind = (length, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            if kind not in by_kind:
+                shape: list[int | SymInt] = list(tensor.shape)
+                if length:
+                    if length not in sizes:
+                        sizes[length] = symbols.size(length, typical)
+                    shape[0] = sizes[length]
+                by_kind[kind] = symbols.like(tensor, shape)
+            fakes[name] = by_kind[kind]
     return fakes

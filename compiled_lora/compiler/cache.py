@@ -18,6 +18,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Final, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
@@ -291,8 +292,8 @@ def _write_synced(folder: Path, files: Files) -> None:
             (folder / parent).mkdir(mode=0o700, exist_ok=True)
         path.touch(mode=0o600)
         path.write_bytes(data)
-    for path in (*folder.rglob("*"), folder):
-        _sync(path)
+    with ThreadPoolExecutor(16) as threads:  # so that the file system can commit many at once
+        list(threads.map(_sync, (*folder.rglob("*"), folder)))
 
 
 def _sync(path: Path) -> None:

@@ -26,6 +26,7 @@ _LATE_IMPORTS = (
     "torch._inductor.codegen.cuda_combined_scheduling",
     "torch._inductor.runtime.triton_heuristics",
     "torch.fx._graph_pickler",
+    "torch._inductor.fx_passes.fuse_attention",
     "sympy.physics.units",
     "sympy.tensor.tensor",
 )

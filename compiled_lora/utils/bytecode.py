@@ -21,14 +21,18 @@ from .process import count_cores
 _PACKAGES = (
     "torch",
     "huggingface_hub",
+    "httpx",
+    "jinja2",
     "transformers",
     "sympy",
     "mpmath",
+    "accelerate",
     "triton",
+    "torchvision",
     "compiled_lora",
     "networkx",
 )
-"""In the order in which a start imports them."""
+"""In the order in which a start imports them. transformers imports some if it finds them."""
 _NEVER_IMPORTED = r"/(tests|testing/_internal|transformers/models/(?!auto/)\w+)/"
 _MIN_CORES = 8
 """With fewer, the imports would get there first."""

@@ -4,6 +4,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+_MIN_FROZEN_BY_A_PROGRAM = 1000
+"""Python 3.12 starts with a few hundred objects frozen. `gc.freeze` takes thousands at least."""
+
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[bool]:
@@ -27,6 +30,7 @@ def gc_paused_for_startup() -> Iterator[None]:
     """Like `gc_paused`, and the objects made meanwhile become old without being visited."""
     with gc_paused() as was_on:
         yield
-        if was_on and not gc.get_freeze_count():  # a freeze of the program's own must hold
+        # A freeze of the program's own must hold.
+        if was_on and gc.get_freeze_count() < _MIN_FROZEN_BY_A_PROGRAM:
             gc.freeze()
             gc.unfreeze()
