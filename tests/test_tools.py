@@ -38,7 +38,7 @@ def test_each_tier_has_candidates_to_tune():
 
     for op, form in itertools.product(tune.TIERS, typing.get_args(tune.Form)):
         for tier in tune.tiers_of(op, form):
-            assert tune.gemm_candidates(op, form, tier)
+            assert all(tune.gemm_candidates(op, form, tier, is_hopper) for is_hopper in (0, 1))
             assert len(tune.shrink_candidates(op, tier)) >= 2
 
 

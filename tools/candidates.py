@@ -38,6 +38,14 @@ def fused(
     )
 
 
+def hopper(
+    m: int, n: int, k: int, stages: int, r: int = 0, *, copies_out: bool = False
+) -> LinearConfig:
+    """A candidate for Hopper's own GEMM. With about 160 KB of stages, a shrink fits beside it."""
+    config = fused(m, n, k, stages, r or min(k, 128), transposed=m <= 64, descriptors=copies_out)
+    return dataclasses.replace(config, hopper=True, warps=4 if m <= 64 else 8)
+
+
 def _split(configs: list[LinearConfig], *parts: int) -> Iterator[LinearConfig]:
     return (dataclasses.replace(c, parts=n) for c, n in itertools.product(configs, parts))
 
@@ -52,11 +60,12 @@ def library(tokens: int) -> Iterator[LinearConfig]:
 def linear_candidates(tokens: int) -> Iterator[LinearConfig]:
     yield from library(tokens)
     if tokens <= 32:
+        rows = max(tokens, 16)
         for n, k, stages in [(64, 128, 4), (64, 128, 7), (64, 256, 4), (128, 128, 4)]:
-            yield fused(tokens, n, k, stages, 128)
-        yield fused(tokens, 64, 128, 4)
-        yield fused(tokens, 16, 512, 4, 128, transposed=False, descriptors=False)
-        yield fused(tokens, 32, 256, 5, 128, transposed=False, descriptors=False)
+            yield fused(rows, n, k, stages, 128)
+        yield fused(rows, 64, 128, 4)
+        yield fused(rows, 16, 512, 4, 128, transposed=False, descriptors=False)
+        yield fused(rows, 32, 256, 5, 128, transposed=False, descriptors=False)
     if tokens == 192:
         yield fused(64, 256, 64, 5, warps=8)
     if 64 <= tokens <= 256:
@@ -73,9 +82,10 @@ def linear_candidates(tokens: int) -> Iterator[LinearConfig]:
 def swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
     yield LinearConfig()
     if tokens <= 64:
-        yield from (fused(tokens, 64, k, stages) for k, stages in [(64, 5), (128, 3), (128, 5)])
-        yield from (fused(tokens, 64, k, stages, 32) for k, stages in [(64, 5), (128, 3)])
-        yield fused(tokens, 128, 64, 5, warps=8, transposed=True)
+        rows = max(tokens, 16)
+        yield from (fused(rows, 64, k, stages) for k, stages in [(64, 5), (128, 3), (128, 5)])
+        yield from (fused(rows, 64, k, stages, 32) for k, stages in [(64, 5), (128, 3)])
+        yield fused(rows, 128, 64, 5, warps=8, transposed=True)
     else:
         yield from (fused(128, 64, 64, stages) for stages in (3, 5))
         yield from (fused(128, 128, 64, 4, r, warps=8) for r in (16, 32))
@@ -107,6 +117,65 @@ def experts_candidates(rows: int) -> Iterator[LinearConfig]:
             yield fused(m, n, 64, stages, 32)
 
 
+def hopper_linear_candidates(tokens: int) -> Iterator[LinearConfig]:
+    """On Hopper, its own GEMM competes with those portable ones that ever beat it."""
+    if tokens <= 8:
+        yield from (hopper(8, 64, 128, 8), hopper(8, 32, 256, 8, 256), hopper(8, 32, 256, 5, 128))
+        yield hopper(8, 16, 256, 12, 256)
+    elif tokens <= 32:
+        whole = hopper(tokens, 64, 128, 7 if tokens <= 16 else 6)
+        yield from (*_split([whole], 1, 2), hopper(tokens, 32, 256, 6 if tokens <= 16 else 5))
+    if 64 <= tokens <= 128:
+        yield hopper(32, 64, 128, 6)
+    if 64 <= tokens <= 256:
+        yield from (hopper(64, 64, 128, 5), fused(64, 64, 128, 5))
+        yield from _split([hopper(64, 128, 64, 6)], 1, 2)
+    if 128 <= tokens <= 256:
+        yield from _split([hopper(128, 128, 64, 4)], 1, 2, 4)
+    if 128 <= tokens <= 512:
+        yield fused(64, 128, 64, 6)
+    if 128 <= tokens <= 1536:
+        yield from (hopper(128, 128, 64, 6, copies_out=True), fused(128, 128, 64, 5, warps=8))
+        yield from (hopper(128, 256, 64, 4, copies_out=True), fused(128, 256, 64, 3))
+    if tokens >= 640:
+        yield hopper(128, 256, 64, 4, 16 if tokens > 2048 else 32, copies_out=True)
+        yield fused(128, 256, 64, 3, 32, persistent=True)
+    if tokens >= 128:
+        yield LinearConfig(block_m=64, block_n=128, block_r=64 if tokens <= 512 else 16)
+
+
+def hopper_swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
+    yield LinearConfig()
+    if tokens <= 32:
+        yield from (hopper(tokens, 64, 128, 4), hopper(tokens, 32, 128, 6))
+    elif tokens <= 64:
+        yield from (hopper(64, 64, 64, 6), fused(64, 64, 64, 5))
+    else:
+        yield hopper(128, 128, 64, 4, 16 if tokens > 2048 else 64, copies_out=True)
+        yield fused(128, 128, 64, 4, 32, warps=8)
+        yield (
+            hopper(128, 64, 64, 5)
+            if tokens <= 384
+            else fused(128, 128, 64, 3, 32, warps=8, persistent=True)
+        )
+
+
+def hopper_experts_candidates(rows: int) -> Iterator[LinearConfig]:
+    if rows <= 16:
+        m = 16 if rows < 16 else 32
+        yield from (hopper(m, 128, 64, 8), hopper(m, 64, 128, 6))
+        yield from (fused(m, n, 128, 3) for n in (64, 128))
+    else:
+        yield from (hopper(128, 256, 64, 4, r) for r in (16, 32))
+        yield from (hopper(64, 128, 64, 6, 32), fused(128, 256, 64, 4, 32))
+
+
+_HOPPER: dict[Op, Callable[[int], Iterator[LinearConfig]]] = {
+    "linear": hopper_linear_candidates,
+    "swiglu": hopper_swiglu_candidates,
+    "gate": gate_candidates,
+    "experts": hopper_experts_candidates,
+}
 _DENSE: dict[Op, Callable[[int], Iterator[LinearConfig]]] = {
     "linear": linear_candidates,
     "swiglu": swiglu_candidates,
@@ -193,10 +262,10 @@ def quantized_experts_candidates(form: Form, rows: int) -> Iterator[LinearConfig
         yield from (fused(m, n, 128, 3, 32) for m, n in [(64, 128), (128, 128), (128, 256)])
 
 
-def gemm_candidates(op: Op, form: Form, tokens: int) -> list[LinearConfig]:
+def gemm_candidates(op: Op, form: Form, tokens: int, is_hopper: bool) -> list[LinearConfig]:
     """For experts, `tokens` counts one expert's rows."""
     if form == "dense":
-        return list(_DENSE[op](tokens))
+        return list((_HOPPER if is_hopper else _DENSE)[op](tokens))
     if op == "experts":
         return list(quantized_experts_candidates(form, tokens))
     if op == "swiglu":
@@ -206,15 +275,16 @@ def gemm_candidates(op: Op, form: Form, tokens: int) -> list[LinearConfig]:
 
 
 def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
-    """The shrink's candidates. Every GEMM is tried with the first two, and the best with all."""
+    """The shrink's candidates. Every GEMM is tried with the first, and the best with all."""
     if op == "experts":
-        shapes = [(16, 256, 4), (16, 512, 3)] if tokens <= 16 else [(64, 128, 4), (32, 256, 3)]
-        return [ShrinkConfig(*shape, lanes) for lanes in (4, 2) for shape in shapes]
+        shapes = [(16, 512, 3), (16, 256, 4)] if tokens <= 16 else [(64, 128, 3), (64, 64, 4)]
+        return [ShrinkConfig(*shape, lanes) for lanes in (2, 4) for shape in shapes]
     if tokens > 1024:
-        return [ShrinkConfig(*shape, 4) for shape in [(64, 128, 6), (64, 128, 4), (16, 256, 4)]]
+        return [ShrinkConfig(*shape, 4) for shape in [(64, 128, 4), (64, 128, 6), (32, 256, 3)]]
     lanes = 32 if tokens <= 32 else 16 if tokens <= 64 else 8 if tokens <= 256 else 4
     return [
-        ShrinkConfig(16, block_k, stages, each)
-        for each in (lanes, 2 * lanes)
-        for block_k, stages in [(512, 3), (256, 4), (512, 5)]
+        ShrinkConfig(16, 512, 3, lanes),
+        ShrinkConfig(16, 256, 4, lanes),
+        ShrinkConfig(16, 512, 5, lanes),
+        ShrinkConfig(16, 256, 3, lanes, parts=2) if tokens <= 256 else ShrinkConfig(32, 256, 3, 8),
     ]

@@ -25,8 +25,6 @@ from compiled_lora.ops.quantized import (
     round_rows,
 )
 
-CALLS = 12
-"""Calls of the op in the CUDA graph that is timed."""
 REPLAYS = 4
 EXPERTS = 128
 TOP_K = 8
@@ -93,6 +91,8 @@ class Problem:
         """
         self.op = op
         self.form = form
+        self._calls = 12 if tokens <= 128 else 6 if tokens <= 1024 else 3
+        """Of the op, in the CUDA graph that is timed."""
         is_absent = not tiles
         tiles = tiles or [1]
         experts = EXPERTS if op == "experts" else 1
@@ -105,18 +105,18 @@ class Problem:
         self._spans = torch.stack([ends[owner], ends[owner + 1]], 1).cuda()
         self._tile_tables = list(table.unbind(1))
         self._scales = torch.ones(sum(tiles), device="cuda")
-        self._pools = [random(sum(sizes) // TILE_RANK, TILE_RANK) for _ in range(CALLS)]
+        self._pools = [random(sum(sizes) // TILE_RANK, TILE_RANK) for _ in range(self._calls)]
         if op == "experts":
             # Calls differ in their routes instead. Only the first linear's pairs share rows.
             self._x = random(tokens if len(outputs) == 2 else tokens * TOP_K, inputs) * 50
             weight = random_weight(form, experts, sum(outputs), inputs)
-            choices = torch.rand(CALLS, tokens, experts, device="cuda").topk(TOP_K).indices
-            self._weights = [[weight]] * CALLS
+            choices = torch.rand(self._calls, tokens, experts, device="cuda").topk(TOP_K).indices
+            self._weights = [[weight]] * self._calls
             self._routes = [expert_routes(own, experts) for own in choices]
         else:
             self._x = random(tokens, inputs) * 50
             self._weights = [
-                [random_weight(form, size, inputs) for size in outputs] for _ in range(CALLS)
+                [random_weight(form, size, inputs) for size in outputs] for _ in range(self._calls)
             ]
         self._quantized_x = list(round_rows(self._x)) if form in ("fp8", "fp8_blocks") else []
         self._expected: dict[bool, Tensor] = {}
@@ -166,7 +166,7 @@ class Problem:
         graph = torch.cuda.CUDAGraph()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS)]
         graph.capture_begin()
-        for call in range(CALLS):
+        for call in range(self._calls):
             self.run(settings, adapted, call)
         graph.capture_end()
         for event in events:
@@ -174,7 +174,7 @@ class Problem:
             event.record()
         events[-1].synchronize()
         times: list[float] = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-        return statistics.median(times) * 1e3 / CALLS
+        return statistics.median(times) * 1e3 / self._calls
 
     def _output(self, settings: Tuning, adapted: bool) -> Tensor:
         return torch.cat(list(self.run(settings, adapted)), 1).float()

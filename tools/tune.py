@@ -25,7 +25,7 @@ from tools.problems import EXPERTS, TOP_K, Problem
 _NEW_KERNEL_COST = 1.01
 """Each distinct setting is one more kernel to build at a cold start, so a near tie reuses one."""
 
-DENSE_TIERS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 8192)
+DENSE_TIERS = (8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 8192)
 QUANTIZED_TIERS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 TIERS: dict[Op, Sequence[int]] = {
     "linear": DENSE_TIERS,
@@ -71,7 +71,7 @@ def problems(op: Op, form: Form, tier: int, width: int) -> list[Problem]:
     elif tier <= 32:
         loads = [(tier, [1] * (tier // 4)), (tier, [1, 1, 1, 1, 1, 2, 2, 4] * (tier // 8))]
     else:
-        loads = [(tier, [1] * (32 if tier <= 1024 else 7))]
+        loads = [(tier, [1] * (32 if tier <= 1024 else 7))] + [(tier, [1])] * (tier == 256)
     shapes = WIDTHS[op][width]
     return [Problem(op, form, n, *shape, tiles) for shape in shapes for n, tiles in loads]
 
@@ -80,6 +80,12 @@ def tune(op: Op, form: Form, tier: int, width: int, in_use: Set[LinearConfig]) -
     """Time the candidates for one row of a table, and return the fastest."""
     cases = problems(op, form, tier, width)
     shrinks = shrink_candidates(op, tier)
+
+    def fastest(
+        candidates: Sequence[tuple[LinearConfig, ShrinkConfig]], adapted: bool
+    ) -> list[tuple[LinearConfig, ShrinkConfig]]:
+        """The candidates, the fastest first."""
+        return sorted(candidates, key=lambda pair: time(adapted, *pair))
 
     @functools.cache
     def time(adapted: bool, gemm: LinearConfig, shrink: ShrinkConfig) -> float:
@@ -90,15 +96,19 @@ def tune(op: Op, form: Form, tier: int, width: int, in_use: Set[LinearConfig]) -
         print(form, op, tier, width, "adapted" if adapted else "plain", times, *values)
         return sum(each) * (1 if gemm in in_use else _NEW_KERNEL_COST)
 
-    gemms = gemm_candidates(op, form, tier)
+    gemms = gemm_candidates(op, form, tier, this_gpu().is_hopper)
     time.__wrapped__(True, gemms[0], shrinks[0])  # a cool card flatters whichever comes first
-    first_shrinks = shrinks[: 2 if form == "dense" else 1]
-    best = sorted(gemms, key=lambda gemm: min(time(True, gemm, s) for s in first_shrinks))[:2]
-    adapted, shrink = min(itertools.product(best, shrinks), key=lambda pair: time(True, *pair))
+    ranked = [gemm for gemm, _ in fastest([(gemm, shrinks[0]) for gemm in gemms], adapted=True)]
+    (adapted, shrink), *_ = fastest(list(itertools.product(ranked[:2], shrinks)), adapted=True)
     if form != "dense":  # only a dense GEMM has the vendor library's to gain from
         return Tuning(tier, width, adapted, adapted, shrink)
-    plain = min(gemms, key=lambda gemm: time(False, gemm, shrinks[0]))
+    contenders = [*ranked[:3], *(gemm for gemm in gemms if not gemm.fused)]
+    (plain, _), *_ = fastest([(gemm, shrinks[0]) for gemm in contenders], adapted=False)
     return Tuning(tier, width, plain, adapted, shrink)
+
+
+def this_gpu() -> gpu.Gpu:
+    return gpu.Gpu.of(torch.device("cuda", torch.cuda.current_device()))
 
 
 class Build(NamedTuple):
@@ -113,7 +123,9 @@ class Build(NamedTuple):
 def build(candidate: Build) -> None:
     """Put a candidate's kernels into Triton's cache on disk."""
     op, form, gemm, shrink = candidate
-    shapes: list[Shape] = [(8192, (256, 256) if op == "swiglu" else (256,))]
+    shapes: list[Shape] = [
+        (8192, (256,) * slices) for slices in ([2] if op == "swiglu" else [1, 2, 3])
+    ]
     if op in ("gate", "experts"):  # their kernels are built for each shape
         shapes = list(itertools.chain(*WIDTHS[op].values()))
     with gpu.building():
@@ -127,20 +139,19 @@ def build_kernels(tables: Mapping[tuple[Op, Form], Sequence[int]]) -> None:
     candidates = set()
     for (op, form), tiers in tables.items():
         for tier in tiers:
-            candidates |= {
-                Build(op, form, gemm, ShrinkConfig()) for gemm in gemm_candidates(op, form, tier)
-            }
-            gemm = tuning.UNTUNED[op][0].adapted
-            candidates |= {Build(op, "dense", gemm, each) for each in shrink_candidates(op, tier)}
+            gemms = gemm_candidates(op, form, tier, this_gpu().is_hopper)
+            shrinks = shrink_candidates(op, tier)
+            candidates |= {Build(op, form, gemm, ShrinkConfig()) for gemm in gemms}
+            # A shrink is built for the kind of GEMM that follows it.
+            kinds = {gemm.hopper: gemm for gemm in gemms if gemm.fused}.values()
+            candidates |= {Build(op, form, *pair) for pair in itertools.product(kinds, shrinks)}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(build, candidates))
 
 
 def write_table(op: Op, form: Form, tiers: Sequence[int], widths: Sequence[int] | None) -> None:
     """Tune these tiers, and save the table after each."""
-    path = tuning.table_path(
-        gpu.Gpu.of(torch.device("cuda", torch.cuda.current_device())), op, form
-    )
+    path = tuning.table_path(this_gpu(), op, form)
     saved = json.loads(path.read_text()) if path.exists() else []
     rows = {(row["tokens"], row["outputs"]): row for row in saved}
     path.parent.mkdir(exist_ok=True)

@@ -135,7 +135,7 @@ def expert_linear(
     experts, outputs, _ = weight.shape
     inputs = x.shape[1]
     rows = tuning.untuned("experts", form)
-    if tuning.has_aligned_rows(inputs):
+    if tuning.are_aligned(x, weight, *([lora.b] if lora else [])):
         rows = tuning.table(gpu, x.dtype, "experts", form)
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain

@@ -45,7 +45,7 @@ def linear(
     Weights that were only just computed need `reads_ahead=False`.
     """
     gpu = Gpu.of(x.device)
-    settings = choose_settings(gpu, op, x, weights)
+    settings = choose_settings(gpu, op, x, weights, "dense", lora)
     config = settings.adapted if lora else settings.plain
     if config.gemv:
         y = x.new_empty(len(x), len(weights[0]), dtype=out_dtype)
@@ -81,7 +81,7 @@ def swiglu(
 ) -> Tensor:
     """The GPU path of `fused_swiglu`."""
     gpu = Gpu.of(x.device)
-    settings = choose_settings(gpu, "swiglu", x, weights)
+    settings = choose_settings(gpu, "swiglu", x, weights, "dense", lora)
     config = settings.adapted if lora else settings.plain
     if not config.fused:
         return activate(gpu, *linear(x, weights, biases, lora))
@@ -97,25 +97,28 @@ def swiglu(
 
 
 def choose_settings(
-    gpu: Gpu, op: tuning.Op, x: Tensor, weights: Sequence[Tensor], form: tuning.Form = "dense"
+    gpu: Gpu,
+    op: tuning.Op,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    form: tuning.Form,
+    lora: LoRA | None,
 ) -> tuning.Tuning:
     """The settings for one call of a linear that has no experts."""
     if not 0 < len(weights) <= MAX_SLICES:
         raise ValueError(f"a fused linear takes 1 to {MAX_SLICES} weights, not {len(weights)}")
-    # The tables assume contiguous rows that 16-byte loads can reach.
-    usable = len(x) > 0 and all(t.is_contiguous() and not t.data_ptr() % 16 for t in (x, *weights))
-    if not usable:
+    if not (len(x) and tuning.are_aligned(x, *weights, *([lora.b] if lora else []))):
         return tuning.choose(tuning.untuned(op, form), len(x))
-    rows = tuned_rows(gpu, op, form, x.dtype, x.shape[1], *map(len, weights))
+    rows = tuned_rows(gpu, op, form, x.dtype, *map(len, weights))
     return tuning.choose(rows, len(x))
 
 
 @functools.cache
 def tuned_rows(
-    gpu: Gpu, op: tuning.Op, form: tuning.Form, dtype: torch.dtype, inputs: int, *outputs: int
+    gpu: Gpu, op: tuning.Op, form: tuning.Form, dtype: torch.dtype, *outputs: int
 ) -> Sequence[tuning.Tuning]:
     """A linear's settings for each number of tokens: worked out once, not on each call."""
-    if not tuning.has_aligned_rows(inputs) or any(size % 8 for size in outputs):
+    if any(size % 8 for size in outputs):
         return tuning.untuned(op, form)
     return tuning.for_width(tuning.table(gpu, dtype, op, form), sum(outputs))
 

@@ -18,6 +18,7 @@ from .split_k import Workspace, is_last_to_arrive, part_of_k
 from .tuning import ShrinkConfig
 
 _WARPS = 4
+_REGISTERS_BESIDE_GEMM = 128
 
 
 @triton.jit(do_not_specialize=["rows", "num_tiles", "slices"])
@@ -44,12 +45,12 @@ def shrink_kernel(
     LANES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK_S: tl.constexpr,
     SPLIT_K: tl.constexpr,
     PARTS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Shrink one block of rows for one slice, with every LANES-th tile that the rows use.
+    """Shrink one block of rows for BLOCK_S slices, with every LANES-th tile that the rows use.
 
     With SPLIT_K above 1, each warp takes its own part of every step along K. PARTS programs divide
     K between them too. The first program only tells the GEMM when x exists.
@@ -60,10 +61,12 @@ def shrink_kernel(
     if tl.program_id(0) == 0:
         return
     group, part = (tl.program_id(0) - 1) // PARTS, (tl.program_id(0) - 1) % PARTS
-    slice_id = group % slices
-    lane = group // slices % LANES
-    block = group // slices // LANES
-    r, k = tl.arange(0, TILE_RANK), tl.arange(0, BLOCK_K // SPLIT_K)
+    slice_groups = tl.cdiv(slices, BLOCK_S)
+    lane = group // slice_groups % LANES
+    block = group // slice_groups // LANES
+    column = tl.arange(0, BLOCK_S * TILE_RANK)
+    slice_id, r = group % slice_groups * BLOCK_S + column // TILE_RANK, column % TILE_RANK
+    k = tl.arange(0, BLOCK_K // SPLIT_K)
     split_start = tl.arange(0, SPLIT_K)[:, None, None] * (BLOCK_K // SPLIT_K) if SPLIT_K > 1 else 0
     x_k, a_k = split_start + k[None, :], split_start + k[:, None]
     k_start, k_stop = part_of_k(inputs, part, BLOCK_K, PARTS)
@@ -79,39 +82,42 @@ def shrink_kernel(
     begin, end = span_union(first_tile, end_tile, num_tiles)
     table = pick(slice_id, tile_tables)
     x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + x_k
-    h_rows = (slice_id * rows + m[:, None]).to(tl.int64) * width + r[None, :]
+    h_rows = (slice_id[None, :] * rows + m[:, None]).to(tl.int64) * width + r[None, :]
     part_size = (slices * rows).to(tl.int64) * width
 
     for tile in range(begin + lane, end, LANES):
-        start = tl.multiple_of(tl.load(a_column(table + tile * table_stride)), 16)
+        start = tl.load(a_column(table + tile * table_stride), slice_id < slices, -1)
+        has_tile = (start >= 0)[None, :]
+        a_starts = a + start // 16 * 16 + r * inputs
         uses = (first_tile <= tile) & (tile < end_tile)
-        needed = start >= 0
+        needed = tl.max(start) >= 0
         if order is not None:
             needed &= tl.max(uses.to(tl.int32)) > 0
         if needed:
             scale = tl.load(scales + tile)
             if DEPENDENT and order is None:
-                if PREFETCH and tile == begin + lane:
+                if SPLIT_K > 1 and tile == begin + lane:
                     for p0 in range(k_start, k_stop, 512):
                         ahead = p0 + 32 * tl.arange(0, 16)[None, :]
-                        prefetch(a + start + r[:, None] * inputs + ahead, ahead < k_stop)
+                        prefetch(a_starts[:, None] + ahead, ahead < k_stop)
                 tl.extra.cuda.gdc_wait()
-            a_rows = a + start + r[None, :] * inputs + a_k
+            a_rows = a_starts[None, :] + a_k
             if SPLIT_K > 1:
-                total = tl.zeros((SPLIT_K, BLOCK_M, TILE_RANK), tl.float32)
+                total = tl.zeros((SPLIT_K, BLOCK_M, BLOCK_S * TILE_RANK), tl.float32)
             else:
-                total = tl.zeros((BLOCK_M, TILE_RANK), tl.float32)
+                total = tl.zeros((BLOCK_M, BLOCK_S * TILE_RANK), tl.float32)
             for k0 in range(k_start, k_stop, BLOCK_K):
                 x_block = tl.load(x_rows + k0, uses[:, None] & (x_k < inputs - k0), 0.0)
-                a_block = tl.load(a_rows + k0, a_k < inputs - k0, 0.0)
+                a_block = tl.load(a_rows + k0, has_tile & (a_k < inputs - k0), 0.0)
                 total = tl.dot(x_block, a_block, total, input_precision="ieee")
             if SPLIT_K > 1:
                 total = tl.sum(total, 0)
             places = h_rows + (tile - first_tile)[:, None] * TILE_RANK
+            mask = uses[:, None] & has_tile
             if PARTS == 1:
-                tl.store(h + places, (total * scale).to(h.dtype.element_ty), uses[:, None])
+                tl.store(h + places, (total * scale).to(h.dtype.element_ty), mask)
             else:
-                tl.store(workspace.parts + part * part_size + places, total * scale, uses[:, None])
+                tl.store(workspace.parts + part * part_size + places, total * scale, mask)
 
     if PARTS > 1 and begin + lane < end:
         if DEPENDENT:  # even if none of its tiles was needed, since the counter may be in use
@@ -121,7 +127,7 @@ def shrink_kernel(
             for own_tile in range(begin + lane, end, LANES):
                 is_used = ((first_tile <= own_tile) & (own_tile < end_tile))[:, None]
                 own_places = h_rows + (own_tile - first_tile)[:, None] * TILE_RANK
-                whole = tl.zeros((BLOCK_M, TILE_RANK), tl.float32)
+                whole = tl.zeros((BLOCK_M, BLOCK_S * TILE_RANK), tl.float32)
                 for each in tl.static_range(PARTS):
                     parts = workspace.parts + each * part_size + own_places
                     whole += tl.load(parts, is_used, 0.0, cache_modifier=".cg")
@@ -143,8 +149,10 @@ def shrink(
     """
     slices, rows, width = lora.h.shape
     blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
-    groups = blocks * config.lanes * slices
-    parts = config.parts if groups <= MAX_COUNTERS else 1
+    # Many rows are bound by reading x, which the slices then share.
+    block_s = 1 if config.splits_k else triton.next_power_of_2(slices)
+    groups = blocks * config.lanes * triton.cdiv(slices, block_s)
+    parts = config.parts if groups <= MAX_COUNTERS and block_s == 1 else 1
     counters = Counters.of(x.device)
     workspace = None
     if parts > 1:
@@ -152,6 +160,7 @@ def shrink(
             x.new_empty(parts, *lora.h.shape, dtype=torch.float32), counters.shrink
         )
     split_k = _WARPS if config.splits_k else 1
+    limits = {"maxnreg": _REGISTERS_BESIDE_GEMM} if hands_over and config.splits_k else {}
     order, offsets = routes or (None, None)
     launch(
         shrink_kernel, (1 + groups * parts,), gpu,
@@ -162,5 +171,5 @@ def shrink(
         ROWS_PER_X=rows // len(x) if routes else 1,
         ROWS_PER_SPAN=rows // len(lora.spans) if routes else 1,
         LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_K=config.block_k, SPLIT_K=split_k,
-        PARTS=parts, PREFETCH=config.prefetch, num_stages=config.stages, num_warps=_WARPS,
+        BLOCK_S=block_s, PARTS=parts, num_stages=config.stages, num_warps=_WARPS, **limits,
     )  # fmt: skip

@@ -38,7 +38,6 @@ class ShrinkConfig:
     """How many programs divide the tiles of one block of rows between them."""
     parts: int = 1
     """How many programs divide a tile's K between them."""
-    prefetch: bool = False
 
     @property
     def splits_k(self) -> bool:
@@ -156,9 +155,9 @@ def promotes_fp8_sums(dtype: torch.dtype) -> bool:
     return dtype == torch.float16
 
 
-def has_aligned_rows(inputs: int) -> bool:
-    """Whether Triton sees that 16-byte loads reach rows of so many inputs, as the tables assume."""
-    return inputs % 16 == 0
+def are_aligned(*tensors: torch.Tensor) -> bool:
+    """Whether Triton can see that 16-byte loads reach these tensors' rows, as the tables assume."""
+    return all(t.is_contiguous() and not (t.shape[-1] % 16 or t.data_ptr() % 16) for t in tensors)
 
 
 def _parse(row: dict[str, Any]) -> Tuning:

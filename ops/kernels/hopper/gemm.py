@@ -53,22 +53,41 @@ def _multiply(
     TRANSPOSED: gl.constexpr,
 ) -> gl.tensor:
     """Add the products of so many stages, which each hold DEPTH inputs."""
+    FOLD: gl.constexpr = total.shape[0] // shared.w.shape[1] if TRANSPOSED else 1
+    COLUMNS: gl.constexpr = 64 if FOLD > 1 else DEPTH
+    PANELS: gl.constexpr = DEPTH // (FOLD * COLUMNS)
+    gl.static_assert(PANELS > 0, "a step is too shallow to fold")
     total = hopper.warpgroup_mma_init(total)
     for turn in range(first_turn, first_turn + num_steps):
         stage = wait_until_full(shared.ring, turn)
-        x = view(shared.x.index(stage), shared.x.shape[1], DEPTH).index(0)
-        w = view(shared.w.index(stage), shared.w.shape[1], DEPTH).index(0)
-        if TRANSPOSED:
-            total = hopper.warpgroup_mma(w, x.permute((1, 0)), total, is_async=True)
-        else:
-            total = hopper.warpgroup_mma(x, w.permute((1, 0)), total, is_async=True)
-        hopper.warpgroup_mma_wait(1, deps=[total])
+        for panel in gl.static_range(PANELS):
+            x = view(shared.x.index(stage), FOLD * shared.x.shape[1], COLUMNS).index(panel)
+            w = view(shared.w.index(stage), FOLD * shared.w.shape[1], COLUMNS).index(panel)
+            if TRANSPOSED:
+                total = hopper.warpgroup_mma(w, x.permute((1, 0)), total, is_async=True)
+            else:
+                total = hopper.warpgroup_mma(x, w.permute((1, 0)), total, is_async=True)
+        hopper.warpgroup_mma_wait(PANELS, deps=[total])
         before = stage_of(shared.ring, turn + shared.w.shape[0] - 1)
         mbarrier.arrive(shared.ring.emptied.index(before), pred=turn > first_turn)
     result = hopper.warpgroup_mma_wait(0, deps=[total])
     if num_steps > 0:
         release(shared.ring, first_turn + num_steps - 1)
     return result
+
+
+@gluon.jit
+def _unfold(total: gl.tensor, N: gl.constexpr, M: gl.constexpr) -> gl.tensor:
+    """A transposed block, from the product of its panels stacked, which it holds on the diagonal.
+
+    Tensor cores take 64 rows at once. Narrower blocks let a narrow weight keep every processor busy.
+    """
+    FOLD: gl.constexpr = total.shape[0] // N
+    places = _places(total)
+    is_diagonal = places // (FOLD * M * N) == places % (FOLD * M) // M
+    stacked = gl.where(is_diagonal, total, 0.0).reshape([FOLD, N, FOLD, M])
+    layout: gl.constexpr = gl.BlockedLayout([2, 1], [4, 8], [4, 1], [0, 1])
+    return gl.convert_layout(gl.sum(gl.sum(stacked, 2), 0), layout)
 
 
 @gluon.jit
@@ -174,13 +193,14 @@ def _compute(
     """Multiply and store each task that the loader announces."""
     M: gl.constexpr = shared.x.shape[1]
     N: gl.constexpr = shared.w.shape[1]
+    FOLD: gl.constexpr = 64 // N if BUILD.transposed and N < 64 else 1
     if y_strides is None:
         staged = new_stages(ys[0], 1).index(0)
     num_letters, turn = 0, 0
     task, expand_steps = receive_task(shared.mailbox, num_letters)
     while task.num_rows > 0:
         num_letters += 1
-        total = new_accumulator(N, M) if BUILD.transposed else new_accumulator(M, N)
+        total = new_accumulator(FOLD * N, FOLD * M) if BUILD.transposed else new_accumulator(M, N)
         total = _multiply(total, shared, turn, task.num_steps, BUILD.block_k, BUILD.transposed)
         turn += task.num_steps
         if adapters is not None:
@@ -193,10 +213,13 @@ def _compute(
             begin, end = 0, 0
         tiles = Tiles(begin, end)
         block, part = task.index // BUILD.parts, task.index % BUILD.parts
-        places = _places(total)
-        if BUILD.parts == 1 or split_k.arrive(total, places, workspace, block, part, BUILD.parts):
+        block_sum = _unfold(total, N, M) if FOLD > 1 else total
+        places = _places(block_sum)
+        if BUILD.parts == 1 or split_k.arrive(
+            block_sum, places, workspace, block, part, BUILD.parts
+        ):
             whole = (
-                total
+                block_sum
                 if BUILD.parts == 1
                 else split_k.add_parts(places, workspace, block, BUILD.parts)
             )
@@ -337,7 +360,7 @@ def launch_gemm(
         y_strides = None
     tasks = blocks * parts
     threads = 32 * (config.warps + _LOADER_WARPS)
-    wanted = size * min(parts, 2) + 32 * (config.warps * 88 + _LOADER_WARPS * _LOADER_REGISTERS)
+    wanted = size + 32 * (config.warps * 88 + _LOADER_WARPS * _LOADER_REGISTERS)
     launch(
         gemm_kernel, (triton.cdiv(tasks, triton.cdiv(tasks, gpu.processors)),), gpu,
         x if routes else describe(x, config.block_m, config.block_k),
@@ -346,7 +369,7 @@ def launch_gemm(
         (*sizes, *[0] * (MAX_SLICES - len(sizes))), rows, inputs,
         sum(sizes) * build.halves if routes else 0, *(routes or (None, None)),
         **expand, handover=Counters.of(x.device).handover if lora else None,
-        reads_ahead=int(reads_ahead), workspace=workspace,
+        reads_ahead=int(reads_ahead and not routes), workspace=workspace,
         BUILD=build, STAGES=config.stages, LOADER_REGISTERS=_LOADER_REGISTERS,
         num_warps=config.warps, maxnreg=min(wanted, _REGISTER_FILE) // threads // 8 * 8,
     )  # fmt: skip

@@ -1,16 +1,45 @@
 """The GEMM's loading warps: they stream x and the weight, and then h and B, through one ring."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ... import layout
-from ..blocks import load_spans, pick, pick_descriptor, span_union
+from ..blocks import LOOKUP_TILES, load_spans, pick, pick_descriptor, span_union
 from ..columns import b_column, bias_column, gain_column
 from ..handover import wait_for_input
-from .pipeline import row_major_layout, send, view, wait_until_empty
+from .pipeline import row_major_layout, send, stage_of, view, wait_until_empty
 from .tasks import Adapters, Problem, Shared, Task, Tiles, columns_of, find_task, rows_of
+
+
+class _Sources(NamedTuple):
+    """Where a task's steps along K come from."""
+
+    halves: gl.tuple
+    """The weight's descriptor, or the gate's and the up projection's."""
+    x: gl.tensor
+    """A descriptor or, with routes, `_x_rows`."""
+    task: Task
+    problem: Problem
+
+
+class _Spans(NamedTuple):
+    """A task's rows, each with its span."""
+
+    m: gl.tensor
+    first_tile: gl.tensor
+    end_tile: gl.tensor
+
+
+class _Lookup(NamedTuple):
+    """The table's entries for LOOKUP_TILES tiles, in registers."""
+
+    starts: gl.tuple
+    """Of B, for each half."""
+    vector_starts: gl.tuple
 
 
 @gluon.jit
@@ -76,114 +105,142 @@ def _start_inputs(
 
 
 @gluon.jit
-def _find_tiles(task: Task, problem: Problem, adapters: Adapters, BUILD: gl.constexpr) -> Tiles:
-    # Each warp looks at every row, so that none waits for another.
-    PER_THREAD: gl.constexpr = (BUILD.block_m + 31) // 32
-    LAYOUT: gl.constexpr = gl.BlockedLayout([PER_THREAD], [32], [4], [0])
-    m, m_mask = rows_of(task, problem, BUILD, LAYOUT)
-    first_tile, end_tile = load_spans(
-        adapters.spans, m // BUILD.rows_per_span, m_mask, adapters.num_tiles, adapters.width
-    )
-    begin, end = span_union(first_tile, end_tile, adapters.num_tiles)
-    return Tiles(begin, end)
+def _start_steps(
+    shared: Shared,
+    first_turn: gl.tensor,
+    begin: gl.tensor,
+    end: gl.tensor,
+    sources: _Sources,
+    BUILD: gl.constexpr,
+    WEIGHTS: gl.constexpr,
+    INPUTS: gl.constexpr,
+) -> None:
+    """Start to load these steps of a task: their weights, their inputs or both."""
+    halves, x, task, problem = sources
+    first_row = task.expert * problem.expert_stride + task.first_column
+    for step in range(begin, end):
+        k0 = task.first_input + step * BUILD.block_k
+        stage = stage_of(shared.ring, first_turn + step)
+        if WEIGHTS:
+            wait_until_empty(shared.ring, first_turn + step)
+            _start_weights(shared, stage, halves, first_row, k0, BUILD)
+        if INPUTS:
+            _start_inputs(shared, stage, x, task, k0, problem.inputs, BUILD)
 
 
 @gluon.jit
-def _count_expand_steps(task: Task, tiles: Tiles, BUILD: gl.constexpr) -> gl.tensor:
+def _own_spans(task: Task, problem: Problem, adapters: Adapters, BUILD: gl.constexpr) -> _Spans:
+    m, m_mask = rows_of(task, problem, BUILD, gl.SliceLayout(1, row_major_layout(BUILD.block_r, 4)))
+    first_tile, end_tile = load_spans(
+        adapters.spans, m // BUILD.rows_per_span, m_mask, adapters.num_tiles, adapters.width
+    )
+    return _Spans(m, first_tile, end_tile)
+
+
+@gluon.jit
+def _count_expand_steps(num_tiles: gl.tensor, task: Task, BUILD: gl.constexpr) -> gl.tensor:
     """Where K is split, the parts take the expand's steps in turn."""
-    ranks = gl.maximum(tiles.end - tiles.begin, 0) * layout.TILE_RANK
-    in_all = gl.cdiv(ranks, BUILD.block_r) * BUILD.halves
+    in_all = gl.cdiv(gl.maximum(num_tiles, 0) * layout.TILE_RANK, BUILD.block_r) * BUILD.halves
     return gl.cdiv(in_all - task.index % BUILD.parts, BUILD.parts)
 
 
 @gluon.jit
-def _tiles_with_vectors(task: Task, tiles: Tiles, adapters: Adapters, BUILD: gl.constexpr) -> Tiles:
-    """All of the tiles if any has a gain or a bias, and else none."""
-    begin, end = tiles
-    lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
-    is_vector = lanes < 0
+def _look_up(
+    first_tile: gl.tensor, tiles: Tiles, task: Task, adapters: Adapters, BUILD: gl.constexpr
+) -> _Lookup:
+    tile = first_tile + gl.arange(0, LOOKUP_TILES, gl.BlockedLayout([1], [32], [4], [0]))
     HALVES: gl.constexpr = BUILD.halves
-    for lookup in range(begin, end, 32):
-        for half in gl.static_range(HALVES):
-            table = pick(task.slice_id + half, adapters.tile_tables)
-            entry = table + (lookup + lanes) * adapters.table_stride
-            is_vector |= gl.load(gain_column(entry), lookup + lanes < end, -1) >= 0
-            is_vector |= gl.load(bias_column(entry), lookup + lanes < end, -1) >= 0
-    return Tiles(begin, gl.max(gl.where(is_vector, end, begin), 0))
+    starts, vector_starts = (), ()
+    for half in gl.static_range(HALVES):
+        entry = pick(task.slice_id + half, adapters.tile_tables) + tile * adapters.table_stride
+        starts += (gl.load(b_column(entry), tile < tiles.end, -1),)
+        if BUILD.vectors:
+            vector_starts += (gl.load(gain_column(entry), tile < tiles.end, -1),)
+            vector_starts += (gl.load(bias_column(entry), tile < tiles.end, -1),)
+    return _Lookup(starts, vector_starts)
 
 
 @gluon.jit
-def _expand_step(
-    step: gl.tensor, task: Task, tiles: Tiles, adapters: Adapters, BUILD: gl.constexpr
-) -> gl.tuple:
-    """The half and the first tile that a step is for, and where each of its ranks starts in B."""
-    step = step * BUILD.parts + task.index % BUILD.parts
-    half = step % BUILD.halves
-    first_tile = tiles.begin + step // BUILD.halves * (BUILD.block_r // layout.TILE_RANK)
-    r = gl.arange(0, BUILD.block_r, gl.SliceLayout(0, row_major_layout(BUILD.block_r, 4)))
-    tile = first_tile + r // layout.TILE_RANK
-    entry = pick(task.slice_id + half, adapters.tile_tables) + tile * adapters.table_stride
-    return half, first_tile, gl.load(b_column(entry), tile < tiles.end, -1)
-
-
-@gluon.jit
-def _expand(
+def _start_expand_step(
     shared: Shared,
     turn: gl.tensor,
-    upcoming: gl.tuple,
-    spans: gl.tuple,
+    half: gl.tensor,
+    first_tile: gl.tensor,
+    starts: gl.tensor,
+    spans: _Spans,
     task: Task,
-    tiles: Tiles,
     problem: Problem,
     adapters: Adapters,
     BUILD: gl.constexpr,
 ) -> None:
-    """Load the expand as further steps. What a row or a column does not use becomes zeros."""
+    """One step of B and h. `starts` is by rank. What a row or a column does not use is zero."""
     TILE_RANK: gl.constexpr = layout.TILE_RANK
     LAYOUT: gl.constexpr = row_major_layout(BUILD.block_r, 4)
     r = gl.arange(0, BUILD.block_r, gl.SliceLayout(0, LAYOUT))
     w_row = gl.arange(0, shared.w.shape[1], gl.SliceLayout(1, LAYOUT))
     n, n_mask = columns_of(task, problem, w_row % BUILD.block_n)
-    m, own_first, own_end = spans
-    for step in range(_count_expand_steps(task, tiles, BUILD)):
-        half, first_tile, starts = upcoming
-        upcoming = _expand_step(step + 1, task, tiles, adapters, BUILD)
-        tile = first_tile + r // TILE_RANK
-        uses = (own_first[:, None] <= tile[None, :]) & (tile[None, :] < own_end[:, None])
-        has_tile = starts >= 0
-        if BUILD.experts:  # whose rows may use few of the tiles between their first and their last
-            has_tile &= gl.max(uses.to(gl.int32), 0) > 0
-        has_tile = gl.max_constancy(has_tile, TILE_RANK)[None, :]
-        ranks = gl.max_contiguous(gl.multiple_of(starts + r % TILE_RANK, 16), TILE_RANK)
-        stage = wait_until_empty(shared.ring, turn + step)
-        async_copy.async_copy_global_to_shared(
-            view(shared.w.index(stage), shared.w.shape[1], BUILD.block_r).index(0),
-            adapters.b + n[:, None].to(gl.int64) * adapters.b_stride + ranks[None, :],
-            has_tile & (n_mask & (w_row // BUILD.block_n == half))[:, None],
-        )
-        if BUILD.dependent:
-            gdc_wait()
-        # A row of h starts at the row's own first tile.
-        h_rows = ((task.slice_id + half) * problem.rows + m).to(gl.int64) * adapters.width
-        h_rows += (first_tile - own_first) * TILE_RANK
-        async_copy.async_copy_global_to_shared(
-            view(shared.x.index(stage), BUILD.block_m, BUILD.block_r).index(0),
-            adapters.h + h_rows[:, None] + r[None, :],
-            has_tile & uses,
-        )
-        if BUILD.experts:  # in place of the weight's arrival
-            mbarrier.arrive(shared.ring.filled.index(stage))
-        _commit(shared, stage)
+    tile = (first_tile + r // TILE_RANK)[None, :]
+    uses = (spans.first_tile[:, None] <= tile) & (tile < spans.end_tile[:, None])
+    has_tile = starts >= 0
+    if BUILD.experts:  # whose rows may use few of the tiles between their first and their last
+        has_tile &= gl.max(uses.to(gl.int32), 0) > 0
+    has_tile = gl.max_constancy(has_tile, TILE_RANK)[None, :]
+    ranks = gl.max_contiguous(gl.multiple_of(starts + r % TILE_RANK, 16), TILE_RANK)
+    stage = wait_until_empty(shared.ring, turn)
+    async_copy.async_copy_global_to_shared(
+        view(shared.w.index(stage), shared.w.shape[1], BUILD.block_r).index(0),
+        adapters.b + n[:, None].to(gl.int64) * adapters.b_stride + ranks[None, :],
+        has_tile & (n_mask & (w_row // BUILD.block_n == half))[:, None],
+    )
+    if BUILD.dependent:
+        gdc_wait()
+    # A row of h starts at the row's own first tile.
+    h_rows = ((task.slice_id + half) * problem.rows + spans.m).to(gl.int64) * adapters.width
+    h_rows += (first_tile - spans.first_tile) * TILE_RANK
+    async_copy.async_copy_global_to_shared(
+        view(shared.x.index(stage), BUILD.block_m, BUILD.block_r).index(0),
+        adapters.h + h_rows[:, None] + r[None, :],
+        has_tile & uses,
+    )
+    if BUILD.experts:  # in place of the weight's arrival
+        mbarrier.arrive(shared.ring.filled.index(stage))
+    _commit(shared, stage)
 
 
 @gluon.jit
-def _own_spans(task: Task, problem: Problem, adapters: Adapters, BUILD: gl.constexpr) -> gl.tuple:
-    """For `_expand`: the task's rows, and each one's first and end tile."""
-    m, m_mask = rows_of(task, problem, BUILD, gl.SliceLayout(1, row_major_layout(BUILD.block_r, 4)))
-    first_tile, end_tile = load_spans(
-        adapters.spans, m // BUILD.rows_per_span, m_mask, adapters.num_tiles, adapters.width
-    )
-    return m, first_tile, end_tile
+def _start_expand(
+    shared: Shared,
+    turn: gl.tensor,
+    lookup: _Lookup,
+    tiles: Tiles,
+    spans: _Spans,
+    task: Task,
+    problem: Problem,
+    adapters: Adapters,
+    BUILD: gl.constexpr,
+) -> gl.tensor:
+    """Load the expand as further steps. Returns whether any tile has a gain or a bias."""
+    STEP_TILES: gl.constexpr = BUILD.block_r // layout.TILE_RANK
+    gl.static_assert(LOOKUP_TILES // STEP_TILES % BUILD.parts == 0)
+    r = gl.arange(0, BUILD.block_r, gl.SliceLayout(0, row_major_layout(BUILD.block_r, 4)))
+    is_vector = gl.full(lookup.starts[0].shape, False, gl.int1, lookup.starts[0].type.layout)
+    for first_tile in range(tiles.begin, tiles.end, LOOKUP_TILES):
+        starts, vector_starts = lookup
+        for each in gl.static_range(len(vector_starts)):
+            is_vector |= vector_starts[each] >= 0
+        lookup = _look_up(first_tile + LOOKUP_TILES, tiles, task, adapters, BUILD)
+        num_tiles = gl.minimum(tiles.end - first_tile, LOOKUP_TILES)
+        for own_step in range(_count_expand_steps(num_tiles, task, BUILD)):
+            step = own_step * BUILD.parts + task.index % BUILD.parts
+            half, skipped = step % BUILD.halves, step // BUILD.halves * STEP_TILES
+            of_half = gl.where(half == 0, starts[0], starts[len(starts) - 1])
+            by_rank = gl.gather(of_half, skipped + r // layout.TILE_RANK, 0)
+            _start_expand_step(
+                shared, turn, half, first_tile + skipped, by_rank, spans, task, problem, adapters,
+                BUILD,
+            )  # fmt: skip
+            turn += 1
+    return gl.max(is_vector.to(gl.int32), 0) > 0
 
 
 @gluon.jit
@@ -200,52 +257,50 @@ def load(
     """Load this program's tasks, and then announce one that does not exist.
 
     If it `reads_ahead`, the first task's weight fills the ring while x is still being computed.
+    Each table is read some steps before it is needed, so that the ring does not run dry.
     """
-    if BUILD.experts:  # the routes are inputs too
+    if reads_ahead == 0:
         wait_for_input(handover, BUILD.dependent)
     task = find_task(gl.program_id(0), problem, BUILD)
     num_letters, turn = 0, 0
     while task.num_rows > 0:
         halves = weights if BUILD.halves > 1 else (pick_descriptor(task.slice_id, weights),)
-        first_row = task.expert * problem.expert_stride + task.first_column
-        is_first = num_letters == 0
-        lead = gl.where(
-            is_first & (reads_ahead != 0), gl.minimum(task.num_steps, shared.w.shape[0]), 0
-        )
-        for stage in range(lead):
-            k0 = task.first_input + stage * BUILD.block_k
-            _start_weights(shared, stage, halves, first_row, k0, BUILD)
-
-        source = _x_rows(x, task, problem, BUILD) if BUILD.experts else x
-        if adapters is None:
-            expand_steps = 0
-        else:
+        inputs = _x_rows(x, task, problem, BUILD) if BUILD.experts else x
+        sources = _Sources(halves, inputs, task, problem)
+        lead = gl.minimum(task.num_steps, shared.w.shape[0])
+        is_ahead = (reads_ahead != 0) & (num_letters == 0)
+        if is_ahead:
+            _start_steps(shared, turn, 0, lead, sources, BUILD, True, False)
+        if adapters is not None:
             spans = _own_spans(task, problem, adapters, BUILD)
-            tiles = _find_tiles(task, problem, adapters, BUILD)
-            expand_steps = _count_expand_steps(task, tiles, BUILD)
-            upcoming = _expand_step(0, task, tiles, adapters, BUILD)
-        if not BUILD.experts and is_first:
+        if is_ahead:
             wait_for_input(handover, BUILD.dependent)
-        for stage in range(lead):
-            k0 = task.first_input + stage * BUILD.block_k
-            _start_inputs(shared, stage, source, task, k0, problem.inputs, BUILD)
+            _start_steps(shared, turn, 0, lead, sources, BUILD, False, True)
+        else:
+            _start_steps(shared, turn, 0, lead, sources, BUILD, True, True)
+
+        expand_steps = 0
+        if adapters is not None:
+            begin, end = span_union(spans.first_tile, spans.end_tile, adapters.num_tiles)
+            tiles = Tiles(begin, end)
+            expand_steps = _count_expand_steps(end - begin, task, BUILD)
         send(shared.mailbox, num_letters, task + (expand_steps,))
         num_letters += 1
-
-        for step in range(lead, task.num_steps):
-            stage = wait_until_empty(shared.ring, turn + step)
-            k0 = task.first_input + step * BUILD.block_k
-            _start_weights(shared, stage, halves, first_row, k0, BUILD)
-            _start_inputs(shared, stage, source, task, k0, problem.inputs, BUILD)
-        turn += task.num_steps
+        if adapters is not None:
+            lookup = _look_up(begin, tiles, task, adapters, BUILD)
         following = find_task(task.index + gl.num_programs(0), problem, BUILD)
+
+        _start_steps(shared, turn, lead, task.num_steps, sources, BUILD, True, True)
+        turn += task.num_steps
         if BUILD.dependent and following.num_rows == 0:
             gdc_launch_dependents()
         if adapters is not None:
-            _expand(shared, turn, upcoming, spans, task, tiles, problem, adapters, BUILD)
+            has_vectors = _start_expand(
+                shared, turn, lookup, tiles, spans, task, problem, adapters, BUILD
+            )
             turn += expand_steps
         if BUILD.vectors:
-            send(shared.mailbox, num_letters, _tiles_with_vectors(task, tiles, adapters, BUILD))
+            send(shared.mailbox, num_letters, Tiles(begin, gl.where(has_vectors, end, begin)))
             num_letters += 1
         task = following
     send(shared.mailbox, num_letters, task)
