@@ -128,10 +128,11 @@ def _sample(
     wanted = _where(columns_of(settings).is_wanted > 0)
     settings = settings[wanted]
     own = columns_of(settings)
-    logits = logits[own.logits_row[:, 0].long()].float()
+    logits = logits.index_select(0, own.logits_row[:, 0].long())
     vocab_size = logits.shape[1]
 
-    scores = logits.clone()
+    is_changed = bool(((own.bias_row >= 0) | (own.count_slot >= 0) | (own.bitmask_row >= 0)).any())
+    scores = logits.to(torch.float32, copy=True) if is_changed else logits
     if len(rows := _where(own.bias_row >= 0)):
         scores[rows] += biases[own.bias_row[rows, 0].long()]
     if len(rows := _where(own.count_slot >= 0)):
@@ -150,17 +151,18 @@ def _sample(
     best_scores, token_ids = scores.max(dim=-1)  # NaN counts as the largest
     if len(rows := _where(own.temperature > 0)):
         random = columns_of(settings[rows])
-        weights = ((scores[rows] - best_scores[rows, None]) / random.temperature.float()).exp_()
+        shortfall = scores[rows].float() - best_scores[rows, None]
+        weights = shortfall.div_(random.temperature.float()).exp_()
         has_ranks = bool(((random.top_k > 0) | (random.top_p < 1)).any())
         token_ids[rows] = draw(weights, random, has_ranks=has_ranks)
     sampled_token_ids[wanted] = token_ids
 
-    max_logits = logits.amax(dim=-1)
+    max_logits = logits.amax(dim=-1) if is_changed else best_scores
     own_logits = logits.gather(1, token_ids[:, None])
-    ranks, log_totals = torch.zeros_like(token_ids), torch.zeros_like(max_logits)
+    ranks, log_totals = torch.zeros_like(token_ids), torch.zeros(len(logits))
     if len(rows := _where(own.wants_logprob > 0)):
         ranks[rows] = (logits[rows] > own_logits[rows]).sum(dim=-1) + 1
-        log_totals[rows] = -logits[rows].log_softmax(dim=-1).amax(dim=-1)
+        log_totals[rows] = -logits[rows].log_softmax(dim=-1, dtype=torch.float32).amax(dim=-1)
     drawn = Drawn(
         token_id=token_ids,
         best_score=best_scores.where(max_logits.isfinite(), torch.nan),
