@@ -24,11 +24,11 @@ class SampleConfig(NamedTuple):
     score_warps: int = 8
     score_registers: int = 64
     """The kernel waits for memory, so it is better to have more programs in flight."""
-    num_narrowings: int = 4
+    num_narrowings: int = 5
     min_narrowed_bins: int = 192
     narrow_bins: int = 64
     """A multiple of `score_bins`, with room for the tallies of the pivots and two more."""
-    narrow_pivots: int = 16
+    narrow_pivots: int = 8
     narrow_warps: int = 8
     draw_bins: int = 32
     draw_warps: int = 16

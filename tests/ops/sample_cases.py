@@ -105,7 +105,8 @@ class SampleCase:
         return counts
 
     def _scores(self, own):
-        scores = self.logits[own.logits_row].double()
+        """They are float32's, since its rounding says which of them tie."""
+        scores = self.logits[own.logits_row].float()
         if own.bias_row >= 0:
             scores = scores + self.biases[own.bias_row]
         if own.count_slot >= 0:
@@ -120,7 +121,7 @@ class SampleCase:
             tokens = torch.arange(len(scores), device=scores.device)
             bits = self.bitmasks[own.bitmask_row][tokens // 32] >> tokens % 32
             scores = scores.masked_fill(bits & 1 == 0, -math.inf)
-        return scores
+        return scores.double()
 
 
 def _share(scores, own, token):
@@ -210,7 +211,19 @@ def check_other_samples_change_no_bit(sample, device):
     assert case.run(sample)[0][:-1] == together[1][:-1]
 
 
+def check_a_penalty_divides_as_float32_does(sample, device):
+    """The second over 1.05 is the first exactly, but a bit more in float32, so they do not tie."""
+    case = sample_case(100, [{"top_k": 1, "uniform": 0, "repetition_penalty": 1.05}], device=device)
+    case.logits[:] = -1
+    case.logits[0, :2] = torch.tensor([180 / 512, 189 / 512], device=device)
+    case.counts[0, :2] = torch.tensor([0, IN_PROMPT], device=device)
+    case.samples = [case.samples[0]._replace(num_uncounted=0)]
+    (drawn,) = case.run(sample)
+    assert (drawn.token_id, drawn.best_score) == (1, 180 / 512 + 2**-25)
+
+
 EDGE_CHECKS = [
+    check_a_penalty_divides_as_float32_does,
     check_ties_at_the_floor_are_kept,
     check_adjacent_floats_are_told_apart,
     check_void_rows_are_marked,
