@@ -19,6 +19,8 @@ TARGETS = {
     "sm_100": (GPUTarget("cuda", 100, 32), 232_448),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
 }
+SAMPLER_TARGETS = ("sm_80", "sm_90", "gfx942")
+"""Its kernels differ only by the vendor and by dependent launch."""
 
 
 def pretend(name):
@@ -45,7 +47,8 @@ def main(name):
             launch_each_setting(card, dtype, "cpu")
         launch_each_quantized_setting(card, torch.bfloat16, "cpu", (*LARGEST, *others))
         launch_each_quantized_setting(card, torch.float16, "cpu", ["fp8"] if others else [])
-        sample.sample(*sample_case(5008, dtype=torch.bfloat16).arguments())
+        if name in SAMPLER_TARGETS:
+            sample.sample(*sample_case(5008, dtype=torch.bfloat16).arguments())
     for build in builds:
         assert build.metadata.shared <= card.shared_memory, (build.name, build.metadata.shared)
         assert getattr(build.metadata, "launch_pdl", False) == (name in ("sm_90", "sm_100"))

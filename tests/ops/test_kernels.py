@@ -22,6 +22,7 @@ def test_kernels_build_for(target):
     everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink"]
     everywhere += ["norm", "rotary", "top_k", "conv_decode", "conv_prefill"]
     everywhere += ["scan_decode", "scan_prepare", "scan_prefill", "quantize", "dequantize"]
-    everywhere += ["score", "narrow", "draw"]
+    if target not in ("sm_89", "sm_100"):
+        everywhere += ["score", "narrow", "draw"]
     assert set(kernels) >= {f"{name}_kernel" for name in everywhere}
     assert ({"gate_kernel", "swiglu_kernel"} <= {*kernels}) == (target == "sm_90")
