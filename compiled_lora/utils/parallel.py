@@ -23,7 +23,9 @@ def parallel_map(function: Callable[[_Item], _Result], items: Iterable[_Item]) -
     So a caller never waits for another's work. No call is still running when this returns or
     raises. Each runs torch's operations on its own thread alone, and without autograd.
     """
-    remaining = deque(enumerate(items))
+    # The list outlives the work: to free a tensor, a helper would give up the GIL and wait for it.
+    numbered = list(enumerate(items))
+    remaining = deque(numbered)
     results: dict[int, _Result] = {}
 
     def work() -> None:

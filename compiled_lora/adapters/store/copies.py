@@ -1,4 +1,4 @@
-"""Makes the many small copies that pack an adapter in a few calls, on any device."""
+"""Makes the many small copies that pack an adapter, in batches and on any device."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...utils.parallel import parallel_map
 
-_BATCH_ELEMENTS = 2**18
-"""Enough to outweigh taking the GIL, and few enough that a batch's products stay in the cache."""
+_BATCH_ELEMENTS = 2**20
+"""Enough that threads seldom meet at the GIL, which each takes again after every call."""
 
 
 class Copy(NamedTuple):
@@ -55,13 +55,8 @@ def _divide(copy: Copy) -> list[Copy]:
 def _copy_batch(batch: Sequence[Copy]) -> None:
     if plain := [copy for copy in batch if copy.scale == 1]:
         torch._foreach_copy_([copy.target for copy in plain], [copy.source for copy in plain])
-    if scaled := [copy for copy in batch if copy.scale != 1]:
-        sources = [_to_scale(copy) for copy in scaled]
-        products = torch._foreach_mul(sources, [copy.scale for copy in scaled])
-        torch._foreach_copy_([copy.target for copy in scaled], products)
-
-
-def _to_scale(copy: Copy) -> Tensor:
-    """The source, in a type in which its product is not rounded twice."""
-    is_ready = copy.source.dtype in (copy.target.dtype, torch.float32)
-    return copy.source if is_ready else copy.source.float()
+    for source, target, scale in batch:
+        if scale != 1:  # not by `_foreach_mul_`, which may round the scale to the target's type
+            if source.dtype not in (target.dtype, torch.float32):
+                source = source.float()  # in a narrower type, the product would be rounded twice
+            torch.mul(source, scale, out=target)

@@ -17,7 +17,7 @@ from ..adapter import Adapter, AdapterLayout, PackedTensor, Placement, Upload
 from ..peft.deltas import Deltas, Factor, SiteDelta
 from .copies import Copy, copy_all
 
-_ELEMENTS_CHECKED_AT_ONCE = 2**20
+_ELEMENTS_CHECKED_AT_ONCE = 2**22
 
 _Starts: TypeAlias = dict[TileColumn, Sequence[int]]
 """Where each part that a site has starts, for each of its tiles."""
