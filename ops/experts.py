@@ -73,12 +73,15 @@ def expert_linear(
     b: Tensor | None = None,
     spans: Tensor | None = None,
     scales: Tensor | None = None,
+    *,
+    reuses_routes: bool = False,
 ) -> Tensor:
     """out[p] = x[p] weight[e]^T + bias[e] for pair p's expert e, with LoRA as in `ops.lora`.
 
     x is [T k, K], or [T, K] if a token's pairs share its row. weight is [E, N, K] and bias [E, N],
     contiguous; out is [T k, N], and spans has a row for each token. `tile_tables` divides the N
     columns into equal slices. A tile or vector lies in the pool once for each expert, end to end.
+    If it `reuses_routes`, an earlier linear has taken them, so a GPU need not wait to read them.
     Mutates nothing.
     """
     lora = LoRA.if_active(tile_tables, a, b, spans, scales)
@@ -87,7 +90,8 @@ def expert_linear(
     if x.is_cuda:
         from .kernels import experts as kernels
 
-        return kernels.expert_linear(x.contiguous(), weight, bias, Routes(order, offsets), lora)
+        operands = (x.contiguous(), weight, bias, Routes(order, offsets), lora)
+        return kernels.expert_linear(*operands, reuses_routes=reuses_routes)
 
     def product(expert: int, rows: Tensor) -> Tensor:
         return isolated_linear(x[rows], weight[expert], None if bias is None else bias[expert])

@@ -121,7 +121,6 @@ def hopper_linear_candidates(tokens: int) -> Iterator[LinearConfig]:
     """On Hopper, its own GEMM competes with those portable ones that ever beat it."""
     if tokens <= 8:
         yield from (hopper(8, 64, 128, 8), hopper(8, 32, 256, 8, 256), hopper(8, 32, 256, 5, 128))
-        yield hopper(8, 16, 256, 12, 256)
     elif tokens <= 32:
         whole = hopper(tokens, 64, 128, 7 if tokens <= 16 else 6)
         yield from (*_split([whole], 1, 2), hopper(tokens, 32, 256, 6 if tokens <= 16 else 5))
@@ -131,7 +130,7 @@ def hopper_linear_candidates(tokens: int) -> Iterator[LinearConfig]:
         yield from (hopper(64, 64, 128, 5), fused(64, 64, 128, 5))
         yield from _split([hopper(64, 128, 64, 6)], 1, 2)
     if 128 <= tokens <= 256:
-        yield from _split([hopper(128, 128, 64, 4)], 1, 2, 4)
+        yield hopper(128, 128, 64, 4)
     if 128 <= tokens <= 512:
         yield fused(64, 128, 64, 6)
     if 128 <= tokens <= 1536:
@@ -147,7 +146,7 @@ def hopper_linear_candidates(tokens: int) -> Iterator[LinearConfig]:
 def hopper_swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
     yield LinearConfig()
     if tokens <= 32:
-        yield from (hopper(tokens, 64, 128, 4), hopper(tokens, 32, 128, 6))
+        yield from (hopper(tokens, 64, 128, 4), hopper(tokens, 64, 128, 3))
     elif tokens <= 64:
         yield from (hopper(64, 64, 64, 6), fused(64, 64, 64, 5))
     else:
@@ -163,7 +162,7 @@ def hopper_swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
 def hopper_experts_candidates(rows: int) -> Iterator[LinearConfig]:
     if rows <= 16:
         m = 16 if rows < 16 else 32
-        yield from (hopper(m, 128, 64, 8), hopper(m, 64, 128, 6))
+        yield from (hopper(m, 128, 64, 8), hopper(m, 128, 64, 5))
         yield from (fused(m, n, 128, 3) for n in (64, 128))
     else:
         yield from (hopper(128, 256, 64, 4, r) for r in (16, 32))
@@ -281,10 +280,12 @@ def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
         return [ShrinkConfig(*shape, lanes) for lanes in (2, 4) for shape in shapes]
     if tokens > 1024:
         return [ShrinkConfig(*shape, 4) for shape in [(64, 128, 4), (64, 128, 6), (32, 256, 3)]]
-    lanes = 32 if tokens <= 32 else 16 if tokens <= 64 else 8 if tokens <= 256 else 4
-    return [
-        ShrinkConfig(16, 512, 3, lanes),
-        ShrinkConfig(16, 256, 4, lanes),
-        ShrinkConfig(16, 512, 5, lanes),
-        ShrinkConfig(16, 256, 3, lanes, parts=2) if tokens <= 256 else ShrinkConfig(32, 256, 3, 8),
+    lanes = 32 if tokens <= 32 else 16
+    candidates = [
+        ShrinkConfig(16, k, stages, lanes) for k, stages in [(512, 3), (256, 4), (512, 5)]
     ]
+    if tokens >= 128:
+        candidates += [ShrinkConfig(16, 512, 3, 8), ShrinkConfig(16, 256, 3, 8, parts=2)]
+    if tokens >= 384:
+        candidates += [ShrinkConfig(32, 256, 3, 16), ShrinkConfig(64, 128, 4, 32)]
+    return candidates

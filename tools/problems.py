@@ -141,8 +141,10 @@ class Problem:
                 case "gate":
                     return [gate_gemm(x, weights[0], None, torch.float32, *adapters)]
                 case "experts":
-                    op = expert_swiglu if len(self._tile_tables) == 2 else expert_linear
-                    return [op(x, weights[0], None, *self._routes[call], *adapters)]
+                    operands = (x, weights[0], None, *self._routes[call], *adapters)
+                    if len(self._tile_tables) == 2:
+                        return [expert_swiglu(*operands)]
+                    return [expert_linear(*operands, reuses_routes=True)]
 
     def _run_quantized(self, call: int, adapters: tuple[object, ...]) -> Sequence[Tensor]:
         operands = (self._x, self._quantized_x, *PackedArguments.of(self._weights[call]))

@@ -22,7 +22,7 @@ from compiled_lora.ops.kernels.tuning import Form, LinearConfig, Op, ShrinkConfi
 from tools.candidates import gemm_candidates, shrink_candidates
 from tools.problems import EXPERTS, TOP_K, Problem
 
-_NEW_KERNEL_COST = 1.01
+_NEW_KERNEL_COST = 1.015
 """Each distinct setting is one more kernel to build at a cold start, so a near tie reuses one."""
 
 DENSE_TIERS = (8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 8192)

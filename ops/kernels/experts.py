@@ -125,6 +125,7 @@ def expert_linear(
     quantized: QuantizedOperands = DENSE,
     *,
     is_gated: bool = False,
+    reuses_routes: bool = False,
 ) -> Tensor:
     """The GPU path of `ops.experts.expert_linear` and, if it `is_gated`, of `expert_swiglu`.
 
@@ -142,7 +143,15 @@ def expert_linear(
     slices = len(lora.tile_tables) if lora else 1
     operands = LoRAOperands.of(lora, x.new_empty(slices, pairs, lora.width)) if lora else None
     if operands:
-        shrink(gpu, settings.shrink, x, operands, routes, hands_over=config.hopper)
+        shrink(
+            gpu,
+            settings.shrink,
+            x,
+            operands,
+            routes,
+            hands_over=config.hopper,
+            reads_ahead=reuses_routes,
+        )
     if config.hopper:
         y = x.new_empty(pairs, outputs // 2 if is_gated else outputs)
         starts = range(0, outputs, outputs // (2 if is_gated else slices))
@@ -151,7 +160,9 @@ def expert_linear(
         if is_gated:  # a block takes as many rows of the weight, half from each projection
             config = dataclasses.replace(config, block_n=config.block_n // 2)
         ys = [y] if is_gated else y.chunk(slices, dim=1)
-        launch_gemm(gpu, config, ys, x, weights, biases, operands, routes)
+        launch_gemm(
+            gpu, config, ys, x, weights, biases, operands, routes, reads_ahead=reuses_routes
+        )
         return y
     y = x.new_empty(pairs, outputs)
     w: Tensor | TensorDescriptor = weight

@@ -1,7 +1,4 @@
-"""Routing for experts: from a router's scores to each expert's pairs, with no host or atomics.
-
-A program takes a block of tokens, as a matrix with a column for each expert.
-"""
+"""Routing for experts: from a router's scores to each expert's pairs, with no host or atomics."""
 
 from typing import NamedTuple
 
@@ -13,8 +10,9 @@ from torch import Tensor
 from ..layout import Routes
 from .gpu import Gpu, is_building, launch
 
-_BLOCK_TOKENS = 32
-_WARPS = 16
+_BLOCK_TOKENS = 8
+"""Of `top_k_kernel`, which gives each its own warp."""
+_MANY_TOKENS = 256
 
 
 class Choices(NamedTuple):
@@ -25,24 +23,23 @@ class Choices(NamedTuple):
 
 
 @triton.jit
-def _ordered_bits(scores: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores, which a warp compares in one instruction.
-
-    NaN counts as largest, as in torch, so even a padding row names experts that exist.
-    """
-    key = tl.where(scores == scores, tl.where(scores == 0, 0.0, scores), float("inf"))
-    bits = key.to(tl.int32, bitcast=True)
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an integer in the floats' order, which a warp compares at once."""
     return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
 @triton.jit
-def _first_places(counts: tl.tensor, offsets: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    """Where each expert's pairs start. The first program stores that too."""
-    e = tl.arange(0, counts.shape[0])
-    ends = tl.cumsum(counts, 0)
-    tl.store(offsets + e, ends - counts, (e < EXPERTS) & (tl.program_id(0) == 0))
-    tl.store(offsets + e + 1, ends, (e == EXPERTS - 1) & (tl.program_id(0) == 0))
-    return ends - counts
+def _sort_pairs(
+    order: tl.tensor, offsets: tl.tensor, choice: tl.tensor, pair: tl.tensor, EXPERTS: tl.constexpr
+) -> None:
+    """Route a few pairs, by counting for each those before it. Padding has chosen EXPERTS."""
+    key = (choice * choice.numel + pair).reshape(choice.numel)
+    place = tl.sum((key[None, :] < key[:, None]).to(tl.int32), 1)
+    tl.store(order + place, key % choice.numel, key < EXPERTS * choice.numel)
+    e = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    ends = tl.sum((key[None, :] < (e[:, None] + 1) * choice.numel).to(tl.int32), 1)
+    tl.store(offsets, 0)
+    tl.store(offsets + 1 + e, ends, e < EXPERTS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -70,97 +67,62 @@ def top_k_kernel(
     TAKEN: tl.constexpr = -(2**31)
     t = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     e = tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
-    exists = (t < tokens) & (e < EXPERTS)
-    score = tl.load(scores + t * EXPERTS + e, exists, float("-inf")).to(tl.float32)
-    key = tl.where(exists, _ordered_bits(score), TAKEN)
-    place = tl.full(key.shape, -1, tl.int32)
+    k = tl.arange(0, triton.next_power_of_2(K))[None, :]
+    score = tl.load(scores + t * EXPERTS + e, (t < tokens) & (e < EXPERTS), float("-inf"))
+    score = score.to(tl.float32)
+    # NaN counts as largest, as in torch, so even a padding row names experts that exist.
+    bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
+    key = tl.where(e < EXPERTS, tl.where(score == score, _flip_negatives(bits), 0x7FFFFFFF), TAKEN)
+    best_keys = tl.zeros((BLOCK_T, k.shape[1]), tl.int32)
+    choice = tl.zeros((BLOCK_T, k.shape[1]), tl.int32)
     for rank in range(K):
-        is_best = key == tl.max(key, 1, keep_dims=True)
-        is_chosen = e == tl.min(tl.where(is_best, e, EXPERTS), 1, keep_dims=True)
-        key = tl.where(is_chosen, TAKEN, key)
-        place = tl.where(is_chosen, rank, place)
-    is_taken = exists & (place >= 0)
+        best_key = tl.max(key, 1, keep_dims=True)
+        best = tl.min(tl.where(key == best_key, e, EXPERTS), 1, keep_dims=True)
+        key = tl.where(e == best, TAKEN, key)
+        best_keys = tl.where(k == rank, best_key, best_keys)
+        choice = tl.where(k == rank, best, choice)
+    weight = _flip_negatives(best_keys).to(tl.float32, bitcast=True)
     if SOFTMAX:
-        score = tl.exp(score - tl.max(score, 1, keep_dims=True))
+        largest = tl.max(score, 1, keep_dims=True)
+        weight = tl.exp(weight - largest)
     if NORMALIZES:
-        score /= tl.sum(tl.where(is_taken, score, 0.0), 1, keep_dims=True)
+        weight /= tl.sum(tl.where(k < K, weight, 0.0), 1, keep_dims=True)
     elif SOFTMAX:
-        score /= tl.sum(score, 1, keep_dims=True)
-    pair = t * K + place
-    tl.store(weights + pair, score.to(weights.dtype.element_ty), is_taken)
-    tl.store(choices + pair, e.to(tl.int64), is_taken)
+        weight /= tl.sum(tl.exp(score - largest), 1, keep_dims=True)
+    pair, exists = t * K + k, (t < tokens) & (k < K)
+    tl.store(weights + pair, weight.to(weights.dtype.element_ty), exists)
+    tl.store(choices + pair, choice.to(tl.int64), exists)
     if order is not None:
-        hits = is_taken.to(tl.int32)
-        first_places = _first_places(tl.sum(hits, 0), offsets, EXPERTS)
-        tl.store(order + first_places[None, :] + tl.cumsum(hits, 0) - 1, pair, is_taken)
+        _sort_pairs(order, offsets, tl.where(exists, choice, EXPERTS), pair, EXPERTS)
 
 
-@triton.jit
-def _count_hits(
-    choices: tl.tensor, t: tl.tensor, e: tl.tensor, tokens: tl.tensor, K: tl.constexpr
-) -> tl.tensor:
-    """How often each token has chosen each expert."""
-    hits = tl.zeros((t.shape[0], e.shape[0]), tl.int32)
-    for rank in tl.static_range(K):
-        choice = tl.load(choices + t * K + rank, t < tokens, -1).to(tl.int32)
-        hits += (choice[:, None] == e[None, :]).to(tl.int32)
-    return hits
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def count_kernel(
-    counts: tl.tensor,
-    choices: tl.tensor,
-    tokens: tl.tensor,
-    EXPERTS: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_T: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    """How many pairs each expert has in each block of tokens."""
-    if DEPENDENT:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
-    t = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
-    e = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    own = tl.sum(_count_hits(choices, t, e, tokens, K), 0)
-    tl.store(counts + tl.program_id(0) * EXPERTS + e, own, e < EXPERTS)
-
-
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["pairs"])
 def routes_kernel(
     order: tl.tensor,
     offsets: tl.tensor,
-    counts: tl.tensor,
     choices: tl.tensor,
-    tokens: tl.tensor,
-    EXPERTS: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_T: tl.constexpr,
+    pairs: tl.tensor,
+    BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A stable counting sort of the pairs by expert. A lone program needs no `counts`."""
+    """A stable counting sort: a program counts the pairs before its expert's, then lists those."""
     if DEPENDENT:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    t = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
-    e = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    hits = _count_hits(choices, t, e, tokens, K)
-    in_all, in_earlier_blocks = hits, tl.zeros_like(hits)
-    if counts is not None:
-        in_all = tl.zeros_like(hits)
-        for first in range(0, tl.num_programs(0), BLOCK_T):
-            block = first + tl.arange(0, BLOCK_T)[:, None]
-            exists = (block < tl.num_programs(0)) & (e < EXPERTS)[None, :]
-            count = tl.load(counts + block * EXPERTS + e[None, :], exists, 0)
-            in_all += count
-            in_earlier_blocks += tl.where(block < tl.program_id(0), count, 0)
-    first_places = _first_places(tl.sum(in_all, 0), offsets, EXPERTS) + tl.sum(in_earlier_blocks, 0)
-    places = first_places[None, :] + tl.cumsum(hits, 0) - hits
-    for rank in tl.static_range(K):
-        is_own = tl.load(choices + t * K + rank, t < tokens, -1).to(tl.int32)[:, None] == e[None, :]
-        tl.store(order + tl.sum(tl.where(is_own, places, 0), 1), t * K + rank, t < tokens)
-        places += is_own.to(tl.int32)
+    expert, experts = tl.program_id(0), tl.num_programs(0)
+    i = tl.arange(0, BLOCK)
+    before = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        choice = tl.load(choices + start + i, i < pairs - start, experts).to(tl.int32)
+        before += (choice < expert).to(tl.int32)
+    at = tl.sum(before)
+    tl.store(offsets + expert, at)
+    for start in range(0, pairs, BLOCK):
+        choice = tl.load(choices + start + i, i < pairs - start, experts).to(tl.int32)
+        own = (choice == expert).to(tl.int32)
+        tl.store(order + at + tl.cumsum(own, 0) - 1, start + i, own > 0)
+        at += tl.sum(own)
+    tl.store(offsets + experts, at, expert == experts - 1)
 
 
 def top_k(
@@ -179,23 +141,19 @@ def top_k(
         top_k_kernel, (triton.cdiv(tokens, _BLOCK_TOKENS),), Gpu.of(scores.device),
         *choices, *(routes or (None, None)), scores, tokens,
         EXPERTS=experts, K=k, SOFTMAX=softmax, NORMALIZES=normalizes, BLOCK_T=_BLOCK_TOKENS,
-        num_warps=_WARPS,
+        num_warps=_BLOCK_TOKENS,
     )  # fmt: skip
     return choices
 
 
 def routes(choices: Tensor, experts: int) -> Routes:
     """The GPU path of `expert_routes`."""
-    gpu = Gpu.of(choices.device)
-    tokens, k = choices.shape
-    blocks = max(triton.cdiv(tokens, _BLOCK_TOKENS), 1)
-    constants = {"EXPERTS": experts, "K": k, "BLOCK_T": _BLOCK_TOKENS, "num_warps": _WARPS}
-    counts = None
-    if blocks > 1:
-        counts = choices.new_empty(blocks, experts, dtype=torch.int32)
-        launch(count_kernel, (blocks,), gpu, counts, choices, tokens, **constants)
-    result = Routes.empty_for(choices, tokens * k, experts)
-    launch(routes_kernel, (blocks,), gpu, *result, counts, choices, tokens, **constants)
+    result = Routes.empty_for(choices, choices.numel(), experts)
+    warps = 16 if len(choices) > _MANY_TOKENS else 4
+    launch(
+        routes_kernel, (experts,), Gpu.of(choices.device), *result, choices, choices.numel(),
+        BLOCK=32 * warps * warps, num_warps=warps,
+    )  # fmt: skip
     return result
 
 

@@ -48,6 +48,7 @@ def shrink_kernel(
     BLOCK_S: tl.constexpr,
     SPLIT_K: tl.constexpr,
     PARTS: tl.constexpr,
+    READS_AHEAD: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Shrink one block of rows for BLOCK_S slices, with every LANES-th tile that the rows use.
@@ -70,12 +71,12 @@ def shrink_kernel(
     split_start = tl.arange(0, SPLIT_K)[:, None, None] * (BLOCK_K // SPLIT_K) if SPLIT_K > 1 else 0
     x_k, a_k = split_start + k[None, :], split_start + k[:, None]
     k_start, k_stop = part_of_k(inputs, part, BLOCK_K, PARTS)
+    if DEPENDENT and not READS_AHEAD:
+        tl.extra.cuda.gdc_wait()
     if order is None:
         m = block * BLOCK_M + tl.arange(0, BLOCK_M)
         m_mask = m < rows
     else:
-        if DEPENDENT:
-            tl.extra.cuda.gdc_wait()
         m, m_mask, expert = expert_rows(block, order, offsets, EXPERTS, BLOCK_M)
         a += expert.to(tl.int64) * TILE_RANK * inputs
     first_tile, end_tile = load_spans(spans, m // ROWS_PER_SPAN, m_mask, num_tiles, width)
@@ -95,7 +96,7 @@ def shrink_kernel(
             needed &= tl.max(uses.to(tl.int32)) > 0
         if needed:
             scale = tl.load(scales + tile)
-            if DEPENDENT and order is None:
+            if DEPENDENT and READS_AHEAD:
                 if SPLIT_K > 1 and tile == begin + lane:
                     for p0 in range(k_start, k_stop, 512):
                         ahead = p0 + 32 * tl.arange(0, 16)[None, :]
@@ -142,10 +143,12 @@ def shrink(
     routes: Routes | None = None,
     *,
     hands_over: bool = False,
+    reads_ahead: bool = True,
 ) -> None:
     """Fill the columns of `lora.h` that each row uses. With `routes`, rows are routed pairs.
 
     If it `hands_over`, the next kernel must be a GEMM that calls `handover.wait_for_input`.
+    With `reads_ahead`, no kernel that may still be running has written the routes.
     """
     slices, rows, width = lora.h.shape
     blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
@@ -171,5 +174,6 @@ def shrink(
         ROWS_PER_X=rows // len(x) if routes else 1,
         ROWS_PER_SPAN=rows // len(lora.spans) if routes else 1,
         LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_K=config.block_k, SPLIT_K=split_k,
-        BLOCK_S=block_s, PARTS=parts, num_stages=config.stages, num_warps=_WARPS, **limits,
+        BLOCK_S=block_s, PARTS=parts, READS_AHEAD=reads_ahead,
+        num_stages=config.stages, num_warps=_WARPS, **limits,
     )  # fmt: skip

@@ -118,7 +118,7 @@ def test_experts(monkeypatch, config, tokens, shares_rows):
     assert_close(plain, expert_linear(*case.arguments[:5], []).double())
 
 
-@pytest.mark.parametrize("tokens", [1, 30, 1100])
+@pytest.mark.parametrize("tokens", [1, 7, 300])
 def test_routing(tokens):
     scores = torch.randn(tokens, 11)
     values, choices = routing.top_k(scores, 3)

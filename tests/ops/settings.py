@@ -107,8 +107,8 @@ def launch_each_setting(card, dtype, device, tokens=37):
     for count in (20, 1500):
         choices = torch.randint(11, (count, 3), device=device)
         results += zip(routing.routes(choices, 11), sorted_by_expert(choices, 11), strict=True)
-    _, routes = routing.route_top_k(scores[:20].to(dtype), 3, softmax=True, normalizes=True)
-    results += zip(routes, sorted_by_expert(scores[:20].topk(3).indices, 11), strict=True)
+    _, routes = routing.route_top_k(scores[:7].to(dtype), 3, softmax=True, normalizes=True)
+    results += zip(routes, sorted_by_expert(scores[:7].topk(3).indices, 11), strict=True)
 
     # One decode's context is split and merged, and those of many are not.
     many_decodes = [(3 * i, 1) for i in range(70)]

@@ -26,6 +26,7 @@ from .pipeline import (
     new_accumulator,
     new_ring,
     new_stages,
+    one_each,
     release,
     row_major_layout,
     stage_by_hand,
@@ -125,7 +126,7 @@ def _load(
     SHAPE: gl.constexpr,
 ) -> None:
     """Hand out tasks with their queries, keys and values, and then a task that does not exist."""
-    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    ONE: gl.constexpr = one_each(1)
     q, keys, values = sources
     task, task_turn, turn = gl.program_id(0), 0, 0
     while task < num_tasks:
@@ -359,7 +360,7 @@ def _attend_again(
 @gluon.jit
 def _attend(shared: _Shared, operands: _Operands, HALF: gl.constexpr, SHAPE: gl.constexpr) -> None:
     """Attend for one half of the rows of each task that the loader hands out."""
-    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    ONE: gl.constexpr = one_each(4)
     DTYPE: gl.constexpr = shared.value_pages.dtype
     BLOCK_V: gl.constexpr = shared.value_pages.shape[3]
     QUERY: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(SHAPE.page, 4), 2)

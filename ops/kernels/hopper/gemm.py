@@ -29,6 +29,7 @@ from .pipeline import (
     new_mailbox,
     new_ring,
     new_stages,
+    one_each,
     receive,
     release,
     row_major_layout,
@@ -117,8 +118,7 @@ def _add_vectors(
     BUILD: gl.constexpr,
 ) -> gl.tensor:
     """Apply the bias, and then the adapters' own gains and biases, which few of them have."""
-    WARPS: gl.constexpr = gl.num_warps()
-    own = gl.arange(0, BUILD.block_n, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    own = gl.arange(0, BUILD.block_n, one_each(gl.num_warps()))
     n, n_mask = columns_of(task, problem, own)
     if biases is not None:
         bias = pick(slice_id, biases) + task.expert * problem.expert_stride + task.first_column
@@ -332,7 +332,8 @@ def launch_gemm(
     """Write each slice's linear to `ys` or, for two weights and one y, their SwiGLU.
 
     With `routes`, each weight and bias starts at its slice of the first expert, and runs on through
-    all the others. With `reads_ahead`, no kernel that may still be running has written a weight.
+    all the others. With `reads_ahead`, no kernel that may still be running has written a weight
+    or the routes.
     """
     rows, inputs = len(ys[0]), x.shape[1]
     sizes = [y.shape[1] for y in ys]
@@ -369,7 +370,7 @@ def launch_gemm(
         (*sizes, *[0] * (MAX_SLICES - len(sizes))), rows, inputs,
         sum(sizes) * build.halves if routes else 0, *(routes or (None, None)),
         **expand, handover=Counters.of(x.device).handover if lora else None,
-        reads_ahead=int(reads_ahead and not routes), workspace=workspace,
-        BUILD=build, STAGES=config.stages, LOADER_REGISTERS=_LOADER_REGISTERS,
+        reads_ahead=int(reads_ahead), workspace=workspace,
+        BUILD=build, STAGES=config.stages, LOADER_REGISTERS=104 if config.warps > 4 else _LOADER_REGISTERS,
         num_warps=config.warps, maxnreg=min(wanted, _REGISTER_FILE) // threads // 8 * 8,
     )  # fmt: skip

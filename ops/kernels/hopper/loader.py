@@ -11,7 +11,7 @@ from ... import layout
 from ..blocks import LOOKUP_TILES, load_spans, pick, pick_descriptor, span_union
 from ..columns import b_column, bias_column, gain_column
 from ..handover import wait_for_input
-from .pipeline import row_major_layout, send, stage_of, view, wait_until_empty
+from .pipeline import one_each, row_major_layout, send, stage_of, view, wait_until_empty
 from .tasks import Adapters, Problem, Shared, Task, Tiles, columns_of, find_task, rows_of
 
 
@@ -130,7 +130,8 @@ def _start_steps(
 
 @gluon.jit
 def _own_spans(task: Task, problem: Problem, adapters: Adapters, BUILD: gl.constexpr) -> _Spans:
-    m, m_mask = rows_of(task, problem, BUILD, gl.SliceLayout(1, row_major_layout(BUILD.block_r, 4)))
+    """With a row for each thread, so that they take few registers until they are needed."""
+    m, m_mask = rows_of(task, problem, BUILD, one_each(4))
     first_tile, end_tile = load_spans(
         adapters.spans, m // BUILD.rows_per_span, m_mask, adapters.num_tiles, adapters.width
     )
@@ -148,7 +149,7 @@ def _count_expand_steps(num_tiles: gl.tensor, task: Task, BUILD: gl.constexpr) -
 def _look_up(
     first_tile: gl.tensor, tiles: Tiles, task: Task, adapters: Adapters, BUILD: gl.constexpr
 ) -> _Lookup:
-    tile = first_tile + gl.arange(0, LOOKUP_TILES, gl.BlockedLayout([1], [32], [4], [0]))
+    tile = first_tile + gl.arange(0, LOOKUP_TILES, one_each(4))
     HALVES: gl.constexpr = BUILD.halves
     starts, vector_starts = (), ()
     for half in gl.static_range(HALVES):
@@ -164,6 +165,7 @@ def _look_up(
 def _start_expand_step(
     shared: Shared,
     turn: gl.tensor,
+    must_wait: gl.tensor,
     half: gl.tensor,
     first_tile: gl.tensor,
     starts: gl.tensor,
@@ -192,7 +194,7 @@ def _start_expand_step(
         adapters.b + n[:, None].to(gl.int64) * adapters.b_stride + ranks[None, :],
         has_tile & (n_mask & (w_row // BUILD.block_n == half))[:, None],
     )
-    if BUILD.dependent:
+    if BUILD.dependent and must_wait:
         gdc_wait()
     # A row of h starts at the row's own first tile.
     h_rows = ((task.slice_id + half) * problem.rows + spans.m).to(gl.int64) * adapters.width
@@ -211,6 +213,7 @@ def _start_expand_step(
 def _start_expand(
     shared: Shared,
     turn: gl.tensor,
+    must_wait: gl.tensor,
     lookup: _Lookup,
     tiles: Tiles,
     spans: _Spans,
@@ -223,6 +226,14 @@ def _start_expand(
     STEP_TILES: gl.constexpr = BUILD.block_r // layout.TILE_RANK
     gl.static_assert(LOOKUP_TILES // STEP_TILES % BUILD.parts == 0)
     r = gl.arange(0, BUILD.block_r, gl.SliceLayout(0, row_major_layout(BUILD.block_r, 4)))
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, row_major_layout(BUILD.block_r, 4))
+    by_row = _Spans(
+        gl.convert_layout(spans.m, BY_ROW)
+        if BUILD.experts
+        else rows_of(task, problem, BUILD, BY_ROW)[0],
+        gl.convert_layout(spans.first_tile, BY_ROW),
+        gl.convert_layout(spans.end_tile, BY_ROW),
+    )
     is_vector = gl.full(lookup.starts[0].shape, False, gl.int1, lookup.starts[0].type.layout)
     for first_tile in range(tiles.begin, tiles.end, LOOKUP_TILES):
         starts, vector_starts = lookup
@@ -236,10 +247,11 @@ def _start_expand(
             of_half = gl.where(half == 0, starts[0], starts[len(starts) - 1])
             by_rank = gl.gather(of_half, skipped + r // layout.TILE_RANK, 0)
             _start_expand_step(
-                shared, turn, half, first_tile + skipped, by_rank, spans, task, problem, adapters,
-                BUILD,
+                shared, turn, must_wait, half, first_tile + skipped, by_rank, by_row, task, problem,
+                adapters, BUILD,
             )  # fmt: skip
             turn += 1
+            must_wait = gl.to_tensor(False)
     return gl.max(is_vector.to(gl.int32), 0) > 0
 
 
@@ -263,6 +275,10 @@ def load(
         wait_for_input(handover, BUILD.dependent)
     task = find_task(gl.program_id(0), problem, BUILD)
     num_letters, turn = 0, 0
+    must_wait = gl.to_tensor(True)  # for the shrink, and only once: it stalls the loads under way
+    if adapters is not None:
+        zeros = 0 * gl.arange(0, BUILD.block_m, one_each(4))
+        spans = _Spans(zeros, zeros, zeros)
     while task.num_rows > 0:
         halves = weights if BUILD.halves > 1 else (pick_descriptor(task.slice_id, weights),)
         inputs = _x_rows(x, task, problem, BUILD) if BUILD.experts else x
@@ -271,7 +287,7 @@ def load(
         is_ahead = (reads_ahead != 0) & (num_letters == 0)
         if is_ahead:
             _start_steps(shared, turn, 0, lead, sources, BUILD, True, False)
-        if adapters is not None:
+        if adapters is not None and num_letters == 0:
             spans = _own_spans(task, problem, adapters, BUILD)
         if is_ahead:
             wait_for_input(handover, BUILD.dependent)
@@ -286,9 +302,10 @@ def load(
             expand_steps = _count_expand_steps(end - begin, task, BUILD)
         send(shared.mailbox, num_letters, task + (expand_steps,))
         num_letters += 1
+        following = find_task(task.index + gl.num_programs(0), problem, BUILD)
         if adapters is not None:
             lookup = _look_up(begin, tiles, task, adapters, BUILD)
-        following = find_task(task.index + gl.num_programs(0), problem, BUILD)
+            following_spans = _own_spans(following, problem, adapters, BUILD)
 
         _start_steps(shared, turn, lead, task.num_steps, sources, BUILD, True, True)
         turn += task.num_steps
@@ -296,9 +313,11 @@ def load(
             gdc_launch_dependents()
         if adapters is not None:
             has_vectors = _start_expand(
-                shared, turn, lookup, tiles, spans, task, problem, adapters, BUILD
+                shared, turn, must_wait, lookup, tiles, spans, task, problem, adapters, BUILD
             )
             turn += expand_steps
+            must_wait &= expand_steps == 0
+            spans = following_spans
         if BUILD.vectors:
             send(shared.mailbox, num_letters, Tiles(begin, gl.where(has_vectors, end, begin)))
             num_letters += 1

@@ -139,6 +139,12 @@ def new_accumulator(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.constexpr_function
+def one_each(warps: int) -> gl.BlockedLayout:
+    """A vector's layout, with an element for each thread. A short one repeats in the other warps."""
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.constexpr_function
 def row_major_layout(columns: int, warps: int) -> gl.BlockedLayout:
     """A layout in which each thread loads or stores 16 bytes of a 16-bit row."""
     threads = min(columns // 8, 32)
