@@ -60,7 +60,7 @@ def fuse_swiglu(graph: fx.Graph) -> Outcome:
             experts.meta["val"] = fresh_value(product)
             product.replace_all_uses_with(experts)
             erase_unused(graph, product)
-            for reader in experts.users:
+            for reader in list(experts.users):
                 if reader.target is _EXPERT_LINEAR and reader.args[3:5] == experts.args[3:5]:
                     reader.update_kwarg("reuses_routes", True)
             outcome.rewrites += 1
@@ -101,7 +101,7 @@ def _rewrite(graph: fx.Graph, fused: fx.Node, swiglu: _SwiGLU) -> None:
 
 def _match(gate: Linear, up: Linear) -> _SwiGLU | None:
     product = _gated_product(gate.result, up.result)
-    return product and _SwiGLU(gate, up, product)
+    return _SwiGLU(gate, up, product) if product else None
 
 
 def _gated_product(gate: fx.Node, up: fx.Node) -> fx.Node | None:

@@ -1,5 +1,6 @@
 """The whole engine on a GPU, at the widths of real models."""
 
+import dataclasses
 import gc
 import json
 from types import SimpleNamespace
@@ -91,6 +92,9 @@ def test_matches_peft(built, family, dtype, compile):
     with LLM(setup.model, dtype=dtype, compile=compile, **SETTINGS) as llm:
         with watching_builds() as late_builds:
             outputs = [o for batch in BATCHES for o in generate(llm, setup.loras, batch, scored(6))]
+            # Without its prompts' scores, the largest step leaves rows out of its last layer.
+            unscored = dataclasses.replace(scored(6), prompt_logprobs=None)
+            outputs += generate(llm, setup.loras, BATCHES[-1], unscored)
         assert not late_builds
         assert (llm.compile_stats.graphs_captured > 0) == compile
     exact, rounded = (

@@ -1,11 +1,13 @@
 """PEFT's numbers, through the public interface."""
 
+import dataclasses
 import itertools
 
 import pytest
 import torch
 
 from compiled_lora import LLM, LoRAMix
+from compiled_lora.compiler.program import Program
 from compiled_lora.model.decoder import Decoder
 from tests.conftest import CPU
 from tests.models import Oracle, generate, ours, scored
@@ -104,3 +106,15 @@ def test_each_pass_can_be_left_out(tiny, settings, expected):
     loras = [None] * 5 if "enable_lora" in settings else [*setup.loras, None]
     for output in generate(llm, loras, [30, 1, 8, 9, 10]):
         setup.oracle.assert_matches(output)
+
+
+def test_a_large_step_ends_its_last_layer_with_only_the_samples_rows(llama, eager):
+    llm = eager(compile=True, max_num_batched_tokens=2100, enable_prefix_caching=False)
+    loras, lengths = [*llama.loras, None], [3, *range(230, 240)]
+    for params in (dataclasses.replace(scored(), prompt_logprobs=None), scored()):
+        with spying_on(Program, "__call__") as runs:
+            outputs = generate(llm, loras, lengths, params)
+        selects_rows = any(isinstance(call.args[-1], torch.Tensor) for call in runs.call_args_list)
+        assert selects_rows == (params.prompt_logprobs is None)
+        for output in outputs:
+            llama.oracle.assert_matches(output)

@@ -122,13 +122,13 @@ def hopper_linear_candidates(tokens: int) -> Iterator[LinearConfig]:
     if tokens <= 8:
         yield from (hopper(8, 64, 128, 8), hopper(8, 32, 256, 8, 256), hopper(8, 32, 256, 5, 128))
     elif tokens <= 32:
-        whole = hopper(tokens, 64, 128, 7 if tokens <= 16 else 6)
-        yield from (*_split([whole], 1, 2), hopper(tokens, 32, 256, 6 if tokens <= 16 else 5))
+        yield hopper(tokens, 64, 128, 7 if tokens <= 16 else 6)
+        yield hopper(tokens, 32, 256, 6 if tokens <= 16 else 5)
     if 64 <= tokens <= 128:
         yield hopper(32, 64, 128, 6)
     if 64 <= tokens <= 256:
         yield from (hopper(64, 64, 128, 5), fused(64, 64, 128, 5))
-        yield from _split([hopper(64, 128, 64, 6)], 1, 2)
+        yield hopper(64, 128, 64, 6)
     if 128 <= tokens <= 256:
         yield hopper(128, 128, 64, 4)
     if 128 <= tokens <= 512:
@@ -159,6 +159,12 @@ def hopper_swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
         )
 
 
+def hopper_gate_candidates(tokens: int) -> Iterator[LinearConfig]:
+    yield from gate_candidates(tokens)
+    if tokens <= 256:
+        yield hopper(8, 16, 256, 8, 256)
+
+
 def hopper_experts_candidates(rows: int) -> Iterator[LinearConfig]:
     if rows <= 16:
         m = 16 if rows < 16 else 32
@@ -172,7 +178,7 @@ def hopper_experts_candidates(rows: int) -> Iterator[LinearConfig]:
 _HOPPER: dict[Op, Callable[[int], Iterator[LinearConfig]]] = {
     "linear": hopper_linear_candidates,
     "swiglu": hopper_swiglu_candidates,
-    "gate": gate_candidates,
+    "gate": hopper_gate_candidates,
     "experts": hopper_experts_candidates,
 }
 _DENSE: dict[Op, Callable[[int], Iterator[LinearConfig]]] = {

@@ -30,6 +30,8 @@ class Call(NamedTuple):
     results: Sequence[str]
     last_uses: Sequence[str] = ()
     """Values that no later call reads."""
+    token_axes: Mapping[str, int] = {}
+    """For a last piece that can run on only some rows: the axis of each value that has rows."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,24 @@ class Program:
                 kept[None if kind in kept else kind] = Call(call.target, arguments, call.results)
         return dataclasses.replace(self, calls=list(kept.values()))
 
+    @property
+    def can_select_rows(self) -> bool:
+        return bool(self.calls[-1].token_axes)
+
     def __call__(
-        self, inputs: Mapping[str, Tensor], num_tokens: int, on_boundary: BoundaryHook | None = None
+        self,
+        inputs: Mapping[str, Tensor],
+        num_tokens: int,
+        on_boundary: BoundaryHook | None = None,
+        rows: Tensor | None = None,
     ) -> Tensor:
+        """Run it. With `rows`, the last piece runs on only those, and the result has no others."""
         values: dict[str, object] = {**self.state, **inputs, TOKEN_COUNT: num_tokens}
         for call in self.calls:
+            if rows is not None and call.token_axes:
+                values[TOKEN_COUNT] = len(rows)
+                for name, axis in call.token_axes.items():
+                    values[name] = cast(Tensor, values[name]).index_select(axis, rows)
             self._run(call, values, on_boundary)
             for name in call.last_uses:
                 del values[name]

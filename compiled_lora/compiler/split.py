@@ -1,7 +1,9 @@
 """Splits a graph at its boundary ops. No layer's name enters a piece, so layers share them."""
 
 import itertools
+import math
 import operator
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
@@ -9,7 +11,7 @@ import torch
 from torch import SymInt, Tensor, fx
 
 from .internals import Symbols
-from .program import BoundaryOp, Call
+from .program import TOKEN_COUNT, BoundaryOp, Call
 
 FakeValue: TypeAlias = Tensor | SymInt
 """A tensor without values, or a size that is not known."""
@@ -51,6 +53,7 @@ def split(
         results = [_name(node) for node in outputs]
         values.update(zip(results, pieces[name].outputs, strict=True))
         calls.append(Call(name, [_name(node) for node in inputs], results))
+    calls[-1] = calls[-1]._replace(token_axes=_token_axes(calls[-1], values))
     return _with_last_uses(calls), pieces
 
 
@@ -119,6 +122,32 @@ def infer_shapes(graph: fx.Graph, fakes: Sequence[FakeValue], symbols: Symbols) 
     for node, value in interpreter.env.items():
         node.meta["example_value"] = value
     return Piece(module, inputs, outputs)
+
+
+def _token_axes(call: Call, values: Mapping[str, FakeValue]) -> dict[str, int]:
+    """Which axis of each argument has a row for each token. Empty unless rows can be picked by it.
+
+    Sizes are compared as text, since == would add a guard.
+    """
+    tokens = str(values[TOKEN_COUNT])
+    axes = {}
+    for name in call.arguments:
+        if not isinstance(name, str) or name == TOKEN_COUNT:
+            continue
+        value = values[name]
+        sizes = list(map(str, value.shape if isinstance(value, Tensor) else [value]))
+        varying = [size for size in sizes if re.search(rf"\b{tokens}\b", size)]
+        if varying == [tokens] and isinstance(value, Tensor) and _is_row_major(value):
+            axes[name] = sizes.index(tokens)
+        elif varying:
+            return {}
+    return axes
+
+
+def _is_row_major(value: Tensor) -> bool:
+    strides = [math.prod(value.shape[axis + 1 :]) for axis in range(value.dim())]
+    layouts = zip(value.shape, value.stride(), strides, strict=True)
+    return all(str(size) == "1" or str(own) == str(dense) for size, own, dense in layouts)
 
 
 def _with_last_uses(calls: Sequence[Call]) -> list[Call]:

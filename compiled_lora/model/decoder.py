@@ -45,6 +45,7 @@ class Decoder:
             raise UnsupportedModelError(f"it has KV scales for {strays[0]}, which does not attend")
         self.model = model
         self.spec = spec
+        self.aux_layers = aux_layers
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.kv_scales = kv_scales

@@ -10,6 +10,8 @@ from .input_buffers import StepShape
 _FULL_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1025, 128))
 # Beyond the last, only the largest step has a graph: chunked prefill makes many of those.
 _PIECEWISE_SIZES = (16, 32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
+MANY_TOKENS = _PIECEWISE_SIZES[-1]
+"""A larger step keeps the device busy even without a graph."""
 
 
 class GraphKey(NamedTuple):

@@ -111,6 +111,10 @@ class InputBuffers:
             prefills=views.prefills[: len(values["prefills"])],
         )
 
+    def padded(self, shape: StepShape) -> StepInputs:
+        """What was last written in this shape, with all of its padding."""
+        return self._layouts[shape].views
+
     def _max_rows(self, shape: StepShape) -> dict[Axis, int]:
         limits = self._limits
         num_samples = min(shape.num_tokens, limits.max_num_samples)

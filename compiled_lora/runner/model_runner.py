@@ -24,7 +24,7 @@ from ..scheduler.limits import Limits
 from ..scheduler.plan import Bitmasks, PromptScore, StepPlan, StepResult
 from ..utils.transfer import to_device
 from . import vocabulary
-from .cuda_graphs import GraphDispatcher, GraphKey
+from .cuda_graphs import MANY_TOKENS, GraphDispatcher, GraphKey
 from .input_buffers import InputBuffers, StepShape
 from .vocabulary import EditedRows
 
@@ -49,6 +49,8 @@ class ForwardOutput(NamedTuple):
     num_rows: int
     """Without padding."""
     hidden_states: Tensor
+    is_by_sample: bool
+    """Whether `hidden_states` has a row for each sample, since the last layer left the rest out."""
     logits: Tensor | None
     """Of every row, if the step's graph includes the head."""
     drawn: Tensor | None
@@ -155,13 +157,18 @@ class ModelRunner:
         """Run the body. `complete_inputs` may fill in those that do not come from the host."""
         shape = StepShape.of(plan)
         key = self._find_graph(plan, shape)
+        is_by_sample = self._selects_rows(key.shape if key else shape)
+        if is_by_sample and plan.prompt_scores:  # which need every row
+            key, is_by_sample = None, False
         settings = self._settings_for_graph(plan) if key and key.is_full else None
         inputs = self.prepare_inputs(plan, key.shape if key else shape, settings)
         if complete_inputs:
             complete_inputs(inputs)
         logits = drawn = None
         if key is None:
-            output = self._body(inputs)
+            output = self._body(
+                inputs, rows=self.buffers.padded(shape).sample_rows if is_by_sample else None
+            )
         elif key.is_full:
             output, logits, *tables = self.cuda_graphs[key].replay(inputs._asdict())
             drawn = None if settings is None else tables[0]
@@ -172,7 +179,7 @@ class ModelRunner:
             rows = slice(shape.num_tokens)
             self.on_aux_hidden_states(inputs.slot_mapping[rows], output[rows, hidden_size:])
         hidden_states = output[:, :hidden_size]
-        return ForwardOutput(inputs, shape.num_tokens, hidden_states, logits, drawn)
+        return ForwardOutput(inputs, shape.num_tokens, hidden_states, is_by_sample, logits, drawn)
 
     def prepare_inputs(
         self, plan: StepPlan, shape: StepShape, sample_settings: NDArray[np.float64] | None = None
@@ -189,10 +196,16 @@ class ModelRunner:
         return inputs
 
     def compute_logits(self, output: ForwardOutput, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden states and the logits of these rows, which are in order."""
+        """The hidden states and the logits of these rows, which are in order.
+
+        If the output `is_by_sample`, they must be the samples' rows.
+        """
         if output.logits is not None and len(rows) == output.num_rows:
             return output.hidden_states[: len(rows)], output.logits[: len(rows)]
-        hidden_states = output.hidden_states.index_select(0, rows)
+        if output.is_by_sample:
+            hidden_states = output.hidden_states[: len(rows)].contiguous()
+        else:
+            hidden_states = output.hidden_states.index_select(0, rows)
         if output.logits is not None:
             return hidden_states, output.logits.index_select(0, rows)
         tile_spans = output.inputs.tile_spans.index_select(0, rows)
@@ -228,7 +241,12 @@ class ModelRunner:
         self, key: GraphKey, inputs: StepInputs, break_graph: BoundaryHook
     ) -> list[Tensor]:
         if not key.is_full:
-            return [self._body(inputs, break_graph)]
+            rows = (
+                self.buffers.padded(key.shape).sample_rows
+                if self._selects_rows(key.shape)
+                else None
+            )
+            return [self._body(inputs, break_graph, rows)]
         output = self._body(inputs)
         hidden_states = output[:, : self.decoder.spec.hidden_size].contiguous()
         logits = self._head(HeadInputs(hidden_states, inputs.tile_spans, inputs.tile_scales))
@@ -237,10 +255,25 @@ class ModelRunner:
         drawn = self._sampler.sample_in_graph(logits, inputs.sample_settings, inputs.token_ids)
         return [output, logits, drawn]
 
-    def _body(self, inputs: StepInputs, on_boundary: BoundaryHook | None = None) -> Tensor:
+    def _selects_rows(self, shape: StepShape) -> bool:
+        """Whether such a step runs only its samples' rows through the end of the last layer."""
+        return (
+            shape.num_tokens > max(MANY_TOKENS, self.limits.max_num_samples)
+            and self._programs is not None
+            and self._programs.body.can_select_rows
+            and self._sampler is not None
+            and not self.decoder.aux_layers
+        )
+
+    def _body(
+        self,
+        inputs: StepInputs,
+        on_boundary: BoundaryHook | None = None,
+        rows: Tensor | None = None,
+    ) -> Tensor:
         if self._programs is None:
             return self.decoder.body(inputs)
-        return self._programs.body(inputs._asdict(), len(inputs.token_ids), on_boundary)
+        return self._programs.body(inputs._asdict(), len(inputs.token_ids), on_boundary, rows)
 
     def _head(self, inputs: HeadInputs) -> Tensor:
         if self._programs is None:

@@ -114,6 +114,11 @@ def experts_kernel(
     tl.store(y_rows + n[None, :], result, m_mask[:, None] & (n < outputs)[None, :])
 
 
+def _halved(config: tuning.LinearConfig) -> tuning.LinearConfig:
+    """For a SwiGLU, whose block takes as many rows of the weight: half from each projection."""
+    return dataclasses.replace(config, block_n=config.block_n // 2)
+
+
 def expert_linear(
     x: Tensor,
     weight: Tensor,
@@ -144,25 +149,19 @@ def expert_linear(
     operands = LoRAOperands.of(lora, x.new_empty(slices, pairs, lora.width)) if lora else None
     if operands:
         shrink(
-            gpu,
-            settings.shrink,
-            x,
-            operands,
-            routes,
-            hands_over=config.hopper,
-            reads_ahead=reuses_routes,
-        )
+            gpu, settings.shrink, x, operands, routes,
+            hands_over=config.hopper, reads_ahead=reuses_routes,
+        )  # fmt: skip
     if config.hopper:
         y = x.new_empty(pairs, outputs // 2 if is_gated else outputs)
         starts = range(0, outputs, outputs // (2 if is_gated else slices))
-        weights = [weight.flatten(0, 1)[start:] for start in starts]
-        biases = [] if bias is None else [bias.flatten()[start:] for start in starts]
-        if is_gated:  # a block takes as many rows of the weight, half from each projection
-            config = dataclasses.replace(config, block_n=config.block_n // 2)
-        ys = [y] if is_gated else y.chunk(slices, dim=1)
         launch_gemm(
-            gpu, config, ys, x, weights, biases, operands, routes, reads_ahead=reuses_routes
-        )
+            gpu, _halved(config) if is_gated else config,
+            [y] if is_gated else y.chunk(slices, dim=1), x,
+            [weight.flatten(0, 1)[start:] for start in starts],
+            [] if bias is None else [bias.flatten()[start:] for start in starts],
+            operands, routes, reads_ahead=reuses_routes,
+        )  # fmt: skip
         return y
     y = x.new_empty(pairs, outputs)
     w: Tensor | TensorDescriptor = weight

@@ -140,9 +140,8 @@ def linear_kernel(
                 BLOCK_R, EXPAND_STAGES, TRANSPOSED, VECTORS, SPARSE=False, DEPENDENT=DEPENDENT,
                 part=part, PARTS=PARTS,
             )  # fmt: skip
-        places = split_k.places_of(total)
-        if PARTS == 1 or split_k.arrive(total, places, workspace, block, part, PARTS):
-            whole = total if PARTS == 1 else split_k.add_parts(places, workspace, block, PARTS)
+        if PARTS == 1 or split_k.arrive(total, workspace, block, part, PARTS):
+            whole = total if PARTS == 1 else split_k.add_parts(total, workspace, block, PARTS)
             result = whole.T if TRANSPOSED else whole
             if DESCRIPTORS:
                 y = pick_descriptor(slice_id, (y0, y1, y2))

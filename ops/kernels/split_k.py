@@ -52,8 +52,7 @@ def is_last_to_arrive(counter: tl.tensor, parts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def places_of(total: tl.tensor) -> tl.tensor:
-    """Each element's place in a row-major block."""
+def _elements(total: tl.tensor) -> tl.tensor:
     rows, columns = tl.arange(0, total.shape[0]), tl.arange(0, total.shape[1])
     return rows[:, None] * total.shape[1] + columns[None, :]
 
@@ -61,24 +60,23 @@ def places_of(total: tl.tensor) -> tl.tensor:
 @triton.jit
 def arrive(
     total: tl.tensor,
-    places: tl.tensor,
     workspace: Workspace,
     block: tl.tensor,
     part: tl.tensor,
     PARTS: tl.constexpr,
 ) -> tl.tensor:
     """Leave a part's sum in the workspace. Returns whether all the block's parts are now there."""
-    tl.store(workspace.parts + (block * PARTS + part) * total.numel + places, total)
+    tl.store(workspace.parts + (block * PARTS + part) * total.numel + _elements(total), total)
     return is_last_to_arrive(workspace.arrivals + block, PARTS)
 
 
 @triton.jit
 def add_parts(
-    places: tl.tensor, workspace: Workspace, block: tl.tensor, PARTS: tl.constexpr
+    total: tl.tensor, workspace: Workspace, block: tl.tensor, PARTS: tl.constexpr
 ) -> tl.tensor:
     """The sum of a block's parts, for the last of them to arrive."""
-    first = workspace.parts + block * PARTS * places.numel + places
+    first = workspace.parts + block * PARTS * total.numel + _elements(total)
     result = tl.load(first, cache_modifier=".cg")
     for part in tl.static_range(1, PARTS):
-        result += tl.load(first + part * places.numel, cache_modifier=".cg")
+        result += tl.load(first + part * total.numel, cache_modifier=".cg")
     return result

@@ -136,6 +136,11 @@ class ExpertsCase:
     arguments: tuple
     expected: torch.Tensor
 
+    @property
+    def swiglu(self):
+        gate, up = self.expected.chunk(2, dim=1)
+        return F.silu(gate) * up
+
     def for_kernels(self):
         x, weight, bias, order, offsets, tile_tables, *shared = self.arguments
         return x, weight, bias, Routes(order, offsets), LoRA.if_active(tile_tables, *shared)
@@ -211,6 +216,19 @@ def norm_results(run, tokens, width, summed, **options):
     expected = [F.rms_norm(x, [width], eps=0.1) * (rows + 1), x][: len(terms)]
     outputs = run(terms, weight, 0.1, 1.0)
     return [(actual[0], exact[0]) for actual, exact in zip(outputs, expected, strict=True)]
+
+
+def mixture_norm_results(run, tokens, width, **options):
+    """The second term is three rows for each token, with their weights."""
+    residual, pairs = (
+        torch.randn(1, tokens, width, **options),
+        torch.randn(tokens, 3, width, **options),
+    )
+    mixture = torch.rand(tokens, 3, device=pairs.device)
+    weight, rows = norm_weight(tokens, width, **options)
+    x = residual[0].double() + torch.einsum("tkh,tk->th", pairs.double(), mixture.double())
+    y, total = run([residual, pairs], weight, 0.1, 0.0, mixture=mixture)
+    return [(y[0], F.rms_norm(x, [width], eps=0.1) * rows), (total[0], x)]
 
 
 def to_e4m3(x, scale):

@@ -8,6 +8,7 @@ from triton.runtime import interpreter
 
 from compiled_lora.ops.experts import expert_linear, expert_routes, route_top_k
 from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, rotary, routing, tuning
+from compiled_lora.ops.kernels.counters import Counters
 from compiled_lora.ops.kernels.fp8 import widen_e4m3
 from compiled_lora.ops.kernels.quantize_kv import quantize_kv
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
@@ -20,6 +21,7 @@ from tests.ops.cases import (
     fp8_rotary_results,
     from_e4m3,
     linear_case,
+    mixture_norm_results,
     norm_results,
     quantize_kv_results,
     rotary_results,
@@ -71,6 +73,20 @@ def test_fused_linear(monkeypatch, config, tokens, dtype, ordered):
     assert_close(y, case.x.double() @ case.weights[0].double().T)
 
 
+def test_programs_divide_a_shrinks_inputs(monkeypatch):
+    row = Tuning(1, 1, FUSED[0], FUSED[0], ShrinkConfig(16, 64, lanes=2, parts=2))
+    monkeypatch.setattr(lora, "tuned_rows", lambda *_: [row])
+    case = linear_case(21, inputs=144)
+    for y, expected in zip(lora.linear(*case.arguments[:3], case.lora), case.expected, strict=True):
+        assert_close(y, expected)
+    assert not Counters.of(case.x.device).shrink.any()
+
+
+def test_norm_of_a_mixture():
+    for actual, expected in mixture_norm_results(norm.add_rms_norm, 3, 40):
+        assert_close(actual, expected)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [21, 300])
 def test_shrink_then_expand(dtype, tokens):
@@ -114,6 +130,7 @@ def test_experts(monkeypatch, config, tokens, shares_rows):
     monkeypatch.setattr(tuning, "table", lambda *_: [row])
     case = experts_case(tokens, shares_rows=shares_rows)
     assert_close(experts.expert_linear(*case.for_kernels()), case.expected)
+    assert_close(experts.expert_linear(*case.for_kernels(), is_gated=True), case.swiglu)
     plain = experts.expert_linear(*case.for_kernels()[:4], None)
     assert_close(plain, expert_linear(*case.arguments[:5], []).double())
 

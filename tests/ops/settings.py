@@ -17,6 +17,7 @@ from tests.ops.cases import (
     experts_case,
     fp8_rotary_results,
     linear_case,
+    mixture_norm_results,
     norm_results,
     quantize_kv_results,
     rotary_results,
@@ -98,9 +99,19 @@ def launch_each_setting(card, dtype, device, tokens=37):
     for row in distinct(card, dtype, "experts"):
         with mock.patch.object(tuning, "table", return_value=[row]):
             results.append((experts.expert_linear(*case.for_kernels()), case.expected))
+            if device == "cuda":
+                results.append(
+                    (
+                        experts.expert_linear(
+                            *case.for_kernels(), is_gated=True, reuses_routes=True
+                        ),
+                        case.swiglu,
+                    )
+                )
     scores = torch.rand(tokens, 11, device=device).argsort() / 4  # exact in any dtype, with no ties
     chosen = routing.top_k(scores.to(dtype), 3, softmax=True)
     results += zip(chosen, scores.double().softmax(-1).topk(3), strict=True)
+    results += mixture_norm_results(norm.add_rms_norm, tokens, 2880, **options)
     for more in (False, True):
         results += norm_results(norm.add_rms_norm, tokens, 2880, more, **options)
         results += rotary_results(rotary.rotate_and_cache, tokens, 18, 9, 96, more, **options)

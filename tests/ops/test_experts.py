@@ -3,7 +3,13 @@
 import pytest
 import torch
 
-from compiled_lora.ops.experts import expert_linear, expert_routes, top_k
+from compiled_lora.ops.experts import (
+    expert_linear,
+    expert_routes,
+    expert_swiglu,
+    route_top_k,
+    top_k,
+)
 from tests.devices import DEVICES
 from tests.ops.cases import TOLERANCE, assert_close, experts_case
 
@@ -18,12 +24,23 @@ def test_matches_dense_weights_and_repeats(device, dtype, tokens, shares_rows):
     assert torch.equal(expert_linear(*case.arguments), expert_linear(*case.arguments))
 
 
+@pytest.mark.parametrize(("tokens", "experts"), [(2, 5), (50, 5), (2000, 40)])
+def test_swiglu_and_reused_routes(device, tokens, experts):
+    case = experts_case(tokens, experts, 3, outputs=(264, 264), dtype=torch.bfloat16, device=device)
+    assert_close(expert_swiglu(*case.arguments), case.swiglu)
+    assert_close(expert_linear(*case.arguments, reuses_routes=True), case.expected)
+    with pytest.raises(ValueError, match="two tile tables or none"):
+        expert_swiglu(*case.arguments[:5], case.arguments[5][:1], *case.arguments[6:])
+
+
 def test_sizes_need_no_alignment(device):
     case = experts_case(9, 7, 3, 37, (19,), dtype=torch.float16, device=device)
     assert_close(expert_linear(*case.arguments), case.expected)
 
 
-@pytest.mark.parametrize(("tokens", "experts", "k"), [(1, 5, 2), (3000, 128, 8)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "k"), [(1, 5, 2), (8, 160, 6), (40, 32, 4), (3000, 128, 8)]
+)
 def test_routing(device, tokens, experts, k):
     scores = torch.rand(tokens, experts, device=device).argsort().float()
     values, choices = top_k(scores, k)
@@ -32,11 +49,17 @@ def test_routing(device, tokens, experts, k):
     order, offsets = expert_routes(choices, experts)
     assert order.tolist() == choices.flatten().argsort(stable=True).tolist()
     assert offsets.diff().tolist() == choices.flatten().bincount(minlength=experts).tolist()
+    shares = values / values.sum(-1, keepdim=True)
+    torch.testing.assert_close(
+        route_top_k(scores, k, False, True), (shares, choices, order, offsets)
+    )
 
 
 def test_opcheck(device):
     case, scores = experts_case(5, device=device), torch.randn(4, 6, device=device)
     case.arguments[6].nan_to_num_()
     torch.library.opcheck(expert_linear, case.arguments)
+    torch.library.opcheck(expert_swiglu, case.arguments)
+    torch.library.opcheck(route_top_k, (scores, 2, True, True))
     torch.library.opcheck(top_k, (scores, 2))
     torch.library.opcheck(expert_routes, (scores.topk(2).indices, 6))

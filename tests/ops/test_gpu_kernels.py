@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
-from compiled_lora.ops.lora import fused_linear
+from compiled_lora.ops.lora import fused_linear, fused_swiglu
 from compiled_lora.ops.quantized import quantize_rows, quantized_linear
-from tests.ops.cases import assert_close, linear_case
+from tests.ops.cases import MANY_TILES, assert_close, linear_case
 from tests.ops.quantized_cases import KINDS, quantized_case
 
 gpu = pytest.importorskip("compiled_lora.ops.kernels.gpu")
@@ -38,6 +38,16 @@ def test_every_setting_matches_a_quantized_weights_values(kind):
             launch_each_quantized_setting(*arguments)
         for actual, expected in launch_each_quantized_setting(*arguments):
             assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [3, 30, 2100])
+def test_a_program_takes_many_blocks_in_turn(tokens, dtype):
+    options = {"dtype": dtype, "device": "cuda"}
+    case = linear_case(tokens, 272, (17_000, 17_000), MANY_TILES, **options)
+    for actual, expected in zip(fused_linear(*case.arguments), case.expected, strict=True):
+        assert_close(actual, expected)
+    assert_close(fused_swiglu(*case.arguments), case.swiglu)
 
 
 def dense_linear(tokens):
@@ -91,8 +101,8 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, kind):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name"]
     command += [
-        "regex=^(shrink|linear|swiglu|activation|experts|top_k|routes|attention|merge|norm|rotary|gate"
-        "|score|narrow|draw|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
+        "regex=^(shrink|linear|swiglu|activation|experts|top_k|routes|attention|norm|rotary|gate"
+        "|gemm|prefill|score|narrow|draw|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
         *(sys.executable, "-m", "tests.ops.sanitized"),
     ]
     result = subprocess.run([*command, kind], capture_output=True, text=True, timeout=600)

@@ -19,10 +19,11 @@ def test_kernels_are_right_in_the_interpreter(tests):
 def test_kernels_build_for(target):
     architecture, *kernels = run_python("-m", "tests.ops.cross_compile", target).split()
     assert architecture == target
-    everywhere = ["activation", "attention", "experts", "linear", "merge", "routes", "shrink"]
+    everywhere = ["activation", "attention", "experts", "linear", "routes", "shrink"]
     everywhere += ["norm", "rotary", "top_k", "conv_decode", "conv_prefill"]
     everywhere += ["scan_decode", "scan_prepare", "scan_prefill", "quantize", "dequantize"]
     if target not in ("sm_89", "sm_100"):
         everywhere += ["score", "narrow", "draw"]
     assert set(kernels) >= {f"{name}_kernel" for name in everywhere}
-    assert ({"gate_kernel", "swiglu_kernel"} <= {*kernels}) == (target == "sm_90")
+    for name in ("gate", "swiglu", "gemm", "prefill"):
+        assert (f"{name}_kernel" in kernels) == (target == "sm_90")

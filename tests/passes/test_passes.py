@@ -191,9 +191,7 @@ def router(choose):
 )
 def test_only_the_routers_linear_becomes_a_gate_gemm(choose, dtype):
     rewrites, code = count("gate_gemm", router(choose), torch.float16)
-    assert (
-        rewrites == code.count("compiled_lora.gate_gemm") == code.count("compiled_lora.top_k") == 1
-    )
+    assert rewrites == code.count("compiled_lora.gate_gemm") == code.count("top_k.default") == 1
     assert f"torch.{dtype}, [" in code
 
 

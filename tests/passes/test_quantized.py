@@ -98,6 +98,4 @@ def test_a_quantized_router_keeps_its_op():
         weights, choices = router(x)[0].topk(2)
         return weights, expert_routes(choices, WIDTH)
 
-    assert ops_after_passes(["int4"], function) == Counter(
-        quantized_linear=1, top_k=1, expert_routes=1
-    )
+    assert ops_after_passes(["int4"], function) == Counter(quantized_linear=1, route_top_k=1)

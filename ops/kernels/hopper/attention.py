@@ -56,6 +56,7 @@ class _Shape(NamedTuple):
     window: int
     softcap: float
     """Times log2(e), like the scores."""
+    log2_e: float = _LOG2_E
     page: int = PAGE_SIZE
     rows: int = SEGMENT_TOKENS // 2
     """Of one warp group."""
@@ -98,7 +99,8 @@ def _segment_of(
     task: gl.tensor, segments: gl.tensor, num_tasks: gl.tensor, SHAPE: gl.constexpr
 ) -> Segment:
     """A request's later segments see more tokens, so they come first."""
-    return load_segment(segments, (num_tasks - 1 - task) // SHAPE.heads)
+    segment: Segment = load_segment(segments, (num_tasks - 1 - task) // SHAPE.heads)
+    return segment
 
 
 @gluon.jit
@@ -259,9 +261,7 @@ def _nothing_seen(
     if sinks is None:
         running = _Running(zeros - 1e30, zeros)
     else:
-        running = _Running(
-            zeros + gl.load(sinks + head).to(gl.float32) * 1.4426950408889634, zeros + 1
-        )
+        running = _Running(zeros + gl.load(sinks + head).to(gl.float32) * SHAPE.log2_e, zeros + 1)
     return running
 
 
@@ -280,7 +280,7 @@ def _store(
     result = gl.convert_layout(total.to(out.dtype.element_ty), LAYOUT)
     m = gl.arange(0, SHAPE.rows, gl.SliceLayout(1, LAYOUT))[:, None]
     e = gl.arange(0, total.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    out += (rows.first_row.to(gl.int64) * SHAPE.heads + head) * SHAPE.value_dim
+    out += (gl.cast(rows.first_row, gl.int64) * SHAPE.heads + head) * SHAPE.value_dim
     mask = (m < rows.num_rows) & (e < SHAPE.value_dim)
     gl.store(out + (m * SHAPE.heads * SHAPE.value_dim + e), result, mask)
     is_row = gl.arange(0, SHAPE.rows, gl.SliceLayout(1, total.type.layout)) < rows.num_rows

@@ -14,13 +14,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...layout import MAX_SLICES, Routes
-from .. import split_k
-from ..blocks import load_spans, pick, pick_descriptor
-from ..columns import bias_column, gain_column
-from ..counters import MAX_COUNTERS, Counters
+from ..counters import Counters
 from ..gpu import Gpu, launch
 from ..operands import LoRAOperands, expand_arguments, pad_slices
 from ..tuning import LinearConfig
+from .epilogue import copy_out, finish, store
 from .loader import load
 from .pipeline import (
     describe,
@@ -29,19 +27,17 @@ from .pipeline import (
     new_mailbox,
     new_ring,
     new_stages,
-    one_each,
     receive,
     release,
-    row_major_layout,
     stage_of,
     view,
     wait_until_full,
 )
-from .tasks import Adapters, Build, Problem, Shared, Task, Tiles, columns_of, receive_task, rows_of
+from .tasks import Adapters, Build, Problem, Shared, Tiles, receive_task
 
 _LOADER_WARPS = 4
-_LOADER_REGISTERS = 88
-_REGISTER_FILE = 2**16
+_MOST_STAGED = 2**14
+"""Elements of the output that wait in shared memory for the copy engine."""
 
 
 @gluon.jit
@@ -79,104 +75,13 @@ def _multiply(
 
 @gluon.jit
 def _unfold(total: gl.tensor, N: gl.constexpr, M: gl.constexpr) -> gl.tensor:
-    """A transposed block, from the product of its panels stacked, which it holds on the diagonal.
-
-    Tensor cores take 64 rows at once. Narrower blocks let a narrow weight keep every processor busy.
-    """
+    """Add up the [N, M] blocks on the diagonal of a folded product."""
     FOLD: gl.constexpr = total.shape[0] // N
-    places = _places(total)
-    is_diagonal = places // (FOLD * M * N) == places % (FOLD * M) // M
-    stacked = gl.where(is_diagonal, total, 0.0).reshape([FOLD, N, FOLD, M])
+    n = gl.arange(0, FOLD * N, gl.SliceLayout(1, total.type.layout))[:, None]
+    m = gl.arange(0, FOLD * M, gl.SliceLayout(0, total.type.layout))[None, :]
+    blocks = gl.where(n // N == m // M, total, 0.0).reshape([FOLD, N, FOLD, M])
     layout: gl.constexpr = gl.BlockedLayout([2, 1], [4, 8], [4, 1], [0, 1])
-    return gl.convert_layout(gl.sum(gl.sum(stacked, 2), 0), layout)
-
-
-@gluon.jit
-def _split_columns(block: gl.tensor) -> gl.tuple:
-    """The left half and the right. A thread holds the same places of both."""
-    ROWS: gl.constexpr = block.shape[0]
-    HALF: gl.constexpr = block.shape[1] // 2
-    return gl.split(block.reshape([ROWS, 2, HALF]).permute((0, 2, 1)))
-
-
-@gluon.jit
-def _by_column(vector: gl.tensor, mask: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """Load a value for each column, and spread it over the threads that hold that column."""
-    LAYOUT: gl.constexpr = gl.SliceLayout(0, total.type.layout)
-    return gl.convert_layout(gl.load(vector, mask, 0.0), LAYOUT).to(gl.float32)[None, :]
-
-
-@gluon.jit
-def _add_vectors(
-    total: gl.tensor,
-    slice_id: gl.tensor,
-    task: Task,
-    tiles: Tiles,
-    biases: gl.tuple,
-    problem: Problem,
-    adapters: Adapters,
-    BUILD: gl.constexpr,
-) -> gl.tensor:
-    """Apply the bias, and then the adapters' own gains and biases, which few of them have."""
-    own = gl.arange(0, BUILD.block_n, one_each(gl.num_warps()))
-    n, n_mask = columns_of(task, problem, own)
-    if biases is not None:
-        bias = pick(slice_id, biases) + task.expert * problem.expert_stride + task.first_column
-        total += _by_column(bias + own, n_mask, total)
-    if BUILD.vectors and tiles.begin < tiles.end:
-        m, m_mask = rows_of(task, problem, BUILD, gl.SliceLayout(1, total.type.layout))
-        first_tile, end_tile = load_spans(
-            adapters.spans, m // BUILD.rows_per_span, m_mask, adapters.num_tiles, adapters.width
-        )
-        for tile in range(tiles.begin, tiles.end):
-            entry = pick(slice_id, adapters.tile_tables) + tile * adapters.table_stride
-            uses = ((first_tile <= tile) & (tile < end_tile))[:, None]
-            scale = gl.load(adapters.scales + tile)
-            gain_at, bias_at = gl.load(gain_column(entry)), gl.load(bias_column(entry))
-            if gain_at >= 0:
-                gain = scale * _by_column(adapters.b + gain_at + n, n_mask, total)
-                total = gl.where(uses, total * (1 + gain), total)
-            if bias_at >= 0:
-                shift = scale * _by_column(adapters.b + bias_at + n, n_mask, total)
-                total = gl.where(uses, total + shift, total)
-    return total
-
-
-@gluon.jit
-def _store(
-    result: gl.tensor,
-    ys: gl.tuple,
-    y_strides: gl.tuple,
-    task: Task,
-    problem: Problem,
-    BUILD: gl.constexpr,
-) -> None:
-    """Store a block by the threads themselves, whose rows may lie anywhere."""
-    LAYOUT: gl.constexpr = row_major_layout(BUILD.block_n, gl.num_warps())
-    y = pick(task.slice_id, ys)
-    result = result.to(y.dtype.element_ty)
-    m, m_mask = rows_of(task, problem, BUILD, gl.SliceLayout(1, LAYOUT))
-    result = gl.convert_layout(result, LAYOUT)
-    n = task.first_column // 16 * 16 + gl.arange(0, BUILD.block_n, gl.SliceLayout(0, LAYOUT))
-    y_rows = y + m.to(gl.int64) * pick(task.slice_id, y_strides)
-    mask = m_mask[:, None] & (n < pick(task.slice_id, problem.sizes))[None, :]
-    gl.store(y_rows[:, None] + n[None, :], result, mask)
-
-
-@gluon.jit
-def _copy_out(
-    result: gl.tensor, ys: gl.tuple, staged: gl.shared_memory_descriptor, task: Task
-) -> None:
-    """Store a block by the copy engine, while the next task begins."""
-    y = pick_descriptor(task.slice_id, ys)
-    result = result.to(staged.dtype)
-    pieces = _split_columns(result) if result.shape[1] > staged.shape[1] else (result,)
-    for piece in gl.static_range(len(pieces)):
-        tma.store_wait(0)
-        staged.store(pieces[piece])
-        hopper.fence_async_shared()
-        at = [task.first_row, task.first_column + piece * staged.shape[1]]
-        tma.async_copy_shared_to_global(y, at, staged)
+    return gl.convert_layout(gl.sum(gl.sum(blocks, 2), 0), layout)
 
 
 @gluon.jit
@@ -187,69 +92,44 @@ def _compute(
     biases: gl.tuple,
     problem: Problem,
     adapters: Adapters,
-    workspace: split_k.Workspace,
     BUILD: gl.constexpr,
 ) -> None:
-    """Multiply and store each task that the loader announces."""
+    """Multiply and store each task that the loader announces. Without strides, ys are descriptors.
+
+    Tensor cores take 64 rows at once, but a narrow weight needs smaller blocks to keep every
+    processor busy. So such a block is *folded*: panels that follow each other along K are stacked.
+    """
     M: gl.constexpr = shared.x.shape[1]
     N: gl.constexpr = shared.w.shape[1]
     FOLD: gl.constexpr = 64 // N if BUILD.transposed and N < 64 else 1
     if y_strides is None:
         staged = new_stages(ys[0], 1).index(0)
-    num_letters, turn = 0, 0
-    task, expand_steps = receive_task(shared.mailbox, num_letters)
+    num_steps = gl.cdiv(problem.inputs, BUILD.block_k)
+    num_letters, turn = 1, 0
+    task, expand_steps = receive_task(shared.mailbox, 0)
     while task.num_rows > 0:
-        num_letters += 1
         total = new_accumulator(FOLD * N, FOLD * M) if BUILD.transposed else new_accumulator(M, N)
-        total = _multiply(total, shared, turn, task.num_steps, BUILD.block_k, BUILD.transposed)
-        turn += task.num_steps
+        total = _multiply(total, shared, turn, num_steps, BUILD.block_k, BUILD.transposed)
         if adapters is not None:
-            total = _multiply(total, shared, turn, expand_steps, BUILD.block_r, BUILD.transposed)
-            turn += expand_steps
-        if BUILD.vectors:
-            begin, end = receive(shared.mailbox, num_letters, 2)
-            num_letters += 1
+            total = _multiply(
+                total, shared, turn + num_steps, expand_steps, BUILD.block_r, BUILD.transposed
+            )
+        turn += num_steps + expand_steps
+        begin, end = receive(shared.mailbox, num_letters, 2) if BUILD.vectors else (0, 0)
+        num_letters += BUILD.vectors
+
+        unfolded = _unfold(total, N, M) if FOLD > 1 else total
+        by_row = unfolded.permute((1, 0)) if BUILD.transposed else unfolded
+        result = finish(by_row, task, Tiles(begin, end), biases, problem, adapters, BUILD)
+        if y_strides is None:
+            copy_out(result, ys, staged, task)
         else:
-            begin, end = 0, 0
-        tiles = Tiles(begin, end)
-        block, part = task.index // BUILD.parts, task.index % BUILD.parts
-        block_sum = _unfold(total, N, M) if FOLD > 1 else total
-        places = _places(block_sum)
-        if BUILD.parts == 1 or split_k.arrive(
-            block_sum, places, workspace, block, part, BUILD.parts
-        ):
-            whole = (
-                block_sum
-                if BUILD.parts == 1
-                else split_k.add_parts(places, workspace, block, BUILD.parts)
-            )
-            by_row = whole.permute((1, 0)) if BUILD.transposed else whole
-            halves = _split_columns(by_row) if BUILD.halves > 1 else (by_row,)
-            result = _add_vectors(
-                halves[0], task.slice_id, task, tiles, biases, problem, adapters, BUILD
-            )
-            if BUILD.halves > 1:
-                up = _add_vectors(halves[1], 1, task, tiles, biases, problem, adapters, BUILD)
-                result = gl.fdiv(result, 1 + gl.exp(-result)) * up
-            if y_strides is None:
-                _copy_out(result, ys, staged, task)
-            else:
-                _store(result, ys, y_strides, task, problem, BUILD)
+            store(result, ys, y_strides, task, problem, BUILD)
         task, expand_steps = receive_task(shared.mailbox, num_letters)
+        num_letters += 1
     if y_strides is None:
         tma.store_wait(0)
         staged._keep_alive()  # noqa: SLF001 (Gluon's own name)
-
-
-@gluon.jit
-def _places(total: gl.tensor) -> gl.tensor:
-    """Each element's place in a row-major block."""
-    LAYOUT: gl.constexpr = total.type.layout
-    rows = gl.arange(0, total.shape[0], gl.SliceLayout(1, LAYOUT))
-    return (
-        rows[:, None] * total.shape[1]
-        + gl.arange(0, total.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    )
 
 
 @gluon.jit(do_not_specialize=["rows", "num_tiles", "reads_ahead"])
@@ -280,7 +160,6 @@ def gemm_kernel(
     b_stride: gl.tensor,
     handover: gl.tensor,
     reads_ahead: gl.tensor,
-    workspace: split_k.Workspace,
     BUILD: gl.constexpr,
     STAGES: gl.constexpr,
     LOADER_REGISTERS: gl.constexpr,
@@ -308,7 +187,7 @@ def gemm_kernel(
         [
             (
                 _compute,
-                (shared, (y0, y1, y2), y_strides, biases, problem, adapters, workspace, BUILD),
+                (shared, (y0, y1, y2), y_strides, biases, problem, adapters, BUILD),
             ),
             (load, (shared, x, (w0, w1, w2), problem, adapters, handover, reads_ahead, BUILD)),
         ],
@@ -335,14 +214,11 @@ def launch_gemm(
     all the others. With `reads_ahead`, no kernel that may still be running has written a weight
     or the routes.
     """
-    rows, inputs = len(ys[0]), x.shape[1]
+    rows = len(ys[0])
     sizes = [y.shape[1] for y in ys]
-    row_blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
-    blocks = row_blocks * sum(triton.cdiv(size, config.block_n) for size in sizes)
-    parts = config.parts if blocks <= MAX_COUNTERS else 1
     expand = expand_arguments(lora)
     build = Build(
-        config.block_m, config.block_n, config.block_k, config.block_r, config.transposed, parts,
+        config.block_m, config.block_n, config.block_k, config.block_r, config.transposed,
         halves=len(weights) // len(ys),
         vectors=bool(expand.pop("VECTORS")),
         experts=routes.experts if routes else 0,
@@ -350,27 +226,34 @@ def launch_gemm(
         rows_per_span=rows // len(lora.spans) if routes and lora else 1,
         dependent=gpu.dependent_launch,
     )  # fmt: skip
-    size = config.block_m * config.block_n * build.halves
-    workspace = split_k.Workspace.allocate(x.device, blocks, parts, size) if parts > 1 else None
-    outputs: Sequence[object] = ys
-    y_strides = pad_slices([y.stride(0) for y in ys])
     if config.descriptors:
-        outputs = [
-            describe(y, config.block_m, min(config.block_n, 2**14 // config.block_m)) for y in ys
-        ]
-        y_strides = None
-    tasks = blocks * parts
-    threads = 32 * (config.warps + _LOADER_WARPS)
-    wanted = size + 32 * (config.warps * 88 + _LOADER_WARPS * _LOADER_REGISTERS)
+        columns = min(config.block_n, _MOST_STAGED // config.block_m)
+        outputs = (*pad_slices([describe(y, config.block_m, columns) for y in ys]), None)
+    else:
+        outputs = (*pad_slices(ys), pad_slices([y.stride(0) for y in ys]))
+    row_blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
+    tasks = row_blocks * sum(triton.cdiv(size, config.block_n) for size in sizes)
+    # No more programs than it takes to finish in the fewest turns.
+    programs = triton.cdiv(tasks, triton.cdiv(tasks, gpu.processors))
     launch(
-        gemm_kernel, (triton.cdiv(tasks, triton.cdiv(tasks, gpu.processors)),), gpu,
+        gemm_kernel, (programs,), gpu,
         x if routes else describe(x, config.block_m, config.block_k),
         *pad_slices([describe(weight, config.block_n, 64) for weight in weights]),
-        *pad_slices(outputs), y_strides, pad_slices(biases) if biases else None,
-        (*sizes, *[0] * (MAX_SLICES - len(sizes))), rows, inputs,
-        sum(sizes) * build.halves if routes else 0, *(routes or (None, None)),
-        **expand, handover=Counters.of(x.device).handover if lora else None,
-        reads_ahead=int(reads_ahead), workspace=workspace,
-        BUILD=build, STAGES=config.stages, LOADER_REGISTERS=104 if config.warps > 4 else _LOADER_REGISTERS,
-        num_warps=config.warps, maxnreg=min(wanted, _REGISTER_FILE) // threads // 8 * 8,
+        *outputs, pad_slices(biases) if biases else None,
+        (*sizes, *[0] * (MAX_SLICES - len(sizes))), rows, x.shape[1],
+        sum(sizes) * build.halves if routes else 0, *(routes or (None, None)), **expand,
+        handover=Counters.of(x.device).handover if lora else None, reads_ahead=int(reads_ahead),
+        BUILD=build, STAGES=config.stages, num_warps=config.warps,
+        **_registers(build, config.warps),
     )  # fmt: skip
+
+
+def _registers(build: Build, warps: int) -> dict[str, int]:
+    """A thread's registers, in the loader and on average. What is left lets a shrink run beside."""
+    register_file, working = 2**16, 88
+    threads = 32 * (warps + _LOADER_WARPS)
+    wanted = build.block_m * build.block_n * build.halves + threads * working
+    return {
+        "LOADER_REGISTERS": working if warps == 4 else 104,
+        "maxnreg": min(wanted, register_file) // threads // 8 * 8,
+    }

@@ -119,7 +119,7 @@ def _start_steps(
     halves, x, task, problem = sources
     first_row = task.expert * problem.expert_stride + task.first_column
     for step in range(begin, end):
-        k0 = task.first_input + step * BUILD.block_k
+        k0 = step * BUILD.block_k
         stage = stage_of(shared.ring, first_turn + step)
         if WEIGHTS:
             wait_until_empty(shared.ring, first_turn + step)
@@ -139,10 +139,9 @@ def _own_spans(task: Task, problem: Problem, adapters: Adapters, BUILD: gl.const
 
 
 @gluon.jit
-def _count_expand_steps(num_tiles: gl.tensor, task: Task, BUILD: gl.constexpr) -> gl.tensor:
-    """Where K is split, the parts take the expand's steps in turn."""
-    in_all = gl.cdiv(gl.maximum(num_tiles, 0) * layout.TILE_RANK, BUILD.block_r) * BUILD.halves
-    return gl.cdiv(in_all - task.index % BUILD.parts, BUILD.parts)
+def _count_expand_steps(num_tiles: gl.tensor, BUILD: gl.constexpr) -> gl.tensor:
+    """The halves take turns, each with zeros in the other's place."""
+    return gl.cdiv(gl.maximum(num_tiles, 0) * layout.TILE_RANK, BUILD.block_r) * BUILD.halves
 
 
 @gluon.jit
@@ -151,7 +150,8 @@ def _look_up(
 ) -> _Lookup:
     tile = first_tile + gl.arange(0, LOOKUP_TILES, one_each(4))
     HALVES: gl.constexpr = BUILD.halves
-    starts, vector_starts = (), ()
+    starts: gl.tuple = ()
+    vector_starts: gl.tuple = ()
     for half in gl.static_range(HALVES):
         entry = pick(task.slice_id + half, adapters.tile_tables) + tile * adapters.table_stride
         starts += (gl.load(b_column(entry), tile < tiles.end, -1),)
@@ -224,7 +224,6 @@ def _start_expand(
 ) -> gl.tensor:
     """Load the expand as further steps. Returns whether any tile has a gain or a bias."""
     STEP_TILES: gl.constexpr = BUILD.block_r // layout.TILE_RANK
-    gl.static_assert(LOOKUP_TILES // STEP_TILES % BUILD.parts == 0)
     r = gl.arange(0, BUILD.block_r, gl.SliceLayout(0, row_major_layout(BUILD.block_r, 4)))
     BY_ROW: gl.constexpr = gl.SliceLayout(1, row_major_layout(BUILD.block_r, 4))
     by_row = _Spans(
@@ -241,8 +240,7 @@ def _start_expand(
             is_vector |= vector_starts[each] >= 0
         lookup = _look_up(first_tile + LOOKUP_TILES, tiles, task, adapters, BUILD)
         num_tiles = gl.minimum(tiles.end - first_tile, LOOKUP_TILES)
-        for own_step in range(_count_expand_steps(num_tiles, task, BUILD)):
-            step = own_step * BUILD.parts + task.index % BUILD.parts
+        for step in range(_count_expand_steps(num_tiles, BUILD)):
             half, skipped = step % BUILD.halves, step // BUILD.halves * STEP_TILES
             of_half = gl.where(half == 0, starts[0], starts[len(starts) - 1])
             by_rank = gl.gather(of_half, skipped + r // layout.TILE_RANK, 0)
@@ -273,7 +271,10 @@ def load(
     """
     if reads_ahead == 0:
         wait_for_input(handover, BUILD.dependent)
-    task = find_task(gl.program_id(0), problem, BUILD)
+    block = gl.program_id(0)
+    task = find_task(block, problem, BUILD)
+    num_steps = gl.cdiv(problem.inputs, BUILD.block_k)
+    lead = gl.minimum(num_steps, shared.w.shape[0])
     num_letters, turn = 0, 0
     must_wait = gl.to_tensor(True)  # for the shrink, and only once: it stalls the loads under way
     if adapters is not None:
@@ -283,7 +284,6 @@ def load(
         halves = weights if BUILD.halves > 1 else (pick_descriptor(task.slice_id, weights),)
         inputs = _x_rows(x, task, problem, BUILD) if BUILD.experts else x
         sources = _Sources(halves, inputs, task, problem)
-        lead = gl.minimum(task.num_steps, shared.w.shape[0])
         is_ahead = (reads_ahead != 0) & (num_letters == 0)
         if is_ahead:
             _start_steps(shared, turn, 0, lead, sources, BUILD, True, False)
@@ -299,16 +299,17 @@ def load(
         if adapters is not None:
             begin, end = span_union(spans.first_tile, spans.end_tile, adapters.num_tiles)
             tiles = Tiles(begin, end)
-            expand_steps = _count_expand_steps(end - begin, task, BUILD)
+            expand_steps = _count_expand_steps(end - begin, BUILD)
         send(shared.mailbox, num_letters, task + (expand_steps,))
         num_letters += 1
-        following = find_task(task.index + gl.num_programs(0), problem, BUILD)
+        block += gl.num_programs(0)
+        following = find_task(block, problem, BUILD)
         if adapters is not None:
             lookup = _look_up(begin, tiles, task, adapters, BUILD)
             following_spans = _own_spans(following, problem, adapters, BUILD)
 
-        _start_steps(shared, turn, lead, task.num_steps, sources, BUILD, True, True)
-        turn += task.num_steps
+        _start_steps(shared, turn, lead, num_steps, sources, BUILD, True, True)
+        turn += num_steps
         if BUILD.dependent and following.num_rows == 0:
             gdc_launch_dependents()
         if adapters is not None:

@@ -90,7 +90,7 @@ def receive(mailbox: Mailbox, turn: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
     places = _letter_places()
     letter = mailbox.letters.index(wait_until_full(mailbox.ring, turn)).load(places.type.layout)
     release(mailbox.ring, turn)
-    numbers = ()
+    numbers: gl.tuple = ()
     for place in gl.static_range(COUNT):
         numbers += (gl.sum(gl.where(places == place, letter, 0), 0),)
     return numbers
@@ -140,7 +140,7 @@ def new_accumulator(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.constexpr_function
 def one_each(warps: int) -> gl.BlockedLayout:
-    """A vector's layout, with an element for each thread. A short one repeats in the other warps."""
+    """A vector's layout, with an element for each thread. A short one repeats in every warp."""
     return gl.BlockedLayout([1], [32], [warps], [0])
 
 

@@ -6,7 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..blocks import pick
-from ..split_k import part_of_k
 from .pipeline import Mailbox, Ring, receive
 
 
@@ -19,7 +18,6 @@ class Build(NamedTuple):
     block_k: int
     block_r: int
     transposed: bool
-    parts: int
     halves: int
     """2 if a task takes the same block of a gate and an up projection, for their SwiGLU."""
     vectors: bool
@@ -68,9 +66,8 @@ class Shared(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One part of K, for one block of the output."""
+    """One block of the output."""
 
-    index: gl.tensor
     first_row: gl.tensor
     """With routes, a place in `order`."""
     num_rows: gl.tensor
@@ -78,8 +75,6 @@ class Task(NamedTuple):
     expert: gl.tensor
     slice_id: gl.tensor
     first_column: gl.tensor
-    first_input: gl.tensor
-    num_steps: gl.tensor
 
 
 class Tiles(NamedTuple):
@@ -92,11 +87,8 @@ class Tiles(NamedTuple):
 @gluon.jit
 def receive_task(mailbox: Mailbox, turn: gl.tensor) -> gl.tuple:
     """A task, and the number of steps in its expand."""
-    index, first_row, num_rows, expert, slice_id, first_column, first_input, steps, expand_steps = (
-        receive(mailbox, turn, 9)
-    )
-    task = Task(index, first_row, num_rows, expert, slice_id, first_column, first_input, steps)
-    return task, expand_steps
+    first_row, num_rows, expert, slice_id, first_column, expand_steps = receive(mailbox, turn, 6)
+    return Task(first_row, num_rows, expert, slice_id, first_column), expand_steps
 
 
 @gluon.jit
@@ -128,13 +120,12 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def find_task(index: gl.tensor, problem: Problem, BUILD: gl.constexpr) -> Task:
-    """Tasks that run together share rows and weights through the L2 cache."""
+def find_task(block: gl.tensor, problem: Problem, BUILD: gl.constexpr) -> Task:
+    """The task of this number. Those that run together share operands through the L2 cache."""
     # No block of columns straddles two slices.
     end0 = gl.cdiv(problem.sizes[0], BUILD.block_n)
     end1 = end0 + gl.cdiv(problem.sizes[1], BUILD.block_n)
     column_blocks = end0 if BUILD.halves > 1 else end1 + gl.cdiv(problem.sizes[2], BUILD.block_n)
-    block = index // BUILD.parts
     if BUILD.experts:
         column_block = block % column_blocks
         first_row, num_rows, expert = _expert_block(block // column_blocks, problem.offsets, BUILD)
@@ -150,11 +141,7 @@ def find_task(index: gl.tensor, problem: Problem, BUILD: gl.constexpr) -> Task:
         expert = gl.to_tensor(0)
     slice_id = (column_block >= end0).to(gl.int32) + (column_block >= end1).to(gl.int32)
     first_column = (column_block - gl.where(slice_id == 2, end1, slice_id * end0)) * BUILD.block_n
-    start, stop = part_of_k(problem.inputs, index % BUILD.parts, BUILD.block_k, BUILD.parts)
-    num_steps = gl.where(num_rows > 0, gl.cdiv(gl.maximum(stop - start, 0), BUILD.block_k), 0)
-    return Task(
-        index, first_row, num_rows, expert, slice_id, first_column, gl.to_tensor(start), num_steps
-    )
+    return Task(first_row, num_rows, expert, slice_id, first_column)
 
 
 @gluon.jit
