@@ -74,15 +74,14 @@ def expert_linear(
     spans: Tensor | None = None,
     scales: Tensor | None = None,
     *,
-    reuses_routes: bool = False,
+    reads_ahead: bool = False,
 ) -> Tensor:
     """out[p] = x[p] weight[e]^T + bias[e] for pair p's expert e, with LoRA as in `ops.lora`.
 
     x is [T k, K], or [T, K] if a token's pairs share its row. weight is [E, N, K] and bias [E, N],
     contiguous; out is [T k, N], and spans has a row for each token. `tile_tables` divides the N
     columns into equal slices. A tile or vector lies in the pool once for each expert, end to end.
-    If it `reuses_routes`, an earlier linear has taken them, so a GPU need not wait to read them.
-    Mutates nothing.
+    `reads_ahead` covers the routes too. Mutates nothing.
     """
     lora = LoRA.if_active(tile_tables, a, b, spans, scales)
     if not weight.is_contiguous():
@@ -91,7 +90,7 @@ def expert_linear(
         from .kernels import experts as kernels
 
         operands = (x.contiguous(), weight, bias, Routes(order, offsets), lora)
-        return kernels.expert_linear(*operands, reuses_routes=reuses_routes)
+        return kernels.expert_linear(*operands, reads_ahead=reads_ahead)
 
     def product(expert: int, rows: Tensor) -> Tensor:
         return isolated_linear(x[rows], weight[expert], None if bias is None else bias[expert])

@@ -20,6 +20,8 @@ def gate_gemm(
     b: Tensor | None = None,
     spans: Tensor | None = None,
     scales: Tensor | None = None,
+    *,
+    reads_ahead: bool = False,
 ) -> Tensor:
     """A router's logits: `fused_linear` for one weight, in `out_dtype`. Mutates nothing.
 
@@ -30,7 +32,8 @@ def gate_gemm(
     if x.is_cuda:
         from .kernels import lora as kernels
 
-        return kernels.linear(x.contiguous(), [weight], biases, lora, "gate", out_dtype)[0]
+        operands = (x.contiguous(), [weight], biases, lora)
+        return kernels.linear(*operands, "gate", out_dtype, reads_ahead=reads_ahead)[0]
     return reference.linear(x, [weight], biases, lora)[0].to(out_dtype)
 
 

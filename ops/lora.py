@@ -13,6 +13,7 @@ An adapter is a list of tiles, each `TILE_RANK` ranks wide. The ops share these 
     spans       int32 [T, 2]: row m uses tiles spans[m, 0] <= t < spans[m, 1]. An empty span means
                 no adapter. The ops are quickest when rows that share a span are adjacent.
     scales      float32 [num_tiles]: the factor of each tile. With none, no LoRA work is launched.
+    reads_ahead whether a GPU may read all but x at once, since no running kernel writes them.
 
 A row never reads another row's numbers, so padding rows may hold anything. B must be finite: a
 GPU multiplies it by zero for the neighbouring rows. The engine refuses an adapter that is not.
@@ -80,6 +81,8 @@ def fused_linear(
     b: Tensor | None = None,
     spans: Tensor | None = None,
     scales: Tensor | None = None,
+    *,
+    reads_ahead: bool = False,
 ) -> list[Tensor]:
     """Up to `MAX_SLICES` linears of one input, each with its adapters.
 
@@ -91,7 +94,7 @@ def fused_linear(
     if x.is_cuda:
         from .kernels import lora as kernels
 
-        return kernels.linear(x.contiguous(), weights, biases, lora)
+        return kernels.linear(x.contiguous(), weights, biases, lora, reads_ahead=reads_ahead)
     return reference.linear(x, weights, biases, lora)
 
 
@@ -105,13 +108,15 @@ def fused_swiglu(
     b: Tensor | None = None,
     spans: Tensor | None = None,
     scales: Tensor | None = None,
+    *,
+    reads_ahead: bool = False,
 ) -> Tensor:
     """silu(gate) * up, where gate, up = fused_linear(...) of two like weights. Mutates nothing."""
     lora = LoRA.if_active(tile_tables, a, b, spans, scales)
     if x.is_cuda:
         from .kernels import lora as kernels
 
-        return kernels.swiglu(x.contiguous(), weights, biases, lora)
+        return kernels.swiglu(x.contiguous(), weights, biases, lora, reads_ahead=reads_ahead)
     gate, up = reference.linear(x, weights, biases, lora)
     return F.silu(gate, inplace=True).mul_(up)
 

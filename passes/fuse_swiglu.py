@@ -60,9 +60,6 @@ def fuse_swiglu(graph: fx.Graph) -> Outcome:
             experts.meta["val"] = fresh_value(product)
             product.replace_all_uses_with(experts)
             erase_unused(graph, product)
-            for reader in list(experts.users):
-                if reader.target is _EXPERT_LINEAR and reader.args[3:5] == experts.args[3:5]:
-                    reader.update_kwarg("reuses_routes", True)
             outcome.rewrites += 1
     return outcome
 

@@ -18,6 +18,7 @@ from .fuse_swiglu import fuse_swiglu
 from .gate_gemm import gate_gemm
 from .merge_linears import merge_linears
 from .outcome import Outcome
+from .read_ahead import read_ahead
 from .router_top_k import router_top_k
 
 PASSES: dict[str, Callable[[fx.Graph], Outcome]] = {
@@ -29,10 +30,11 @@ PASSES: dict[str, Callable[[fx.Graph], Outcome]] = {
     "fuse_rotary": fuse_rotary,
     "fuse_norm": fuse_norm,
     "fuse_quantize": fuse_quantize,
+    "read_ahead": read_ahead,
 }
 """Each rewrites a graph in place, and may rely on those before it."""
-GPU_ONLY = ("fuse_rotary", "fuse_norm")
-"""On the CPU, Inductor's own kernels are faster than these passes' ops."""
+GPU_ONLY = ("fuse_rotary", "fuse_norm", "read_ahead")
+"""On the CPU, Inductor's own kernels are faster than these passes' ops, and none overlap."""
 
 
 def check_names(names: Collection[str]) -> None:

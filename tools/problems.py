@@ -135,16 +135,18 @@ class Problem:
                 return self._run_quantized(call, adapters)
             match self.op:
                 case "linear":
-                    return list(fused_linear(x, weights, [], *adapters))
+                    return list(fused_linear(x, weights, [], *adapters, reads_ahead=True))
                 case "swiglu":
-                    return [fused_swiglu(x, weights, [], *adapters)]
+                    return [fused_swiglu(x, weights, [], *adapters, reads_ahead=True)]
                 case "gate":
-                    return [gate_gemm(x, weights[0], None, torch.float32, *adapters)]
+                    return [
+                        gate_gemm(x, weights[0], None, torch.float32, *adapters, reads_ahead=True)
+                    ]
                 case "experts":
                     operands = (x, weights[0], None, *self._routes[call], *adapters)
                     if len(self._tile_tables) == 2:
                         return [expert_swiglu(*operands)]
-                    return [expert_linear(*operands, reuses_routes=True)]
+                    return [expert_linear(*operands, reads_ahead=True)]
 
     def _run_quantized(self, call: int, adapters: tuple[object, ...]) -> Sequence[Tensor]:
         operands = (self._x, self._quantized_x, *PackedArguments.of(self._weights[call]))

@@ -130,7 +130,7 @@ def expert_linear(
     quantized: QuantizedOperands = DENSE,
     *,
     is_gated: bool = False,
-    reuses_routes: bool = False,
+    reads_ahead: bool = False,
 ) -> Tensor:
     """The GPU path of `ops.experts.expert_linear` and, if it `is_gated`, of `expert_swiglu`.
 
@@ -150,7 +150,7 @@ def expert_linear(
     if operands:
         shrink(
             gpu, settings.shrink, x, operands, routes,
-            hands_over=config.hopper, reads_ahead=reuses_routes,
+            hands_over=config.hopper, reads_ahead=reads_ahead,
         )  # fmt: skip
     if config.hopper:
         y = x.new_empty(pairs, outputs // 2 if is_gated else outputs)
@@ -160,7 +160,7 @@ def expert_linear(
             [y] if is_gated else y.chunk(slices, dim=1), x,
             [weight.flatten(0, 1)[start:] for start in starts],
             [] if bias is None else [bias.flatten()[start:] for start in starts],
-            operands, routes, reads_ahead=reuses_routes,
+            operands, routes, reads_ahead=reads_ahead,
         )  # fmt: skip
         return y
     y = x.new_empty(pairs, outputs)

@@ -159,7 +159,8 @@ def launch(
 
     It takes the constant DEPENDENT, for programmatic dependent launch, and must honour it: a
     dependent kernel calls `gdc_wait` before it reads an activation and before it writes anything,
-    since the kernel ahead of it may still be using that memory.
+    since the kernel ahead of it may still be using that memory. Some program must wait before the
+    kernel ends, since its dependents take its end for that of all before it.
     """
     if gpu.dependent_launch:
         options["launch_pdl"] = True

@@ -38,12 +38,9 @@ def linear(
     op: tuning.Op = "linear",
     out_dtype: torch.dtype | None = None,
     *,
-    reads_ahead: bool = True,
+    reads_ahead: bool = False,
 ) -> list[Tensor]:
-    """The GPU path of `fused_linear` and `gate_gemm`, with the settings in `op`'s table.
-
-    Weights that were only just computed need `reads_ahead=False`.
-    """
+    """The GPU path of `fused_linear` and `gate_gemm`, with the settings in `op`'s table."""
     gpu = Gpu.of(x.device)
     settings = choose_settings(gpu, op, x, weights, "dense", lora)
     config = settings.adapted if lora else settings.plain
@@ -56,7 +53,9 @@ def linear(
     if config.fused:
         ys = [x.new_empty(len(x), len(weight), dtype=out_dtype) for weight in weights]
         if operands:
-            shrink(gpu, settings.shrink, x, operands, hands_over=config.hopper)
+            shrink(
+                gpu, settings.shrink, x, operands, hands_over=config.hopper, reads_ahead=reads_ahead
+            )
         if config.hopper:
             launch_gemm(gpu, config, ys, x, weights, biases, operands, reads_ahead=reads_ahead)
         else:
@@ -77,20 +76,25 @@ def linear(
 
 
 def swiglu(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], lora: LoRA | None
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    lora: LoRA | None,
+    *,
+    reads_ahead: bool = False,
 ) -> Tensor:
     """The GPU path of `fused_swiglu`."""
     gpu = Gpu.of(x.device)
     settings = choose_settings(gpu, "swiglu", x, weights, "dense", lora)
     config = settings.adapted if lora else settings.plain
     if not config.fused:
-        return activate(gpu, *linear(x, weights, biases, lora))
+        return activate(gpu, *linear(x, weights, biases, lora, reads_ahead=reads_ahead))
     y = x.new_empty(len(x), len(weights[0]))
     operands = LoRAOperands.of(lora, x.new_empty(2, len(x), lora.width)) if lora else None
     if operands:
-        shrink(gpu, settings.shrink, x, operands, hands_over=config.hopper)
+        shrink(gpu, settings.shrink, x, operands, hands_over=config.hopper, reads_ahead=reads_ahead)
     if config.hopper:
-        launch_gemm(gpu, config, [y], x, weights, biases, operands)
+        launch_gemm(gpu, config, [y], x, weights, biases, operands, reads_ahead=reads_ahead)
     else:
         launch_swiglu(gpu, config, y, x, weights, biases, operands)
     return y

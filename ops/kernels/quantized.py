@@ -32,7 +32,7 @@ def linear(
     if not config.fused:
         # With many rows, widening in the GEMM would repeat that work for each block of them.
         values = [dequantize(weight, x.shape[1], x.dtype) for weight in weights]
-        return dense.linear(x, values, biases, lora, reads_ahead=False)
+        return dense.linear(x, values, biases, lora)
     ys = [x.new_empty(len(x), len(weight)) for weight in codes]
     operands = _shrink(gpu, settings, x, lora)
     quantized = QuantizedOperands.of(weights, x.dtype, rows)
@@ -101,5 +101,6 @@ def _shrink(gpu: Gpu, settings: tuning.Tuning, x: Tensor, lora: LoRA | None) -> 
     if lora is None:
         return None
     operands = LoRAOperands.of(lora, x.new_empty(len(lora.tile_tables), len(x), lora.width))
-    shrink(gpu, settings.shrink, x, operands)
+    # Only the engine has quantised weights, and its tables are a step's inputs.
+    shrink(gpu, settings.shrink, x, operands, reads_ahead=True)
     return operands

@@ -21,7 +21,7 @@ _WARPS = 4
 _REGISTERS_BESIDE_GEMM = 128
 
 
-@triton.jit(do_not_specialize=["rows", "num_tiles", "slices"])
+@triton.jit(do_not_specialize=["rows", "num_tiles", "slices", "reads_ahead"])
 def shrink_kernel(
     h: tl.tensor,
     x: tl.tensor,
@@ -39,6 +39,7 @@ def shrink_kernel(
     num_tiles: tl.tensor,
     table_stride: tl.tensor,
     slices: tl.tensor,
+    reads_ahead: tl.tensor,
     EXPERTS: tl.constexpr,
     ROWS_PER_X: tl.constexpr,
     ROWS_PER_SPAN: tl.constexpr,
@@ -48,7 +49,6 @@ def shrink_kernel(
     BLOCK_S: tl.constexpr,
     SPLIT_K: tl.constexpr,
     PARTS: tl.constexpr,
-    READS_AHEAD: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Shrink one block of rows for BLOCK_S slices, with every LANES-th tile that the rows use.
@@ -71,7 +71,7 @@ def shrink_kernel(
     split_start = tl.arange(0, SPLIT_K)[:, None, None] * (BLOCK_K // SPLIT_K) if SPLIT_K > 1 else 0
     x_k, a_k = split_start + k[None, :], split_start + k[:, None]
     k_start, k_stop = part_of_k(inputs, part, BLOCK_K, PARTS)
-    if DEPENDENT and not READS_AHEAD:
+    if DEPENDENT and reads_ahead == 0:
         tl.extra.cuda.gdc_wait()
     if order is None:
         m = block * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -96,7 +96,7 @@ def shrink_kernel(
             needed &= tl.max(uses.to(tl.int32)) > 0
         if needed:
             scale = tl.load(scales + tile)
-            if DEPENDENT and READS_AHEAD:
+            if DEPENDENT and reads_ahead != 0:
                 if SPLIT_K > 1 and tile == begin + lane:
                     for p0 in range(k_start, k_stop, 512):
                         ahead = p0 + 32 * tl.arange(0, 16)[None, :]
@@ -143,12 +143,12 @@ def shrink(
     routes: Routes | None = None,
     *,
     hands_over: bool = False,
-    reads_ahead: bool = True,
+    reads_ahead: bool = False,
 ) -> None:
     """Fill the columns of `lora.h` that each row uses. With `routes`, rows are routed pairs.
 
     If it `hands_over`, the next kernel must be a GEMM that calls `handover.wait_for_input`.
-    With `reads_ahead`, no kernel that may still be running has written the routes.
+    With `reads_ahead`, no kernel that may still be running writes any operand but x.
     """
     slices, rows, width = lora.h.shape
     blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
@@ -169,11 +169,10 @@ def shrink(
         shrink_kernel, (1 + groups * parts,), gpu,
         lora.h, x, lora.a, pad_slices(lora.tile_tables), lora.spans, lora.scales, order, offsets,
         workspace, counters.handover if hands_over else None,
-        rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices,
+        rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices, int(reads_ahead),
         EXPERTS=routes.experts if routes else 0,
         ROWS_PER_X=rows // len(x) if routes else 1,
         ROWS_PER_SPAN=rows // len(lora.spans) if routes else 1,
         LANES=config.lanes, BLOCK_M=config.block_m, BLOCK_K=config.block_k, SPLIT_K=split_k,
-        BLOCK_S=block_s, PARTS=parts, READS_AHEAD=reads_ahead,
-        num_stages=config.stages, num_warps=_WARPS, **limits,
+        BLOCK_S=block_s, PARTS=parts, num_stages=config.stages, num_warps=_WARPS, **limits,
     )  # fmt: skip

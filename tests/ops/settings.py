@@ -83,7 +83,9 @@ def launch_each_setting(card, dtype, device, tokens=37):
                     results.append((y, F.silu(expected[0]) * expected[1]))
                 else:
                     out_dtype = torch.float32 if op == "gate" else None
-                    ys = lora.linear(*arguments, own if adapted else None, op, out_dtype)
+                    ys = lora.linear(
+                        *arguments, own if adapted else None, op, out_dtype, reads_ahead=True
+                    )
                     results += zip(ys, expected, strict=True)
     # The public op's tables have no columns for vectors.
     bare = linear_case(tokens, 256, (64,), vectors=False, **options)
@@ -102,9 +104,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
             if device == "cuda":
                 results.append(
                     (
-                        experts.expert_linear(
-                            *case.for_kernels(), is_gated=True, reuses_routes=True
-                        ),
+                        experts.expert_linear(*case.for_kernels(), is_gated=True, reads_ahead=True),
                         case.swiglu,
                     )
                 )

@@ -25,10 +25,10 @@ def test_matches_dense_weights_and_repeats(device, dtype, tokens, shares_rows):
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(2, 5), (50, 5), (2000, 40)])
-def test_swiglu_and_reused_routes(device, tokens, experts):
+def test_swiglu_and_reading_ahead(device, tokens, experts):
     case = experts_case(tokens, experts, 3, outputs=(264, 264), dtype=torch.bfloat16, device=device)
     assert_close(expert_swiglu(*case.arguments), case.swiglu)
-    assert_close(expert_linear(*case.arguments, reuses_routes=True), case.expected)
+    assert_close(expert_linear(*case.arguments, reads_ahead=True), case.expected)
     with pytest.raises(ValueError, match="two tile tables or none"):
         expert_swiglu(*case.arguments[:5], case.arguments[5][:1], *case.arguments[6:])
 

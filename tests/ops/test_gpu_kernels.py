@@ -50,11 +50,29 @@ def test_a_program_takes_many_blocks_in_turn(tokens, dtype):
     assert_close(fused_swiglu(*case.arguments), case.swiglu)
 
 
+def test_a_weight_that_was_only_just_computed_is_waited_for():
+    x, mixer = torch.randn(2, 4096, 4096, dtype=torch.bfloat16, device="cuda") / 8
+    graph = torch.cuda.CUDAGraph()
+
+    def chain():
+        return fused_linear(x[:1], fused_linear(x, [mixer], [], []), [], [])[0]
+
+    chain()
+    with torch.cuda.graph(graph):
+        y = chain()
+    for _ in range(5):
+        mixer.normal_(std=1 / 8)
+        graph.replay()
+        assert_close(y, x[:1].double() @ (x @ mixer.T).double().T)
+
+
 def dense_linear(tokens):
     case = linear_case(tokens, 4096, (4096,), dtype=torch.bfloat16, device="cuda")
 
     def linear(x, scales):
-        return fused_linear(*dataclasses.replace(case, x=x, scales=scales).arguments)
+        return fused_linear(
+            *dataclasses.replace(case, x=x, scales=scales).arguments, reads_ahead=True
+        )
 
     return case, linear
 

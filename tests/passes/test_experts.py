@@ -1,5 +1,7 @@
 """The passes over a mixture of experts: what each fuses, and the near misses it leaves."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,9 +14,9 @@ from compiled_lora.passes import Pipeline
 TOKENS, WIDTH, EXPERTS, TOP_K = 5, 16, 6, 2
 FUSED = {
     "route_top_k": "route_top_k",
-    "normalizes": ", 2, True, True)",
+    "normalizes": ", 2, True, True",
     "swiglu": "expert_swiglu",
-    "reuses_routes": "reuses_routes = True",
+    "reads_ahead": "expert_linear.default.*reads_ahead",
     "mixture": "0.001, 0.0, ",
 }
 """What each fusion leaves in the graph's code."""
@@ -46,8 +48,8 @@ def mixture(
         ({"normalize": lambda w: w / w.sum(-1, keepdim=True) + w}, {"normalizes"}),
         ({"normalize": lambda w: w / (s := w.sum(-1, keepdim=True)) * s}, {"normalizes"}),
         ({"choose": lambda choices: EXPERTS - 1 - choices}, {"route_top_k"}),
-        ({"activate": lambda gate, up: F.silu(up) * gate}, {"swiglu", "reuses_routes"}),
-        ({"activate": lambda gate, up: F.gelu(gate) * up}, {"swiglu", "reuses_routes"}),
+        ({"activate": lambda gate, up: F.silu(up) * gate}, {"swiglu", "reads_ahead"}),
+        ({"activate": lambda gate, up: F.gelu(gate) * up}, {"swiglu", "reads_ahead"}),
         ({"combine": lambda pairs, w: (pairs * w[..., None]).amax(1)}, {"mixture"}),
         ({"combine": lambda pairs, w: (pairs * w[:, :1, None]).sum(1)}, {"mixture"}),
     ],
@@ -60,4 +62,4 @@ def test_what_is_fused(change, left_alone):
     Pipeline()(module.graph)
     module.recompile()
     torch.testing.assert_close(module(*inputs), layer(*inputs))
-    assert {name for name, sign in FUSED.items() if sign not in module.code} == left_alone
+    assert {name for name, sign in FUSED.items() if not re.search(sign, module.code)} == left_alone

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import compiled_lora.ops
 from compiled_lora.ops.experts import expert_routes
-from compiled_lora.ops.lora import lora_expand, lora_shrink
+from compiled_lora.ops.lora import fused_linear, lora_expand, lora_shrink
 from compiled_lora.passes import Pipeline
 from tests.ops.cases import linear_case
 
@@ -170,6 +170,16 @@ def test_swiglu_fuses(combine, dtype):
 )
 def test_a_near_miss_is_not_swiglu(combine):
     assert count("fuse_swiglu", mlp(combine))[0] == 0
+
+
+def test_a_linear_reads_ahead_only_what_the_graph_is_given():
+    def function(x, w, *_):
+        (computed,) = fused_linear(w[0] * 2, [w[1]], [], [])
+        return fused_linear(x, [computed], [], [])
+
+    rewrites, code = count("read_ahead", function)
+    marked = ["reads_ahead" in line for line in code.splitlines() if "fused_linear.default" in line]
+    assert (rewrites, marked) == (1, [True, False])
 
 
 def router(choose):

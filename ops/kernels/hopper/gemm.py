@@ -206,13 +206,13 @@ def launch_gemm(
     lora: LoRAOperands | None,
     routes: Routes | None = None,
     *,
-    reads_ahead: bool = True,
+    reads_ahead: bool = False,
 ) -> None:
     """Write each slice's linear to `ys` or, for two weights and one y, their SwiGLU.
 
     With `routes`, each weight and bias starts at its slice of the first expert, and runs on through
-    all the others. With `reads_ahead`, no kernel that may still be running has written a weight
-    or the routes.
+    all the others. With `reads_ahead`, no kernel that may still be running writes any operand
+    but x.
     """
     rows = len(ys[0])
     sizes = [y.shape[1] for y in ys]
