@@ -45,6 +45,9 @@ def start_core(config: EngineConfig, stats: CompileStats) -> "EngineCore":
         worker_server.starting_early(config),
     ):
         with stats.phase("import"), fast_imports():
+            from ..model import device
+
+            device.prepare_in_background(config.device)
             from .core import EngineCore
         return EngineCore(config, stats)
 

@@ -24,6 +24,14 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 
+def prepare_in_background(name: str) -> None:
+    """If a setting names a GPU, let Triton get ready for it while the caller goes on."""
+    if name != "cpu" and torch.cuda.is_available():
+        from ..ops.kernels import gpu
+
+        gpu.prepare_in_background()
+
+
 def choose_dtype(name: str, saved_dtype: object, device: torch.device) -> torch.dtype:
     """The dtype that a setting names. 'auto' keeps a checkpoint's 16 bits on a GPU."""
     if name != "auto":

@@ -16,7 +16,7 @@ from ..compiler.cache import Cache
 from ..compiler.capture import GraphRecorder
 from ..errors import ConfigError
 from ..model.decoder import Decoder
-from ..model.device import on_device
+from ..model.device import on_device, prepare_in_background
 from ..model.hf.config import PreTrainedConfig, max_positions, stated_positions
 from ..model.hf.probe import probe_model
 from ..model.loader import WHOLE_MODEL, Sharding
@@ -74,7 +74,8 @@ def start(
     check_names(config.disabled_passes)
     limits = _initial_limits(config, device, hf_config)
     with on_device(device):
-        recorder = _prepare_gpu(device) if device.type == "cuda" else None
+        prepare_in_background(device.type)
+        recorder = GraphRecorder(device) if device.type == "cuda" else None
         with stats.phase("load weights"):
             models = load_models(config, hf_config, device, draft, sharding)
         prepared = [_prepare(model, limits, cache, recorder, stats) for model in models]
@@ -95,13 +96,6 @@ def start(
     loaded = models[0].loaded
     targets = AdapterTargets(loaded, runner.decoder.spec)
     return Started(runner, next(iter(draft_runners), None), targets, loaded.eos_token_ids)
-
-
-def _prepare_gpu(device: torch.device) -> GraphRecorder:
-    from ..ops.kernels import gpu
-
-    gpu.prepare_in_background()
-    return GraphRecorder(device)
 
 
 def _prepare(

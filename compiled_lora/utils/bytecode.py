@@ -20,6 +20,7 @@ from .process import count_cores
 
 _PACKAGES = (
     "torch",
+    "triton",
     "huggingface_hub",
     "httpx",
     "jinja2",
@@ -27,7 +28,6 @@ _PACKAGES = (
     "sympy",
     "mpmath",
     "accelerate",
-    "triton",
     "torchvision",
     "compiled_lora",
     "networkx",

@@ -1,10 +1,13 @@
-"""Skips slow imports that we never use, and explains a missing optional one."""
+"""Skips slow imports and searches that we never use, and explains a missing optional one."""
 
 import contextlib
+import functools
 import importlib
+import importlib.metadata
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
+from unittest import mock
 
 from ..errors import ConfigError
 from .gc_control import gc_paused_for_startup
@@ -40,10 +43,42 @@ class LazyModule(ModuleType):
             del sys.modules[self.__name__]
 
 
+class _LazyDistributions(Mapping[str, list[str]]):
+    """Stands in for `packages_distributions()`, which looks at every file that is installed.
+
+    transformers calls that as it is imported, only to find the versions of a few packages.
+    """
+
+    def __init__(self) -> None:
+        self._find_all = functools.cache(importlib.metadata.packages_distributions)
+        self._is_installed = False
+
+    def __getitem__(self, package: str) -> list[str]:
+        if self._is_installed and any(importlib.metadata.distributions(name=package)):
+            return [package]
+        return self._find_all()[package]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._find_all())
+
+    def __len__(self) -> int:
+        return len(self._find_all())
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Be the function's result in the block, where a package's namesake is answer enough."""
+        self._is_installed = True
+        try:
+            with mock.patch.object(importlib.metadata, "packages_distributions", return_value=self):
+                yield
+        finally:
+            self._is_installed = False
+
+
 @contextlib.contextmanager
 def fast_imports() -> Iterator[None]:
     """Import torch and transformers in this block, which spares them seconds of needless work."""
-    with gc_paused_for_startup(), contextlib.ExitStack() as stack:
+    with gc_paused_for_startup(), _LazyDistributions().installed(), contextlib.ExitStack() as stack:
         for module, function in _UNUSED.items():
             lazy = LazyModule(module, **{function: _imported_on_first_call(module, function)})
             stack.enter_context(lazy.installed())

@@ -58,6 +58,7 @@ class Gpu:
         )
 
 
+@functools.cache
 def prepare_in_background() -> None:
     """Get Triton ready for its first kernel: it hashes its own compiler, which takes a second."""
     threading.Thread(target=cache.triton_key, daemon=True).start()

@@ -8,6 +8,8 @@ from logging.handlers import BufferingHandler
 
 from compiled_lora import LLM, LoRARequest, SamplingParams
 
+ONLY_FOR_COMPILING = {"torch._inductor.lowering", "compiled_lora.compiler.trace"}
+
 
 def main(model, adapter, settings):
     log = BufferingHandler(capacity=1000)
@@ -18,7 +20,8 @@ def main(model, adapter, settings):
     params = SamplingParams(temperature=0, max_tokens=5, logprobs=0)
     outputs = llm.generate(prompts, params, lora_request=[lora, lora, None], use_tqdm=False)
     answers = [(o.outputs[0].token_ids, o.outputs[0].cumulative_logprob) for o in outputs]
-    report = {"answers": answers, "imported Inductor": "torch._inductor.lowering" in sys.modules}
+    report = {"answers": answers}
+    report["unwanted imports"] = sorted(ONLY_FOR_COMPILING & sys.modules.keys())
     report["warnings"] = [record.getMessage() for record in log.buffer]
     print(json.dumps(dataclasses.asdict(llm.compile_stats) | report))
 

@@ -35,7 +35,8 @@ def test_a_warm_start_needs_no_compiler_and_gives_the_same_output(tmp_path, devi
     warm = json.loads(finish(start(moved, empty | no_compilers, max_num_seqs=300)))
     assert counters(warm) == (0, 0, 4)
     assert warm["answers"] == cold["answers"] != dummy["answers"]
-    assert not warm["imported Inductor"]
+    assert not warm["unwanted imports"]
+    assert not {"probe", "trace", "compile", "build kernels"} & warm["seconds"].keys()
     assert warm["fusions"] == cold["fusions"]
     assert not list(empty["TRITON_CACHE_DIR"].rglob("*.cubin"))
 

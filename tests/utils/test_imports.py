@@ -1,4 +1,6 @@
+import importlib.metadata
 import sys
+from unittest import mock
 
 import pytest
 
@@ -25,3 +27,16 @@ def test_any_other_name_comes_from_the_real_module(slow):
     with imports.fast_imports():
         from slow_module import other
     assert other == sys.modules["slow_module"].other == 2
+
+
+def test_the_installed_files_are_searched_only_for_a_package_without_a_namesake(monkeypatch):
+    search = mock.Mock(return_value={"yaml": ["PyYAML"], "torch": ["torch", "torch-plugin"]})
+    monkeypatch.setattr(importlib.metadata, "packages_distributions", search)
+    with imports.fast_imports():
+        found = importlib.metadata.packages_distributions()
+        assert found.get("torch") == ["torch"]
+        assert not search.called
+        assert (found.get("yaml"), found.get("not_installed")) == (["PyYAML"], None)
+    assert found == search.return_value
+    assert importlib.metadata.packages_distributions is search
+    assert search.call_count == 1
