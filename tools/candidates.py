@@ -291,7 +291,10 @@ def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
         ShrinkConfig(16, k, stages, lanes) for k, stages in [(512, 3), (256, 4), (512, 5)]
     ]
     if tokens >= 128:
-        candidates += [ShrinkConfig(16, 512, 3, 8), ShrinkConfig(16, 256, 3, 8, parts=2)]
+        candidates += [
+            ShrinkConfig(16, 512, 3, 128 if tokens > 512 else 64, parts, band=64)
+            for parts in (1, 2, 4)
+        ]
     if tokens >= 384:
-        candidates += [ShrinkConfig(32, 256, 3, 16), ShrinkConfig(64, 128, 4, 32)]
+        candidates += [ShrinkConfig(64, 128, 4, 32), ShrinkConfig(64, 128, 4, 64, 2, band=16)]
     return candidates

@@ -14,12 +14,9 @@ from .counters import Counters
 from .fp8 import widen_e4m3
 from .gpu import Gpu, launch
 from .hopper import attention as hopper
-from .ptx import prefetch
 from .split_k import Workspace, is_last_to_arrive
 
 _MAX_SPLITS = 32
-_LSE_COLUMNS = 4
-"""A split's result is followed by its log-sum-exp, and by padding to 16 bytes."""
 _HOPPER_SHARED_MEMORY = 227 * 1024
 _LOG2_E = tl.constexpr(math.log2(math.e))
 """Scores are kept times this, for exp2."""
@@ -36,6 +33,17 @@ class _Cache(NamedTuple):
     page_size: int
     page_stride: int
     """From one of a sequence's page numbers to the next."""
+
+
+class _Split(NamedTuple):
+    """The blocks of a context that one program takes."""
+
+    oldest: tl.tensor
+    """The first position that a row sees."""
+    begin: tl.tensor
+    end: tl.tensor
+    num_used: tl.tensor
+    """How many of the context's splits have blocks."""
 
 
 @triton.jit
@@ -149,19 +157,30 @@ def _rows_before_non_finite(
 
 
 @triton.jit
-def _prefetch(
-    keys: tl.tensor,
-    values: tl.tensor,
-    slot: tl.tensor,
-    CACHE: tl.constexpr,
+def _blocks_of_split(
+    first_position: tl.tensor,
+    num_rows: tl.tensor,
+    fewest_blocks: tl.tensor,
+    WINDOW: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
-    """Bring a block of the cache nearer, while the kernel ahead may still be writing to it."""
-    n = slot + tl.arange(0, BLOCK_N)[:, None]
-    d = tl.arange(0, BLOCK_D // 16)[None, :] * 16
-    prefetch(keys + n * CACHE.key_stride + d, d < CACHE.key_dim)
-    prefetch(values + n * CACHE.value_stride + d, d < CACHE.value_dim)
+    DECODE: tl.constexpr,
+) -> _Split:
+    """This program's part of the context. Only a decode's is split."""
+    oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    begin, end = oldest // BLOCK_N, tl.cdiv(first_position + num_rows, BLOCK_N)
+    num_used = 1
+    if DECODE:
+        blocks_each = tl.maximum(tl.cdiv(end - begin, tl.num_programs(1)), fewest_blocks)
+        num_used = tl.cdiv(end - begin, blocks_each)
+        begin += tl.program_id(1) * blocks_each
+        end = tl.minimum(end, begin + blocks_each)
+    return _Split(oldest, begin, end, num_used)
+
+
+@triton.constexpr_function
+def _part_width(value_dim: int) -> int:
+    """A split's result for one head is followed by its log-sum-exp, padded to 16 bytes."""
+    return value_dim + 4
 
 
 @triton.jit
@@ -179,7 +198,7 @@ def _merge(
     lse_max = tl.full((1, BLOCK_H, 1), -1e30, tl.float32)
     weight_sum = tl.zeros((1, BLOCK_H, 1), tl.float32)
     for first in range(0, used_splits, BLOCK_S):
-        own = parts + (h * tl.num_programs(1) + first + s) * (DIM + 4)
+        own = parts + (h * tl.num_programs(1) + first + s) * _part_width(DIM)
         exists = (h < GROUP) & (first + s < used_splits)
         lse = tl.load(own + DIM, exists, float("-inf"), cache_modifier=".cg")
         partial = tl.load(own + e, exists & (e < DIM), 0.0, cache_modifier=".cg")
@@ -208,6 +227,7 @@ def _attend_rows(
     first_row: tl.tensor,
     num_rows: tl.tensor,
     first_position: tl.tensor,
+    blocks: _Split,
     must_wait: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -238,18 +258,8 @@ def _attend_rows(
     length = first_position + num_rows
     head_rows = (first_row + token).to(tl.int64) * HEADS + head
     mask = valid[:, None] & (d < CACHE.key_dim)[None, :]
-    oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
-    begin, end = oldest // BLOCK_N, tl.cdiv(length, BLOCK_N)
-    if DECODE:
-        blocks_per_split = tl.cdiv(end - begin, splits)
-        used_splits = tl.cdiv(end - begin, blocks_per_split)
-        begin += split * blocks_per_split
-        end = tl.minimum(end, begin + blocks_per_split)
+    oldest, begin, end, used_splits = blocks
     if must_wait:
-        if begin < end:
-            _prefetch(
-                keys, values, _slot_of(pages, begin * BLOCK_N, CACHE), CACHE, BLOCK_N, BLOCK_D
-            )
         tl.extra.cuda.gdc_wait()
     query = tl.load(q + head_rows[:, None] * CACHE.key_dim + d[None, :], mask, 0.0)
     if kv_scales is not None:
@@ -287,10 +297,9 @@ def _attend_rows(
     mask = valid[:, None] & (e < CACHE.value_dim)[None, :]
     if workspace is None or used_splits == 1:
         places = head_rows[:, None] * CACHE.value_dim + e[None, :]
-        is_used = True if workspace is None else split == 0
-        tl.store(out + places, result.to(out.dtype.element_ty), mask & is_used)
-    elif split < used_splits:
-        WIDTH: tl.constexpr = CACHE.value_dim + 4
+        tl.store(out + places, result.to(out.dtype.element_ty), mask)
+    else:
+        WIDTH: tl.constexpr = _part_width(CACHE.value_dim)
         parts = workspace.parts + (segment * HEADS + grid_head * GROUP) * splits * WIDTH
         own = parts + (m * splits + split) * WIDTH
         tl.store(own[:, None] + e[None, :], result, mask)
@@ -301,7 +310,7 @@ def _attend_rows(
     return _is_finite(tl.sum(total))
 
 
-@triton.jit(do_not_specialize=["group", "follows_prefill"])
+@triton.jit(do_not_specialize=["group", "follows_prefill", "fewest_blocks"])
 def attention_kernel(
     out: tl.tensor,
     workspace: Workspace,
@@ -315,6 +324,7 @@ def attention_kernel(
     scale: tl.tensor,
     group: tl.tensor,
     follows_prefill: tl.tensor,
+    fewest_blocks: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -339,7 +349,7 @@ def attention_kernel(
     each split leaves its result in the `workspace`, and the last to arrive merges them.
 
     A decode that `follows_prefill` runs beside it, since that one has waited for the same inputs
-    and writes other rows. It waits at its end, so that its own end stands for both.
+    and writes other rows. One program waits at its end, to stand for both.
     """
     if DEPENDENT:
         if not DECODE:
@@ -360,10 +370,11 @@ def attention_kernel(
         first_row += first_token
         first_position += first_token
         num_rows = tl.minimum(num_rows - first_token, BLOCK_M)
-    if num_rows > 0:
+    blocks = _blocks_of_split(first_position, num_rows, fewest_blocks, WINDOW, BLOCK_N, DECODE)
+    if num_rows > 0 and blocks.begin < blocks.end:
         is_finite = _attend_rows(
             out, workspace, q, keys, values, pages, sinks, kv_scales, scale,
-            segment, grid_head, first_row, num_rows, first_position,
+            segment, grid_head, first_row, num_rows, first_position, blocks,
             DEPENDENT and DECODE and follows_prefill == 0,
             HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, BLOCK_M, BLOCK_N, BLOCK_D, BLOCK_V,
         )  # fmt: skip
@@ -375,13 +386,14 @@ def attention_kernel(
             )
             tl.debug_barrier()  # other threads have stored these rows
             for done in range(0, num_again, 16):
+                position, count = first_position + done, tl.minimum(num_again - done, 16)
+                again = _blocks_of_split(position, count, 1, WINDOW, 16, DECODE)
                 _attend_rows(
                     out, None, q, keys, values, pages, sinks, kv_scales, scale, segment, grid_head,
-                    first_row + done, tl.minimum(num_again - done, 16), first_position + done,
-                    False, HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE,
-                    16, 16, BLOCK_D, BLOCK_V,
+                    first_row + done, count, position, again, False,
+                    HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, 16, 16, BLOCK_D, BLOCK_V,
                 )  # fmt: skip
-    if DEPENDENT:
+    if DEPENDENT and tl.program_id(0) + tl.program_id(1) == 0:
         tl.extra.cuda.gdc_wait()
 
 
@@ -453,7 +465,7 @@ def attend(
         launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
             out, None, q, keys, values, pages, prefills, softmax.sinks, kv_scales, scale, group,
-            0, DECODE=False, **constants, **blocks,
+            0, 1, DECODE=False, **constants, **blocks,
         )  # fmt: skip
     if not len(decodes):
         return
@@ -466,12 +478,17 @@ def attend(
     workspace = None
     if splits > 1:
         parts = q.new_empty(
-            len(decodes), heads, splits, value_dim + _LSE_COLUMNS, dtype=torch.float32
+            len(decodes), heads, splits, _part_width(value_dim), dtype=torch.float32
         )
         workspace = Workspace(parts, Counters.of(q.device).decode)
+        if blocks["num_stages"] == 3:
+            # With few programs, each needs a second block under way. Page numbers take two stages.
+            blocks["num_stages"] = 5
+    # A merge costs as much as several blocks, unless most of the GPU would stand idle without it.
+    fewest_blocks = 1 if 5 * programs < gpu.processors else 8
     follows_prefill = min(len(prefills), 1)
     launch(
         attention_kernel, (programs, splits), gpu,
         out, workspace, q, keys, values, pages, decodes, softmax.sinks, kv_scales, scale, group,
-        follows_prefill, DECODE=True, **constants, **blocks,
+        follows_prefill, fewest_blocks, DECODE=True, **constants, **blocks,
     )  # fmt: skip

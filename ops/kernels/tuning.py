@@ -35,9 +35,11 @@ class ShrinkConfig:
     block_k: int = 128
     stages: int = 3
     lanes: int = 16
-    """How many programs divide the tiles of one block of rows between them."""
+    """How many programs divide the tiles of one band of rows between them."""
     parts: int = 1
     """How many programs divide a tile's K between them."""
+    band: int = 1
+    """Blocks of rows in a band. Many even the work out, where blocks differ in their tiles."""
 
     @property
     def splits_k(self) -> bool:

@@ -73,10 +73,11 @@ def test_fused_linear(monkeypatch, config, tokens, dtype, ordered):
     assert_close(y, case.x.double() @ case.weights[0].double().T)
 
 
-def test_programs_divide_a_shrinks_inputs(monkeypatch):
-    row = Tuning(1, 1, FUSED[0], FUSED[0], ShrinkConfig(16, 64, lanes=2, parts=2))
+@pytest.mark.parametrize(("block_m", "band"), [(16, 4), (32, 1)])
+def test_programs_divide_a_shrinks_work(monkeypatch, block_m, band):
+    row = Tuning(1, 1, FUSED[1], FUSED[1], ShrinkConfig(block_m, 64, lanes=3, parts=2, band=band))
     monkeypatch.setattr(lora, "tuned_rows", lambda *_: [row])
-    case = linear_case(21, inputs=144)
+    case = linear_case(75, inputs=144, outputs=(16, 16, 16))
     for y, expected in zip(lora.linear(*case.arguments[:3], case.lora), case.expected, strict=True):
         assert_close(y, expected)
     assert not Counters.of(case.x.device).shrink.any()

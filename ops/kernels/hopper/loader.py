@@ -308,10 +308,14 @@ def load(
             lookup = _look_up(begin, tiles, task, adapters, BUILD)
             following_spans = _own_spans(following, problem, adapters, BUILD)
 
-        _start_steps(shared, turn, lead, num_steps, sources, BUILD, True, True)
-        turn += num_steps
+        # The next kernels take a while to launch. A shrink among them would slow this one's end.
+        late = gl.maximum(num_steps - 2 * lead, lead) if adapters is None else num_steps
+        _start_steps(shared, turn, lead, late, sources, BUILD, True, True)
         if BUILD.dependent and following.num_rows == 0:
             gdc_launch_dependents()
+        if adapters is None:
+            _start_steps(shared, turn, late, num_steps, sources, BUILD, True, True)
+        turn += num_steps
         if adapters is not None:
             has_vectors = _start_expand(
                 shared, turn, must_wait, lookup, tiles, spans, task, problem, adapters, BUILD
