@@ -31,7 +31,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
         self.compile_stats = CompileStats()
         config = EngineConfig.from_arguments(model, settings)
-        self._engine: LLMEngine | None = LLMEngine(start_core(config, self.compile_stats))
+        core = start_core(config, self.compile_stats, defers_graphs=True)
+        self._engine: LLMEngine | None = LLMEngine(core)
         self._request_ids = map(str, itertools.count())
         self._lock = threading.Lock()
 

@@ -46,7 +46,8 @@ class GraphRecorder:
     def stream(self) -> Iterator[None]:
         """Capture inside this, and warm up here too: cuBLAS keeps a workspace for each stream."""
         torch.cuda.synchronize(self._stream.device)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), torch.autocast("cuda", enabled=False):
+            torch.cuda.current_blas_handle()  # each thread has its own, which no capture may create
             yield
         torch.cuda.synchronize(self._stream.device)
 

@@ -18,6 +18,7 @@ from ..compiler import worker_server
 from ..errors import RankError, RequestError
 from ..scheduler.finish import ABORTED, Finish, failure, step_failure
 from ..utils import bytecode, cuda_driver
+from ..utils.gc_control import gc_paused_for_startup
 from ..utils.imports import fast_imports
 from .bare_output import bare_output
 
@@ -37,8 +38,13 @@ If it raises, every request ends. So it must contain one's fault, as `EngineLoop
 """
 
 
-def start_core(config: EngineConfig, stats: CompileStats) -> "EngineCore":
-    """Start an engine. torch is imported only here, so that the GPU can start up meanwhile."""
+def start_core(
+    config: EngineConfig, stats: CompileStats, *, defers_graphs: bool = False
+) -> "EngineCore":
+    """Start an engine. torch is imported only here, so that the GPU can start up meanwhile.
+
+    With `defers_graphs` it is ready sooner, and its first steps wait while graphs are captured.
+    """
     with (
         cuda_driver.initializing_in_background("cpu" if config.torchrun_rank else config.device),
         bytecode.compiling_in_background(),
@@ -49,7 +55,11 @@ def start_core(config: EngineConfig, stats: CompileStats) -> "EngineCore":
 
             device.prepare_in_background(config.device)
             from .core import EngineCore
-        return EngineCore(config, stats)
+        core = EngineCore(config, stats)
+    if not defers_graphs:
+        with gc_paused_for_startup():
+            core.executor.capture_remaining_graphs()
+    return core
 
 
 class EngineLoop:

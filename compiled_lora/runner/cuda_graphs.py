@@ -41,6 +41,13 @@ class GraphDispatcher:
         }
         return sorted(keys, reverse=True)
 
+    def largest_keys(self) -> list[GraphKey]:
+        """The piecewise key and the full one whose graphs take the most memory."""
+        return [
+            GraphKey(StepShape(self._sizes(is_full)[-1], self._max_tiles), is_full)
+            for is_full in (False, True)
+        ]
+
     def find(self, shape: StepShape, *, is_decode_only: bool) -> GraphKey | None:
         """The smallest graph that holds a step, unless it would be mostly padding."""
         for is_full in (True, False) if is_decode_only else (False,):

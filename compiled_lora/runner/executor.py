@@ -32,6 +32,12 @@ class Executor:
             self.draft_runner.fork_copier.copy(plan.forks)
         return sample
 
+    def capture_remaining_graphs(self) -> None:
+        """Capture now what steps would otherwise capture as they need it."""
+        with self.on_device():
+            for runner in filter(None, (self.runner, self.draft_runner)):
+                runner.capture_remaining_graphs()
+
     def finish_uploads(self) -> None:
         """Wait for the adapters that are on their way to the device."""
         self.runner.pool.finish_uploads()

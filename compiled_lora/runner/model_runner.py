@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..adapters.store.device_pool import DevicePool
+from ..api.stats import CompileStats
 from ..compiler.capture import Captured, GraphRecorder
 from ..compiler.program import BoundaryHook, Program
 from ..kv_cache.storage import ForkCopier, allocate_kv_cache
@@ -75,6 +76,15 @@ class PendingStep(NamedTuple):
         return self.samples.read(prompt_logprobs)
 
 
+class _Backlog(NamedTuple):
+    """The graphs that may not have been captured yet, and what that takes."""
+
+    keys: Sequence[GraphKey]
+    recorder: GraphRecorder
+    plan: StepPlan
+    stats: CompileStats
+
+
 class ModelRunner:
     """Runs one decoder, and owns its device memory: the inputs, KV cache and adapter pool.
 
@@ -101,6 +111,7 @@ class ModelRunner:
         self.on_aux_hidden_states: Callable[[Tensor, Tensor], None] | None = None
         """Is given each step's slots, and the hidden states of the `aux_layers` for them."""
         self._dispatcher = GraphDispatcher(limits)
+        self._backlog: _Backlog | None = None
         self._communicator = communicator
         self._sampler = None
         if not is_draft:
@@ -213,18 +224,23 @@ class ModelRunner:
             HeadInputs(hidden_states, tile_spans, output.inputs.tile_scales)
         )
 
-    @torch.inference_mode()
-    def capture_graphs(self, recorder: GraphRecorder, plan: StepPlan) -> int:
-        """Capture every size of step, and count the graphs. `plan` is any of one token."""
-        for key in self._dispatcher.keys_to_capture():
-            inputs = self.buffers.write(plan, key.shape, pad_decodes=key.is_full)
-            step = functools.partial(self._step_to_capture, key, inputs)
-            with communicating(self._communicator):
-                self.cuda_graphs[key] = recorder.capture(step, inputs._asdict())
+    def capture_graphs(self, recorder: GraphRecorder, plan: StepPlan, stats: CompileStats) -> None:
+        """Run steps in graphs from now on. `plan` is any of one token.
+
+        Only the largest are captured here, which sets aside the memory that all will share. The
+        others wait for a step that needs them, or for `capture_remaining_graphs`.
+        """
+        self._backlog = _Backlog(self._dispatcher.keys_to_capture(), recorder, plan, stats)
+        self._capture(self._dispatcher.largest_keys())
         self.limits = dataclasses.replace(
             self.limits, padded_sizes=self._dispatcher.piecewise_sizes
         )
-        return sum(len(captured.graphs) for captured in self.cuda_graphs.values())
+
+    def capture_remaining_graphs(self) -> None:
+        """Capture all that `capture_graphs` has left, so that no step will wait for one."""
+        if self._backlog:
+            self._capture(self._backlog.keys)
+            self._backlog = None
 
     def synchronize(self) -> None:
         """Wait for the device. If it has failed for good, this raises."""
@@ -235,7 +251,24 @@ class ModelRunner:
         if not self.cuda_graphs:
             return None
         is_decode_only = self.buffers.is_decode_only(plan) and not plan.prompt_scores
-        return self._dispatcher.find(shape, is_decode_only=is_decode_only)
+        key = self._dispatcher.find(shape, is_decode_only=is_decode_only)
+        # A request that runs alone needs two or three graphs. A batch passes through most sizes.
+        if len(plan.chunks) > 1:
+            self.capture_remaining_graphs()
+        elif key and key not in self.cuda_graphs:
+            self._capture([key])
+        return key
+
+    @torch.inference_mode()
+    def _capture(self, keys: Sequence[GraphKey]) -> None:
+        assert self._backlog is not None
+        _, recorder, plan, stats = self._backlog
+        with stats.phase("capture graphs"), recorder.stream(), communicating(self._communicator):
+            for key in (key for key in keys if key not in self.cuda_graphs):
+                inputs = self.buffers.write(plan, key.shape, pad_decodes=key.is_full)
+                step = functools.partial(self._step_to_capture, key, inputs)
+                self.cuda_graphs[key] = recorder.capture(step, inputs._asdict())
+                stats.graphs_captured += len(self.cuda_graphs[key].graphs)
 
     def _step_to_capture(
         self, key: GraphKey, inputs: StepInputs, break_graph: BoundaryHook

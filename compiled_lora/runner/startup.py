@@ -85,10 +85,11 @@ def start(
         with stats.phase("allocate"):
             runners = _allocate(config, prepared, limits, group)
         if recorder and config.compile and config.cuda_graphs:
-            with stats.phase("capture graphs"), recorder.stream():
-                for runner in runners:
-                    plan = warmup.dummy_plan(runner, 1, 1, has_lora=False)
-                    stats.graphs_captured += runner.capture_graphs(recorder, plan)
+            for runner in runners:
+                plan = warmup.dummy_plan(runner, 1, 1, has_lora=False)
+                runner.capture_graphs(recorder, plan, stats)
+                if group:  # whose steps have a time limit
+                    runner.capture_remaining_graphs()
     if group:
         for other in group.exchange(stats)[1:]:
             stats.add_rank(other)

@@ -58,7 +58,9 @@ def assert_drawn_as_specified(oracle, outputs, params=PARAMS):
 
 def with_graphs(llm):
     runner = llm.llm_engine.core.executor.runner
-    runner.capture_graphs(Rerunning(), warmup.dummy_plan(runner, 1, 1, has_lora=False))
+    runner.capture_graphs(
+        Rerunning(), warmup.dummy_plan(runner, 1, 1, has_lora=False), llm.compile_stats
+    )
     return llm
 
 

@@ -1,5 +1,7 @@
 """The steps that a GPU takes, on the CPU: padded shapes, whole graphs, and warming up."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -14,6 +16,9 @@ class Rerunning:
     def __init__(self):
         self.outputs, self.kinds = [], set()
 
+    def stream(self):
+        return contextlib.nullcontext()
+
     def capture(self, function, captured):
         names = {id(tensor): name for name, tensor in captured.items()}
 
@@ -27,7 +32,7 @@ class Rerunning:
             self.kinds.add("piecewise" if len(self.outputs) == 1 else "whole")
             return self.outputs
 
-        return type("Captured", (), {"graphs": [], "replay": staticmethod(replay)})
+        return type("Captured", (), {"graphs": [None], "replay": staticmethod(replay)})
 
 
 def test_padded_steps_give_the_same_drafts_and_answers(setup):
@@ -37,7 +42,9 @@ def test_padded_steps_give_the_same_drafts_and_answers(setup):
         llm, recorder = setup.start("eagle3", compile=True), Rerunning()
         executor = llm.llm_engine.core.executor
         for runner in (executor.runner, executor.draft_runner) * has_graphs:
-            runner.capture_graphs(recorder, warmup.dummy_plan(runner, 1, 1, has_lora=False))
+            runner.capture_graphs(
+                recorder, warmup.dummy_plan(runner, 1, 1, has_lora=False), llm.compile_stats
+            )
         outputs = generate(llm, loras, lengths, params)
         found.append(([o.outputs[0].token_ids for o in outputs], llm.speculation_stats))
     assert found[0] == found[1]
