@@ -127,10 +127,8 @@ def hopper_linear_candidates(tokens: int) -> Iterator[LinearConfig]:
     if 64 <= tokens <= 128:
         yield hopper(32, 64, 128, 6)
     if 64 <= tokens <= 256:
-        yield from (hopper(64, 64, 128, 5), fused(64, 64, 128, 5))
+        yield fused(64, 64, 128, 5)
         yield hopper(64, 128, 64, 6)
-    if 128 <= tokens <= 256:
-        yield hopper(128, 128, 64, 4)
     if 128 <= tokens <= 512:
         yield fused(64, 128, 64, 6)
     if 128 <= tokens <= 1536:

@@ -76,7 +76,7 @@ def problems(op: Op, form: Form, tier: int, width: int) -> list[Problem]:
     return [Problem(op, form, n, *shape, tiles) for shape in shapes for n, tiles in loads]
 
 
-def tune(op: Op, form: Form, tier: int, width: int, in_use: Set[LinearConfig]) -> Tuning:
+def tune(op: Op, form: Form, tier: int, width: int, in_use: Set[object]) -> Tuning:
     """Time the candidates for one row of a table, and return the fastest."""
     cases = problems(op, form, tier, width)
     shrinks = shrink_candidates(op, tier)
@@ -94,7 +94,7 @@ def tune(op: Op, form: Form, tier: int, width: int, in_use: Set[LinearConfig]) -
         values = (",".join(str(int(v)) for v in dataclasses.astuple(c)) for c in (gemm, shrink))
         times = "+".join(f"{microseconds:.1f}" for microseconds in each)
         print(form, op, tier, width, "adapted" if adapted else "plain", times, *values)
-        return sum(each) * (1 if gemm in in_use else _NEW_KERNEL_COST)
+        return sum(each) * _NEW_KERNEL_COST ** len({gemm, shrink} - in_use)
 
     gemms = gemm_candidates(op, form, tier, this_gpu().is_hopper)
     time.__wrapped__(True, gemms[0], shrinks[0])  # a cool card flatters whichever comes first
@@ -157,12 +157,15 @@ def write_table(op: Op, form: Form, tiers: Sequence[int], widths: Sequence[int] 
     path.parent.mkdir(exist_ok=True)
     tuning.table.cache_clear()
     lora.tuned_rows.cache_clear()
-    in_use: set[LinearConfig] = set()
+    kept = [
+        row for row in tuning.table(this_gpu(), torch.bfloat16, op, form) if row.tokens not in tiers
+    ]
+    in_use: set[object] = {each for row in kept for each in (row.plain, row.adapted, row.shrink)}
     for tier in tiers:
         for width in WIDTHS[op]:
             if not (widths and width) or width in widths:
                 row = tune(op, form, tier, width, in_use)
-                in_use |= {row.plain, row.adapted}
+                in_use |= {row.plain, row.adapted, row.shrink}
                 rows[tier, width] = dataclasses.asdict(row)
         torch.cuda.empty_cache()
         path.write_text("[\n" + ",\n".join(json.dumps(rows[key]) for key in sorted(rows)) + "\n]\n")

@@ -137,7 +137,6 @@ def shrink_kernel(
     band = group // slice_groups // LANES
     column = tl.arange(0, BLOCK_S * TILE_RANK)
     slice_id, r = group % slice_groups * BLOCK_S + column // TILE_RANK, column % TILE_RANK
-    table = pick(slice_id, tile_tables)
     k = tl.arange(0, BLOCK_K // SPLIT_K)
     split_start = tl.arange(0, SPLIT_K)[:, None, None] * (BLOCK_K // SPLIT_K) if SPLIT_K > 1 else 0
     x_k, a_k = split_start + k[None, :], split_start + k[:, None]
@@ -158,7 +157,8 @@ def shrink_kernel(
         tile, m, first_tile, end_tile = _pick_work(
             item, work, band, spans, rows, num_tiles, width, BLOCK_M
         )
-        start = tl.load(a_column(table + tile * table_stride), slice_id < slices, -1)
+        starts = [tl.load(a_column(table + tile * table_stride)) for table in tile_tables]
+        start = tl.where(slice_id < slices, pick(slice_id, starts), -1)
         has_tile = (start >= 0)[None, :]
         a_starts = a + start // 16 * 16 + r * inputs
         uses = ((first_tile <= tile) & (tile < end_tile))[:, None]
