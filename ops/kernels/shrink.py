@@ -90,7 +90,7 @@ def _places_in_h(
     return h_rows + own_tile[:, None] * layout.TILE_RANK + r[None, :]
 
 
-@triton.jit(do_not_specialize=["rows", "num_tiles", "slices", "reads_ahead"])
+@triton.jit(do_not_specialize=["rows", "num_tiles", "slices", "lanes", "reads_ahead"])
 def shrink_kernel(
     h: tl.tensor,
     x: tl.tensor,
@@ -108,11 +108,11 @@ def shrink_kernel(
     num_tiles: tl.tensor,
     table_stride: tl.tensor,
     slices: tl.tensor,
+    lanes: tl.tensor,
     reads_ahead: tl.tensor,
     EXPERTS: tl.constexpr,
     ROWS_PER_X: tl.constexpr,
     ROWS_PER_SPAN: tl.constexpr,
-    LANES: tl.constexpr,
     BAND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -121,7 +121,7 @@ def shrink_kernel(
     PARTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Shrink every LANES-th item of a band of rows, for BLOCK_S slices.
+    """Shrink one lane's share of the items in a band of rows, for BLOCK_S slices.
 
     With SPLIT_K above 1, each warp takes its own part of every step along K. PARTS programs divide
     K between them too. The first program only tells the GEMM when x exists.
@@ -133,8 +133,8 @@ def shrink_kernel(
         return
     group, part = (tl.program_id(0) - 1) // PARTS, (tl.program_id(0) - 1) % PARTS
     slice_groups = tl.cdiv(slices, BLOCK_S)
-    lane = group // slice_groups % LANES
-    band = group // slice_groups // LANES
+    lane = group // slice_groups % lanes
+    band = group // slice_groups // lanes
     column = tl.arange(0, BLOCK_S * TILE_RANK)
     slice_id, r = group % slice_groups * BLOCK_S + column // TILE_RANK, column % TILE_RANK
     k = tl.arange(0, BLOCK_K // SPLIT_K)
@@ -153,7 +153,7 @@ def shrink_kernel(
     first_tiles, end_tiles = load_spans(spans, band_rows // ROWS_PER_SPAN, m_mask, num_tiles, width)
     work = _list_work(band_rows, first_tiles, end_tiles, num_tiles, BAND)
 
-    for item in range(lane, work.num_items, LANES):
+    for item in range(lane, work.num_items, lanes):
         tile, m, first_tile, end_tile = _pick_work(
             item, work, band, spans, rows, num_tiles, width, BLOCK_M
         )
@@ -197,7 +197,7 @@ def shrink_kernel(
             tl.extra.cuda.gdc_wait()
         if is_last_to_arrive(workspace.arrivals + group, PARTS):
             # A tile that this slice lacks adds up to nonsense, which the expand does not read.
-            for done in range(lane, work.num_items, LANES):
+            for done in range(lane, work.num_items, lanes):
                 own_tile, own_m, first, end = _pick_work(
                     done, work, band, spans, rows, num_tiles, width, BLOCK_M
                 )
@@ -245,11 +245,12 @@ def shrink(
         shrink_kernel, (1 + groups * parts,), gpu,
         lora.h, x, lora.a, pad_slices(lora.tile_tables), lora.spans, lora.scales, order, offsets,
         workspace, counters.handover if hands_over else None,
-        rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices, int(reads_ahead),
+        rows, x.shape[1], width, len(lora.scales), lora.table_stride, slices, config.lanes,
+        int(reads_ahead),
         EXPERTS=routes.experts if routes else 0,
         ROWS_PER_X=rows // len(x) if routes else 1,
         ROWS_PER_SPAN=rows // len(lora.spans) if routes else 1,
-        LANES=config.lanes, BAND=band, BLOCK_M=config.block_m, BLOCK_K=config.block_k,
+        BAND=band, BLOCK_M=config.block_m, BLOCK_K=config.block_k,
         SPLIT_K=split_k, BLOCK_S=block_s, PARTS=parts,
         num_stages=config.stages, num_warps=_WARPS, **limits,
     )  # fmt: skip
