@@ -178,7 +178,7 @@ def test_a_warm_start_in_another_process_compiles_nothing(tmp_path, capsys):
     cold = json.loads(capsys.readouterr().out)
     warm = json.loads(finish(spawn("-m", "tests.runner.starting", *arguments, CXX="/bin/false")))
     assert cold["pieces_compiled"] == warm["pieces_loaded"] > 0
-    assert not warm["imported Inductor"]
+    assert not warm["unwanted imports"]
     assert warm["answers"] == cold["answers"]
     llm = base.start(compile=True, **settings)
     base.check(llm)

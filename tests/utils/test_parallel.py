@@ -11,6 +11,7 @@ import torch
 
 from compiled_lora.utils import parallel
 from compiled_lora.utils.parallel import parallel_map
+from tests.processes import run_python
 
 
 def on_two_threads(function):
@@ -73,7 +74,7 @@ def test_torch_keeps_to_one_thread_in_a_call_and_nowhere_else():
         torch.set_num_threads(before)
 
 
-def test_a_forked_child_has_helpers_of_its_own():
+def use_helpers_across_a_fork():
     on_two_threads(bool)
     if not (child := os.fork()):
         code = 1
@@ -83,4 +84,10 @@ def test_a_forked_child_has_helpers_of_its_own():
             code = 0
         finally:
             os._exit(code)
-    assert os.waitpid(child, 0)[1] == 0
+    print("status", os.waitpid(child, 0)[1])
+
+
+def test_a_forked_child_has_helpers_of_its_own():
+    # In a new process: one that has held many engines may be too large to fork.
+    code = f"from {__name__} import use_helpers_across_a_fork as run; run()"
+    assert run_python("-c", code).strip() == "status 0"
