@@ -90,6 +90,7 @@ BATCHES = [[1], [5, 130, 1, 64, 33], [700, 900, 300, 1100, 2]]
 def test_matches_peft(built, family, dtype, compile):
     setup = built(family)
     with LLM(setup.model, dtype=dtype, compile=compile, **SETTINGS) as llm:
+        llm.llm_engine.core.executor.capture_remaining_graphs()
         with watching_builds() as late_builds:
             outputs = [o for batch in BATCHES for o in generate(llm, setup.loras, batch, scored(6))]
             # Without its prompts' scores, the largest step leaves rows out of its last layer.
@@ -121,6 +122,7 @@ def test_graphs_change_nothing_while_the_adapter_mix_changes(built):
     for cuda_graphs in (True, False):
         with LLM(setup.model, dtype="float32", cuda_graphs=cuda_graphs, **SETTINGS) as llm:
             mixes = [[None], setup.loras, setup.loras[1:2], setup.loras[::-1]]
+            llm.llm_engine.core.executor.capture_remaining_graphs()
             with watching_builds() as builds, spying_on(torch.cuda.CUDAGraph, "replay") as replay:
                 outputs = [o for mix in mixes for o in generate(llm, mix, range(1, 21), params)]
             results.append(outputs)
@@ -162,6 +164,7 @@ def test_runs_repeat_bit_for_bit_without_a_sync_and_close_frees_memory(built):
         with LLM(setup.model, dtype="bfloat16", **SETTINGS) as llm:
             for lora in filter(None, setup.loras):
                 llm.llm_engine.add_lora(lora)
+            llm.llm_engine.core.executor.capture_remaining_graphs()
             torch.cuda.set_sync_debug_mode("error")
             try:
                 for _ in range(2):

@@ -201,13 +201,14 @@ def mixed(llm: LLM, space: Workspace, adapters: int, sampling: Sampling = GREEDY
 
 def experts_touched(llm: LLM, space: Workspace, size: int) -> float:
     """Experts that a layer uses in a decode step, on average. Counted with the graphs set aside."""
-    from compiled_lora.ops.kernels import routing
+    from compiled_lora.ops.kernels import experts
 
     with (
         mock.patch.object(llm.llm_engine.core.executor.runner, "cuda_graphs", {}),
-        mock.patch.object(routing, "routes", wraps=routing.routes) as routes,
+        mock.patch.object(experts, "expert_linear", wraps=experts.expert_linear) as linear,
     ):
         seconds(llm, batch(size, 256, 9, [space.adapter(i) for i in range(4)]))
     pairs = size * space.config["num_experts_per_tok"]
-    choices = [call.args[0] for call in routes.call_args_list]
-    return statistics.mean(len(own.unique()) for own in choices if len(own) == pairs)
+    routes = [call.args[3] for call in linear.call_args_list]
+    decodes = (own for own in routes if len(own.order) == pairs)
+    return statistics.mean(int(own.offsets.diff().count_nonzero()) for own in decodes)

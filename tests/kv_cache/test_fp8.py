@@ -187,6 +187,7 @@ def test_scales_for_a_module_that_does_not_attend_are_refused(scaled):
 def test_compiled_with_cuda_graphs(tmp_path, family, fuses_the_write):
     setup = Setup(tmp_path, family, "cuda", **test_gpu.COMMON | test_gpu.WIDTHS[family])
     with LLM(setup.model, dtype="bfloat16", kv_cache_dtype="fp8", **test_gpu.SETTINGS) as llm:
+        llm.llm_engine.core.executor.capture_remaining_graphs()
         with watching_builds() as late_builds:
             batches = [generate(llm, setup.loras, batch, scored(6)) for batch in test_gpu.BATCHES]
         assert not late_builds

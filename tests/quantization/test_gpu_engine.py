@@ -32,6 +32,7 @@ def test_matches_peft(tmp_path, family, quantization, dtype):
     model = make_model(tmp_path / "model", family, "cuda", **COMMON | WIDTHS[family])
     adapters = make_requests(model, tmp_path, adapters_for(family), strength=0.01, device="cuda")
     with LLM(model, dtype=dtype, quantization=quantization, **SETTINGS) as llm:
+        llm.llm_engine.core.executor.capture_remaining_graphs()
         with watching_builds() as late_builds:
             outputs = [
                 output
