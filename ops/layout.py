@@ -34,6 +34,9 @@ SEGMENT_TOKENS: Final = 128
 MAX_HEAD_SIZE: Final = 512
 """Widest head whose rows the attention kernel's registers and shared memory hold."""
 
+LOG2_E: Final = math.log2(math.e)
+"""The kernels' softmaxes keep their scores times this, since a GPU's exponential is exp2."""
+
 L2_NORM_EPS: Final = 1e-6
 """Added to a query's or a key's sum of squares, in `gated_delta_rule`."""
 

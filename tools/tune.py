@@ -71,7 +71,9 @@ def problems(op: Op, form: Form, tier: int, width: int) -> list[Problem]:
     elif tier <= 32:
         loads = [(tier, [1] * (tier // 4)), (tier, [1, 1, 1, 1, 1, 2, 2, 4] * (tier // 8))]
     else:
-        loads = [(tier, [1] * (32 if tier <= 1024 else 7))] + [(tier, [1])] * (tier == 256)
+        loads = [(tier, [1] * (32 if tier <= 1024 else 7))]
+        if tier == 256:  # a full batch of decodes often has one adapter, as in rollouts
+            loads.append((tier, [1]))
     shapes = WIDTHS[op][width]
     return [Problem(op, form, n, *shape, tiles) for shape in shapes for n, tiles in loads]
 

@@ -117,7 +117,7 @@ class Symbols:
                 shape or tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
 
-    def unpickle(self, data: bytes) -> Any:
+    def unpickle(self, data: bytes) -> object:
         """What `pickle_with_fakes` was given. Its sizes take the place of any that were made."""
         from torch.fx._graph_pickler import GraphPickler
 

@@ -2,14 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 
 from ..passes import Pipeline
 from . import internals
-from .split import Piece, infer_shapes
+from .split import FakeValue, Piece, infer_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,14 @@ class Compiled(NamedTuple):
     """Whether the code holds for only one number of tokens."""
 
 
+class _Message(NamedTuple):
+    """A piece, as a worker is sent it."""
+
+    module: torch.fx.GraphModule
+    inputs: Sequence[FakeValue]
+    num_tokens: torch.SymInt
+
+
 def compile_piece(piece: Piece, num_tokens: torch.SymInt, passes: Pipeline) -> Compiled:
     """`passes` must be this piece's own."""
     settings = {**_INDUCTOR, "post_grad_custom_pre_pass": passes}
@@ -68,7 +76,7 @@ def as_job(
 ) -> Callable[[], Compiled] | None:
     """`compile_piece` for another process to call, unless the piece cannot be sent there."""
     try:
-        message = internals.pickle_with_fakes((piece.module, piece.inputs, num_tokens))
+        message = internals.pickle_with_fakes(_Message(piece.module, piece.inputs, num_tokens))
     except Exception as error:  # what a model's code puts in a graph may raise anything
         logger.info("a piece cannot be sent to a compile worker: %r", error)
         return None
@@ -81,6 +89,6 @@ def _run_job(
     settings.apply()
     symbols = internals.Symbols()
     with internals.size_one_is_not_special():
-        module, inputs, num_tokens = symbols.unpickle(message)
+        module, inputs, num_tokens = cast(_Message, symbols.unpickle(message))
         piece = infer_shapes(module.graph, inputs, symbols)
     return compile_piece(piece, num_tokens, Pipeline(disabled_passes))

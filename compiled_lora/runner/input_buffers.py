@@ -111,9 +111,9 @@ class InputBuffers:
             prefills=views.prefills[: len(values["prefills"])],
         )
 
-    def padded(self, shape: StepShape) -> StepInputs:
-        """What was last written in this shape, with all of its padding."""
-        return self._layouts[shape].views
+    def padded_sample_rows(self, shape: StepShape) -> Tensor:
+        """The `sample_rows` that were last written in this shape, with all of their padding."""
+        return self._layouts[shape].views.sample_rows
 
     def _max_rows(self, shape: StepShape) -> dict[Axis, int]:
         limits = self._limits

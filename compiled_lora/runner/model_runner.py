@@ -177,9 +177,8 @@ class ModelRunner:
             complete_inputs(inputs)
         logits = drawn = None
         if key is None:
-            output = self._body(
-                inputs, rows=self.buffers.padded(shape).sample_rows if is_by_sample else None
-            )
+            rows = self.buffers.padded_sample_rows(shape) if is_by_sample else None
+            output = self._body(inputs, rows=rows)
         elif key.is_full:
             output, logits, *tables = self.cuda_graphs[key].replay(inputs._asdict())
             drawn = None if settings is None else tables[0]
@@ -187,8 +186,8 @@ class ModelRunner:
             (output,) = self.cuda_graphs[key].replay(inputs._asdict())
         hidden_size = self.decoder.spec.hidden_size
         if self.on_aux_hidden_states:
-            rows = slice(shape.num_tokens)
-            self.on_aux_hidden_states(inputs.slot_mapping[rows], output[rows, hidden_size:])
+            used = slice(shape.num_tokens)
+            self.on_aux_hidden_states(inputs.slot_mapping[used], output[used, hidden_size:])
         hidden_states = output[:, :hidden_size]
         return ForwardOutput(inputs, shape.num_tokens, hidden_states, is_by_sample, logits, drawn)
 
@@ -274,11 +273,8 @@ class ModelRunner:
         self, key: GraphKey, inputs: StepInputs, break_graph: BoundaryHook
     ) -> list[Tensor]:
         if not key.is_full:
-            rows = (
-                self.buffers.padded(key.shape).sample_rows
-                if self._selects_rows(key.shape)
-                else None
-            )
+            is_by_sample = self._selects_rows(key.shape)
+            rows = self.buffers.padded_sample_rows(key.shape) if is_by_sample else None
             return [self._body(inputs, break_graph, rows)]
         output = self._body(inputs)
         hidden_states = output[:, : self.decoder.spec.hidden_size].contiguous()

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import torch
 
+from .process import count_cores
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -81,8 +83,7 @@ def _make_helpers() -> None:
 
 # A build of torch without OpenMP has one pool for all threads, which needs no limit.
 _set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", lambda _: None)
-_num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-_num_helpers = min(max((_num_cores or 1) - 2, 1), _MAX_HELPERS)
+_num_helpers = min(max(count_cores() - 2, 1), _MAX_HELPERS)
 """One core is the caller's, and one is left to the thread that steps."""
 _helpers: futures.ThreadPoolExecutor
 _make_helpers()

@@ -1,6 +1,5 @@
 """Paged attention: one online-softmax kernel for prefill and decode, on any GPU."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -8,18 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import PAGE_SIZE, SEGMENT_TOKENS, Softmax
+from .. import layout
+from ..layout import LOG2_E, PAGE_SIZE, SEGMENT_TOKENS, Softmax
+from . import split_kv
 from .columns import load_segment
-from .counters import Counters
 from .fp8 import widen_e4m3
 from .gpu import Gpu, launch
 from .hopper import attention as hopper
 from .split_k import Workspace, is_last_to_arrive
+from .split_kv import Split, blocks_of_split, merge, part_width
 
-_MAX_SPLITS = 32
 _HOPPER_SHARED_MEMORY = 227 * 1024
-_LOG2_E = tl.constexpr(math.log2(math.e))
-"""Scores are kept times this, for exp2."""
 
 
 class _Cache(NamedTuple):
@@ -33,17 +31,6 @@ class _Cache(NamedTuple):
     page_size: int
     page_stride: int
     """From one of a sequence's page numbers to the next."""
-
-
-class _Split(NamedTuple):
-    """The blocks of a context that one program takes."""
-
-    oldest: tl.tensor
-    """The first position that a row sees."""
-    begin: tl.tensor
-    end: tl.tensor
-    num_used: tl.tensor
-    """How many of the context's splits have blocks."""
 
 
 @triton.jit
@@ -157,61 +144,6 @@ def _rows_before_non_finite(
 
 
 @triton.jit
-def _blocks_of_split(
-    first_position: tl.tensor,
-    num_rows: tl.tensor,
-    fewest_blocks: tl.tensor,
-    WINDOW: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    DECODE: tl.constexpr,
-) -> _Split:
-    """This program's part of the context. Only a decode's is split."""
-    oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
-    begin, end = oldest // BLOCK_N, tl.cdiv(first_position + num_rows, BLOCK_N)
-    num_used = 1
-    if DECODE:
-        blocks_each = tl.maximum(tl.cdiv(end - begin, tl.num_programs(1)), fewest_blocks)
-        num_used = tl.cdiv(end - begin, blocks_each)
-        begin += tl.program_id(1) * blocks_each
-        end = tl.minimum(end, begin + blocks_each)
-    return _Split(oldest, begin, end, num_used)
-
-
-@triton.constexpr_function
-def _part_width(value_dim: int) -> int:
-    """A split's result for one head is followed by its log-sum-exp, padded to 16 bytes."""
-    return value_dim + 4
-
-
-@triton.jit
-def _merge(
-    out: tl.tensor, parts: tl.tensor, used_splits: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr
-) -> None:
-    """Merge the splits of a group of heads, each weighted by its softmax's denominator."""
-    BLOCK_H: tl.constexpr = triton.next_power_of_2(GROUP)
-    BLOCK_V: tl.constexpr = triton.next_power_of_2(DIM)
-    BLOCK_S: tl.constexpr = min(max(8192 // (BLOCK_H * BLOCK_V), 1), 8)
-    s = tl.arange(0, BLOCK_S)[:, None, None]
-    h = tl.arange(0, BLOCK_H)[None, :, None]
-    e = tl.arange(0, BLOCK_V)[None, None, :]
-    total = tl.zeros((1, BLOCK_H, BLOCK_V), tl.float32)
-    lse_max = tl.full((1, BLOCK_H, 1), -1e30, tl.float32)
-    weight_sum = tl.zeros((1, BLOCK_H, 1), tl.float32)
-    for first in range(0, used_splits, BLOCK_S):
-        own = parts + (h * tl.num_programs(1) + first + s) * _part_width(DIM)
-        exists = (h < GROUP) & (first + s < used_splits)
-        lse = tl.load(own + DIM, exists, float("-inf"), cache_modifier=".cg")
-        partial = tl.load(own + e, exists & (e < DIM), 0.0, cache_modifier=".cg")
-        new_max = tl.maximum(lse_max, tl.max(lse, 0, keep_dims=True))
-        weights, decay = tl.exp2(lse - new_max), tl.exp2(lse_max - new_max)
-        total = total * decay + tl.sum(partial * weights, 0, keep_dims=True)
-        weight_sum = weight_sum * decay + tl.sum(weights, 0, keep_dims=True)
-        lse_max = new_max
-    result = (total / weight_sum).to(out.dtype.element_ty)
-    tl.store(out + h * DIM + e, result, (h < GROUP) & (e < DIM))
-
-
-@triton.jit
 def _attend_rows(
     out: tl.tensor,
     workspace: Workspace,
@@ -227,7 +159,7 @@ def _attend_rows(
     first_row: tl.tensor,
     num_rows: tl.tensor,
     first_position: tl.tensor,
-    blocks: _Split,
+    blocks: Split,
     must_wait: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -273,7 +205,7 @@ def _attend_rows(
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:
         has_sink = valid & (split == 0) if DECODE else valid
-        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * _LOG2_E
+        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * layout.LOG2_E
         row_max = tl.where(has_sink, sink, row_max)
         row_sum = has_sink.to(tl.float32)
     state = (tl.zeros((BLOCK_M, BLOCK_V), tl.float32), row_max, row_sum)
@@ -299,14 +231,14 @@ def _attend_rows(
         places = head_rows[:, None] * CACHE.value_dim + e[None, :]
         tl.store(out + places, result.to(out.dtype.element_ty), mask)
     else:
-        WIDTH: tl.constexpr = _part_width(CACHE.value_dim)
+        WIDTH: tl.constexpr = part_width(CACHE.value_dim)
         parts = workspace.parts + (segment * HEADS + grid_head * GROUP) * splits * WIDTH
         own = parts + (m * splits + split) * WIDTH
         tl.store(own[:, None] + e[None, :], result, mask)
         tl.store(own + CACHE.value_dim, row_max + tl.log2(row_sum), valid)
         if is_last_to_arrive(workspace.arrivals + tl.program_id(0), used_splits):
             first_head = first_row.to(tl.int64) * HEADS + grid_head * GROUP
-            _merge(out + first_head * CACHE.value_dim, parts, used_splits, GROUP, CACHE.value_dim)
+            merge(out + first_head * CACHE.value_dim, parts, used_splits, GROUP, CACHE.value_dim)
     return _is_finite(tl.sum(total))
 
 
@@ -370,7 +302,7 @@ def attention_kernel(
         first_row += first_token
         first_position += first_token
         num_rows = tl.minimum(num_rows - first_token, BLOCK_M)
-    blocks = _blocks_of_split(first_position, num_rows, fewest_blocks, WINDOW, BLOCK_N, DECODE)
+    blocks = blocks_of_split(first_position, num_rows, fewest_blocks, WINDOW, BLOCK_N, DECODE)
     if num_rows > 0 and blocks.begin < blocks.end:
         is_finite = _attend_rows(
             out, workspace, q, keys, values, pages, sinks, kv_scales, scale,
@@ -387,7 +319,7 @@ def attention_kernel(
             tl.debug_barrier()  # other threads have stored these rows
             for done in range(0, num_again, 16):
                 position, count = first_position + done, tl.minimum(num_again - done, 16)
-                again = _blocks_of_split(position, count, 1, WINDOW, 16, DECODE)
+                again = blocks_of_split(position, count, 1, WINDOW, 16, DECODE)
                 _attend_rows(
                     out, None, q, keys, values, pages, sinks, kv_scales, scale, segment, grid_head,
                     first_row + done, count, position, again, False,
@@ -454,8 +386,8 @@ def attend(
         "BLOCK_D": block_d,
         "BLOCK_V": block_v,
     }
-    scale = softmax.scale * _LOG2_E.value
-    softcap = softmax.softcap * _LOG2_E.value
+    scale = softmax.scale * LOG2_E
+    softcap = softmax.softcap * LOG2_E
     constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
 
     if len(prefills) and hopper.takes(gpu, q, keys, values):
@@ -472,23 +404,13 @@ def attend(
 
     rows = max(16, triton.next_power_of_2(heads // kv_heads))
     blocks = _fit_blocks(gpu, row_bytes, rows) | {"BLOCK_M": rows}
-    # With few decodes, splitting each one's context is what fills the GPU.
-    programs = len(decodes) * kv_heads
-    splits = min(max(2 * gpu.processors // programs, 1), _MAX_SPLITS)
-    workspace = None
-    if splits > 1:
-        parts = q.new_empty(
-            len(decodes), heads, splits, _part_width(value_dim), dtype=torch.float32
-        )
-        workspace = Workspace(parts, Counters.of(q.device).decode)
-        if blocks["num_stages"] == 3:
-            # With few programs, each needs a second block under way. Page numbers take two stages.
-            blocks["num_stages"] = 5
-    # A merge costs as much as several blocks, unless most of the GPU would stand idle without it.
-    fewest_blocks = 1 if 5 * programs < gpu.processors else 8
+    splits, fewest_blocks, workspace = split_kv.plan(gpu, q, values, len(decodes))
+    if splits > 1 and blocks["num_stages"] == 3:
+        # With few programs, each needs a second block under way. Page numbers take two stages.
+        blocks["num_stages"] = 5
     follows_prefill = min(len(prefills), 1)
     launch(
-        attention_kernel, (programs, splits), gpu,
+        attention_kernel, (len(decodes) * kv_heads, splits), gpu,
         out, workspace, q, keys, values, pages, decodes, softmax.sinks, kv_scales, scale, group,
         follows_prefill, fewest_blocks, DECODE=True, **constants, **blocks,
     )  # fmt: skip

@@ -141,7 +141,7 @@ def expert_linear(
     experts, outputs, _ = weight.shape
     inputs = x.shape[1]
     rows = tuning.untuned("experts", form)
-    if tuning.are_aligned(x, weight, *([lora.b] if lora else [])):
+    if tuning.are_aligned(x, [weight], lora):
         rows = tuning.table(gpu, x.dtype, "experts", form)
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain

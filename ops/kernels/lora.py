@@ -111,7 +111,7 @@ def choose_settings(
     """The settings for one call of a linear that has no experts."""
     if not 0 < len(weights) <= MAX_SLICES:
         raise ValueError(f"a fused linear takes 1 to {MAX_SLICES} weights, not {len(weights)}")
-    if not (len(x) and tuning.are_aligned(x, *weights, *([lora.b] if lora else []))):
+    if not (len(x) and tuning.are_aligned(x, weights, lora)):
         return tuning.choose(tuning.untuned(op, form), len(x))
     rows = tuned_rows(gpu, op, form, x.dtype, *map(len, weights))
     return tuning.choose(rows, len(x))

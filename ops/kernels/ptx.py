@@ -73,12 +73,3 @@ def widen_nibbles(table: tuple[float, ...], dtype: torch.dtype) -> str:
             f"prmt.b32 ${first_nibble + 1}, low, high, 0x7351;",
         ]
     return "{" + " ".join(lines) + "}"
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
-    """Start to bring the 32 bytes at each of these addresses into the L2 cache."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-        "=r,l,r", [pointers, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip

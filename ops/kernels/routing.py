@@ -13,6 +13,7 @@ from .gpu import Gpu, is_building, launch
 _BLOCK_TOKENS = 8
 """Of `top_k_kernel`, which gives each its own warp."""
 _MANY_TOKENS = 256
+"""Past this, `routes_kernel` takes more warps and larger blocks."""
 
 
 class Choices(NamedTuple):

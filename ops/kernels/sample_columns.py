@@ -8,6 +8,7 @@ from typing import Final
 import triton
 import triton.language as tl
 
+from .. import layout
 from ..sample_tables import Drawn, Settings
 
 BIN: Final = 128
@@ -69,5 +70,5 @@ def search_field(search: tl.tensor, name: tl.constexpr) -> tl.tensor:
 @triton.jit
 def weights_of(scores: tl.tensor, best: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     """exp((scores - best) / temperature), and 0 where even the best is -inf."""
-    log2_e = 1.4426950408889634
-    return tl.exp2((scores - tl.where(best == -float("inf"), 0.0, best)) * (log2_e / temperature))
+    shortfall = scores - tl.where(best == -float("inf"), 0.0, best)
+    return tl.exp2(shortfall * (layout.LOG2_E / temperature))

@@ -15,7 +15,6 @@ from .counters import MAX_COUNTERS, Counters
 from .gpu import Gpu, launch
 from .handover import start_shrink
 from .operands import LoRAOperands, pad_slices
-from .ptx import prefetch
 from .split_k import Workspace, is_last_to_arrive, part_of_k
 from .tuning import ShrinkConfig
 
@@ -74,6 +73,15 @@ def _pick_work(
         m = (band * BAND + block) * BLOCK_M + tl.arange(0, BLOCK_M)
         first_tile, end_tile = load_spans(spans, m, m < rows, num_tiles, width)
     return tile, m, first_tile, end_tile
+
+
+@triton.jit
+def _prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Start to bring the 32 bytes at each of these addresses into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r", [pointers, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -171,7 +179,7 @@ def shrink_kernel(
                 if SPLIT_K > 1 and item == lane:
                     for p0 in range(k_start, k_stop, 512):
                         ahead = p0 + 32 * tl.arange(0, 16)[None, :]
-                        prefetch(a_starts[:, None] + ahead, ahead < k_stop)
+                        _prefetch(a_starts[:, None] + ahead, ahead < k_stop)
                 tl.extra.cuda.gdc_wait()
             x_rows = x + (m // ROWS_PER_X)[:, None].to(tl.int64) * inputs + x_k
             a_rows = a_starts[None, :] + a_k

@@ -59,11 +59,7 @@ def _elements(total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def arrive(
-    total: tl.tensor,
-    workspace: Workspace,
-    block: tl.tensor,
-    part: tl.tensor,
-    PARTS: tl.constexpr,
+    total: tl.tensor, workspace: Workspace, block: tl.tensor, part: tl.tensor, PARTS: tl.constexpr
 ) -> tl.tensor:
     """Leave a part's sum in the workspace. Returns whether all the block's parts are now there."""
     tl.store(workspace.parts + (block * PARTS + part) * total.numel + _elements(total), total)

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
+from ..layout import LoRA
 from ..packed import STRIPE
 from .gpu import Gpu
 
@@ -157,8 +158,9 @@ def promotes_fp8_sums(dtype: torch.dtype) -> bool:
     return dtype == torch.float16
 
 
-def are_aligned(*tensors: torch.Tensor) -> bool:
-    """Whether Triton can see that 16-byte loads reach these tensors' rows, as the tables assume."""
+def are_aligned(x: torch.Tensor, weights: Sequence[torch.Tensor], lora: LoRA | None) -> bool:
+    """Whether Triton can see that 16-byte loads reach a GEMM's rows, as the tables assume."""
+    tensors = (x, *weights, lora.b) if lora else (x, *weights)
     return all(t.is_contiguous() and not (t.shape[-1] % 16 or t.data_ptr() % 16) for t in tensors)
 
 

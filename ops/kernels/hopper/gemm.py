@@ -18,8 +18,9 @@ from ..counters import Counters
 from ..gpu import Gpu, launch
 from ..operands import LoRAOperands, expand_arguments, pad_slices
 from ..tuning import LinearConfig
-from .epilogue import copy_out, finish, store
-from .loader import load
+from .gemm_epilogue import copy_out, finish, store
+from .gemm_loader import load
+from .gemm_tasks import Adapters, Build, Problem, Shared, Tiles, receive_task
 from .pipeline import (
     describe,
     matrix_layout,
@@ -33,7 +34,6 @@ from .pipeline import (
     view,
     wait_until_full,
 )
-from .tasks import Adapters, Build, Problem, Shared, Tiles, receive_task
 
 _LOADER_WARPS = 4
 _MOST_STAGED = 2**14

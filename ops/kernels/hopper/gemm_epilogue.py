@@ -6,8 +6,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..blocks import load_spans, pick, pick_descriptor
 from ..columns import bias_column, gain_column
+from .gemm_tasks import Adapters, Problem, Task, Tiles, columns_of, rows_of
 from .pipeline import one_each, row_major_layout
-from .tasks import Adapters, Problem, Task, Tiles, columns_of, rows_of
 
 
 @gluon.jit

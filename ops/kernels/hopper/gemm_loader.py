@@ -11,8 +11,8 @@ from ... import layout
 from ..blocks import LOOKUP_TILES, load_spans, pick, pick_descriptor, span_union
 from ..columns import b_column, bias_column, gain_column
 from ..handover import wait_for_input
+from .gemm_tasks import Adapters, Problem, Shared, Task, Tiles, columns_of, find_task, rows_of
 from .pipeline import one_each, row_major_layout, send, stage_of, view, wait_until_empty
-from .tasks import Adapters, Problem, Shared, Task, Tiles, columns_of, find_task, rows_of
 
 
 class _Sources(NamedTuple):
