@@ -18,6 +18,7 @@ from .api.stats import Acceptance, CompileStats
 from .engine.llm_engine import LLMEngine
 from .engine.loop import start_core
 from .errors import RequestError, quote
+from .utils import cuda_driver
 
 if TYPE_CHECKING:
     from .model.hf.tokenizer import Tokenizer
@@ -31,7 +32,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
         self.compile_stats = CompileStats()
         config = EngineConfig.from_arguments(model, settings)
-        core = start_core(config, self.compile_stats, defers_graphs=True)
+        # Other work on the GPU may run beside our steps, and its waits would break a capture.
+        core = start_core(config, self.compile_stats, defers_graphs=not cuda_driver.is_in_use())
         self._engine: LLMEngine | None = LLMEngine(core)
         self._request_ids = map(str, itertools.count())
         self._lock = threading.Lock()

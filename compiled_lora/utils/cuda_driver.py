@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 
+def is_in_use() -> bool:
+    """Whether this process's torch has started on a GPU. It does not import torch."""
+    return "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+
+
 @contextlib.contextmanager
 def initializing_in_background(device: str) -> Iterator[None]:
     """Create the device's context on a thread. torch then finds it ready, or says what is wrong."""
@@ -30,5 +35,5 @@ def initializing_in_background(device: str) -> Iterator[None]:
     with ThreadPoolExecutor(1) as thread:
         created = thread.submit(create_context)
         yield
-    if not created.exception() and not sys.modules["torch"].cuda.is_initialized():
+    if not created.exception() and not is_in_use():
         created.result().cuDevicePrimaryCtxRelease_v2(handle)
