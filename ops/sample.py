@@ -98,17 +98,20 @@ def unpack_bitmasks(bitmasks: Tensor, vocab_size: int) -> Tensor:
     return (bitmasks[:, :, None] >> shifts & 1).flatten(1)[:, :vocab_size].bool()
 
 
-def draw(weights: Tensor, own: Settings[Tensor], *, has_ranks: bool = True) -> Tensor:
+def draw(
+    scores: Tensor, weights: Tensor, own: Settings[Tensor], *, has_ranks: bool = True
+) -> Tensor:
     """A token for each row of weights, whose largest is 1. `has_ranks`: any has top-k or top-p."""
     vocab_size = weights.shape[1]
-    floor = own.min_p.to(weights.dtype)
+    weights = weights.masked_fill(weights < own.min_p.to(weights.dtype), 0)
     if has_ranks:
-        ranked = weights.sort(dim=-1, descending=True).values
-        floor = floor.maximum(ranked.gather(1, (own.top_k.long() - 1) % vocab_size))
-        mass = ranked.masked_fill(ranked < floor, 0).cumsum(dim=-1, dtype=torch.float64)
+        # By scores, since the weights of two that differ may round to the same number.
+        ranked, order = scores.sort(dim=-1, descending=True)
+        weights.masked_fill_(scores < ranked.gather(1, (own.top_k.long() - 1) % vocab_size), 0)
+        mass = weights.gather(1, order).cumsum(dim=-1, dtype=torch.float64)
         last = torch.searchsorted(mass, own.top_p * mass[:, -1:]).clamp_(max=vocab_size - 1)
-        floor = torch.where(own.top_p < 1, floor.maximum(ranked.gather(1, last)), floor)
-    mass = weights.masked_fill(weights < floor, 0).cumsum(dim=-1, dtype=torch.float64)
+        weights.masked_fill_((scores < ranked.gather(1, last)) & (own.top_p < 1), 0)
+    mass = weights.cumsum(dim=-1, dtype=torch.float64)
     token_ids = torch.searchsorted(mass, own.uniform * mass[:, -1:], right=True)
     # Only a row of NaN gets past the end, and its token must still be a valid input.
     return token_ids.remainder_(vocab_size).squeeze(1)
@@ -151,10 +154,10 @@ def _sample(
     best_scores, token_ids = scores.max(dim=-1)  # NaN counts as the largest
     if len(rows := _where(own.temperature > 0)):
         random = columns_of(settings[rows])
-        shortfall = scores[rows].float() - best_scores[rows, None]
-        weights = shortfall.div_(random.temperature.float()).exp_()
+        own_scores = scores[rows].float()
+        weights = (own_scores - best_scores[rows, None]).div_(random.temperature.float()).exp_()
         has_ranks = bool(((random.top_k > 0) | (random.top_p < 1)).any())
-        token_ids[rows] = draw(weights, random, has_ranks=has_ranks)
+        token_ids[rows] = draw(own_scores, weights, random, has_ranks=has_ranks)
     sampled_token_ids[wanted] = token_ids
 
     max_logits = logits.amax(dim=-1) if is_changed else best_scores

@@ -39,10 +39,11 @@ def draw_precisely(logits: Tensor, biases: Tensor, counts: Tensor, own: Settings
     scores = _scores(logits.double(), biases, counts, own)
     best_scores, best_ids = scores.max(dim=-1, keepdim=True)
     shortfall = best_scores - scores
-    # The second term keeps the tokens in order for top_k, top_p and min_p, at a temperature so
-    # high that all their weights would round to 1.
+    # The second term lets min_p tell the best token from the rest, at a temperature so high that
+    # all their weights would round to 1.
     tempered = -shortfall / own.temperature - _TIE_BREAK * shortfall.log1p()
-    token_ids = torch.where(own.temperature > 0, draw(tempered.exp_(), own)[:, None], best_ids)
+    drawn = draw(scores, tempered.exp_(), own)
+    token_ids = torch.where(own.temperature > 0, drawn[:, None], best_ids)
     forcing = torch.full_like(scores, -torch.inf, dtype=torch.float32).scatter_(1, token_ids, 0)
     return forcing.masked_fill_(~best_scores.isfinite(), -torch.inf)
 

@@ -186,6 +186,13 @@ def check_adjacent_floats_are_told_apart(sample, device):
     assert [drawn.token_id for drawn in case.run(sample)] == [0, 1, 4]
 
 
+def check_scores_whose_weights_round_to_one_are_told_apart(sample, device):
+    kinds = [kind | {"uniform": 1 - 2**-53} for kind in ({"top_k": 3}, {"top_p": 0.0225})]
+    case = sample_case(200, kinds, device=device)
+    case.logits[:] = -torch.arange(200, device=device) * 2**-40
+    assert [drawn.token_id for drawn in case.run(sample)] == [2, 4]
+
+
 def check_void_rows_are_marked(sample, device):
     """A logit that has overflowed counts even if it is ruled out."""
     kinds = [{"temperature": t, "top_p": 0.5, "bias_row": 0} for t in (0, 1) for _ in range(5)]
@@ -226,6 +233,7 @@ EDGE_CHECKS = [
     check_a_penalty_divides_as_float32_does,
     check_ties_at_the_floor_are_kept,
     check_adjacent_floats_are_told_apart,
+    check_scores_whose_weights_round_to_one_are_told_apart,
     check_void_rows_are_marked,
     check_other_samples_change_no_bit,
 ]
