@@ -178,7 +178,7 @@ def test_runs_repeat_bit_for_bit_without_a_sync_and_close_frees_memory(built):
         gc.collect()
         left.append(torch.cuda.memory_allocated())
         assert held - left[-1] > SETTINGS["kv_cache_memory_bytes"] + 2**28
-    assert all(run == runs[0] for run in runs)
+    assert [run == runs[0] for run in runs] == [True] * 4
     assert left[1] - left[0] < 2**27
 
 

@@ -71,7 +71,10 @@ def allocate_kv_cache(
     `dtype` is the pages'. If it is `FP8_STORAGE`, a layer that `kv_scales` omits has scales of 1.
     """
     num_slots = (num_pages + 1) * PAGE_SIZE
-    banks = [torch.empty(num_slots, n, dtype=dtype, device=device) for n in layout.bank_widths]
+    # A GPU may read whole pages. NaN in a slot not yet written would send it down a slow path,
+    # which rounds differently. On the CPU, untouched pages take no memory.
+    allocate = torch.zeros if device.type == "cuda" else torch.empty
+    banks = [allocate(num_slots, n, dtype=dtype, device=device) for n in layout.bank_widths]
     caches = {}
     for index, group in enumerate(layout.groups):
         for name, places in group.places.items():

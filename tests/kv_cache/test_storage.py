@@ -56,6 +56,20 @@ def test_storage_takes_what_its_pages_and_slots_are_said_to_cost():
     assert [layer.is_shared for layer in cache.values()] == [False, False, False, True]
 
 
+@pytest.mark.gpu
+def test_a_gpus_pages_keep_nothing_of_what_their_memory_held():
+    specs = {"a": AttentionSpec(2, 8, 4)}
+
+    def tensors():
+        cache = allocate_kv_cache(specs, lay_out(specs), 3, 0, torch.float16, torch.device("cuda"))
+        return list(cache["a"].tensors.values())
+
+    poisoned = [tensor.fill_(torch.nan).data_ptr() for tensor in tensors()]
+    again = tensors()
+    assert [tensor.data_ptr() for tensor in again] == poisoned
+    assert not any(tensor.any() for tensor in again)
+
+
 def test_an_fp8_cache_has_each_owners_scales_and_leaves_states_alone():
     specs = {"a": AttentionSpec(2, 8, 4), "b": AttentionSpec(2, 8, 4)}
     specs |= {"c": SharedAttentionSpec("b"), "d": RecurrentSpec((StateSpec((3,), "float16"),))}
