@@ -22,7 +22,7 @@ from .blocks import (
 )
 from .counters import MAX_COUNTERS
 from .gpu import Gpu, launch
-from .operands import LoRAOperands, expand_arguments, pad_slices
+from .operands import LoRAOperands, expand_arguments, pad_slices, with_row_stride
 from .products import apply_scales, load_inputs, load_weights, multiply, multiply_by_warps
 from .tuning import LinearConfig
 from .widen import DENSE, Factors, QuantizedOperands, WeightRows, code_columns, codes_block
@@ -185,7 +185,7 @@ def launch_linear(
     tasks = blocks * parts
     launch(
         linear_kernel, (min(tasks, gpu.processors) if config.persistent else tasks,), gpu,
-        slices([] if x is None else [x], config.block_m, config.block_k)[0],
+        slices([] if x is None else [with_row_stride(x)], config.block_m, config.block_k)[0],
         *slices(weights, *codes_block(config, weights[0])) if weights else slices(()),
         *slices(ys, config.block_m, config.block_n),
         pad_slices(biases) if biases else None, tuple(sizes), tokens, inputs,

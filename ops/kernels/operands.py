@@ -65,3 +65,8 @@ def expand_arguments(lora: LoRAOperands | None) -> dict[str, object]:
 def with_dense_rows(x: Tensor) -> Tensor:
     """x itself if each row is contiguous, as in a slice of a projection's outputs, or a copy."""
     return x if x[0].is_contiguous() else x.contiguous()
+
+
+def with_row_stride(x: Tensor) -> Tensor:
+    """A contiguous matrix, fit for a descriptor: to torch, a lone row may have any stride."""
+    return x.as_strided(x.shape, (x.shape[1], 1))

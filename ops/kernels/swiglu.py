@@ -22,7 +22,7 @@ from .blocks import (
     zeros,
 )
 from .gpu import Gpu, launch
-from .operands import LoRAOperands, expand_arguments
+from .operands import LoRAOperands, expand_arguments, with_row_stride
 from .products import apply_scales, multiply
 from .tuning import LinearConfig
 from .widen import DENSE, Factors, QuantizedOperands, WeightRows, code_columns, codes_block
@@ -172,7 +172,7 @@ def launch_swiglu(
     blocks = triton.cdiv(tokens, config.block_m) * triton.cdiv(outputs, config.block_n)
     launch(
         swiglu_kernel, (min(blocks, gpu.processors) if config.persistent else blocks,), gpu,
-        descriptor(x, [config.block_m, config.block_k]),
+        descriptor(with_row_stride(x), [config.block_m, config.block_k]),
         *(descriptor(weight, codes_block(config, weight)) for weight in weights),
         descriptor(y, [config.block_m, config.block_n]),
         tuple(biases) or None, tokens, x.shape[1], outputs,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from compiled_lora.ops.lora import fused_linear, fused_swiglu
-from compiled_lora.ops.quantized import quantize_rows, quantized_linear
+from compiled_lora.ops.quantized import quantize_rows, quantized_linear, quantized_swiglu
 from tests.ops.cases import MANY_TILES, assert_close, linear_case
 from tests.ops.quantized_cases import KINDS, quantized_case
 
@@ -48,6 +48,20 @@ def test_a_program_takes_many_blocks_in_turn(tokens, dtype):
     for actual, expected in zip(fused_linear(*case.arguments), case.expected, strict=True):
         assert_close(actual, expected)
     assert_close(fused_swiglu(*case.arguments), case.swiglu)
+
+
+@pytest.mark.parametrize("kind", ["dense", "int4"])
+def test_a_lone_row_may_be_a_transposed_column(kind):
+    options = {"dtype": torch.bfloat16, "device": "cuda"}
+    if kind == "dense":
+        case, ops = linear_case(1, 512, (256, 256), **options), (fused_linear, fused_swiglu)
+    else:
+        case = quantized_case(KINDS[kind], 1, 512, (256, 256), **options)
+        ops = (quantized_linear, quantized_swiglu)
+    transposed = dataclasses.replace(case, x=case.x.view(-1, 1).T)
+    assert transposed.x.stride() == (1, 1)
+    for op in ops:
+        torch.testing.assert_close(op(*transposed.arguments), op(*case.arguments), rtol=0, atol=0)
 
 
 def test_a_weight_that_was_only_just_computed_is_waited_for():

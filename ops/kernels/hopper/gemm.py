@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ...layout import MAX_SLICES, Routes
 from ..counters import Counters
 from ..gpu import Gpu, launch
-from ..operands import LoRAOperands, expand_arguments, pad_slices
+from ..operands import LoRAOperands, expand_arguments, pad_slices, with_row_stride
 from ..tuning import LinearConfig
 from .gemm_epilogue import copy_out, finish, store
 from .gemm_loader import load
@@ -237,7 +237,7 @@ def launch_gemm(
     programs = triton.cdiv(tasks, triton.cdiv(tasks, gpu.processors))
     launch(
         gemm_kernel, (programs,), gpu,
-        x if routes else describe(x, config.block_m, config.block_k),
+        x if routes else describe(with_row_stride(x), config.block_m, config.block_k),
         *pad_slices([describe(weight, config.block_n, 64) for weight in weights]),
         *outputs, pad_slices(biases) if biases else None,
         (*sizes, *[0] * (MAX_SLICES - len(sizes))), rows, x.shape[1],
