@@ -355,6 +355,19 @@ def _prefill_blocks(gpu: Gpu, row_bytes: int, dtype: torch.dtype) -> dict[str, i
     return _fit_blocks(gpu, row_bytes, 64)
 
 
+def _decode_blocks(gpu: Gpu, row_bytes: int, rows: int, *, are_few: bool) -> dict[str, int]:
+    """Decode's blocks. The fewer the programs, the more blocks each needs to have under way."""
+    blocks = _fit_blocks(gpu, row_bytes, rows) | {"BLOCK_M": rows}
+    if blocks["num_stages"] == 3:
+        num_under_way = 2 if are_few else 1
+        # One more, if that still lets two of a few programs share a processor, or three of many.
+        bytes_each = (num_under_way + 1) * 2 * blocks["BLOCK_N"] * row_bytes
+        if (2 if are_few else 3) * bytes_each <= gpu.shared_memory:
+            num_under_way += 1
+        blocks["num_stages"] = 2 * num_under_way + 1  # a block's page number takes a stage too
+    return blocks
+
+
 def attend(
     out: Tensor,
     q: Tensor,
@@ -403,11 +416,8 @@ def attend(
         return
 
     rows = max(16, triton.next_power_of_2(heads // kv_heads))
-    blocks = _fit_blocks(gpu, row_bytes, rows) | {"BLOCK_M": rows}
     splits, fewest_blocks, workspace = split_kv.plan(gpu, q, values, len(decodes))
-    if splits > 1 and blocks["num_stages"] == 3:
-        # With few programs, each needs a second block under way. Page numbers take two stages.
-        blocks["num_stages"] = 5
+    blocks = _decode_blocks(gpu, row_bytes, rows, are_few=workspace is not None)
     follows_prefill = min(len(prefills), 1)
     launch(
         attention_kernel, (len(decodes) * kv_heads, splits), gpu,

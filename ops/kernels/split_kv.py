@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     fewest_blocks: int
     """That a split takes, so that a short context uses only some of them."""
     workspace: Workspace | None
+    """None if there are too many decodes for the GPU to run all at once."""
 
 
 class Split(NamedTuple):
@@ -42,11 +43,11 @@ def plan(gpu: Gpu, q: Tensor, values: Tensor, num_decodes: int) -> Plan:
     _, heads, _ = q.shape
     _, kv_heads, value_dim = values.shape
     programs = num_decodes * kv_heads
-    splits = min(max(2 * gpu.processors // programs, 1), _MAX_SPLITS)
+    splits = min(2 * gpu.processors // programs, _MAX_SPLITS)
+    if not splits:
+        return Plan(splits=1, fewest_blocks=1, workspace=None)
     # A merge costs as much as several blocks, unless most of the GPU would stand idle without it.
     fewest_blocks = 1 if 5 * programs < gpu.processors else 8
-    if splits == 1:
-        return Plan(splits, fewest_blocks, None)
     parts = q.new_empty(num_decodes, heads, splits, part_width(value_dim), dtype=torch.float32)
     return Plan(splits, fewest_blocks, Workspace(parts, Counters.of(q.device).decode))
 

@@ -157,8 +157,13 @@ def test_routing(tokens):
 @pytest.mark.parametrize("window", [0, 70])
 @pytest.mark.parametrize(
     "requests",
-    [[(200, 1)], [(0, 1), (63, 1), (64, 1), (130, 1)], [(0, 131), (90, 1), (100, 33)]],
-    ids=["split", "whole", "mixed"],
+    [
+        [(200, 1)],
+        [(0, 1), (63, 1), (64, 1), (130, 1), (5, 1)],
+        [(9 * i, 1) for i in range(9)],
+        [(0, 131), (90, 1), (100, 33)],
+    ],
+    ids=["split", "whole", "many", "mixed"],
 )
 def test_attention(requests, window, dtype):
     options = {"softcap": 1.5, "sinks": True, "value_dim": 40} if window else {}

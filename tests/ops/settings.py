@@ -122,7 +122,7 @@ def launch_each_setting(card, dtype, device, tokens=37):
     results += zip(routes, sorted_by_expert(scores[:7].topk(3).indices, 11), strict=True)
 
     # One decode's context is split and merged, and those of many are not.
-    many_decodes = [(3 * i, 1) for i in range(70)]
+    many_decodes = [(3 * i // 2, 1) for i in range(140)]
     for requests, features in (
         ([(100, 131), (700, 1)], {}),
         (
