@@ -120,15 +120,16 @@ def experts_candidates(rows: int) -> Iterator[LinearConfig]:
 def hopper_linear_candidates(tokens: int) -> Iterator[LinearConfig]:
     """On Hopper, its own GEMM competes with those portable ones that ever beat it."""
     if tokens <= 8:
-        yield from (hopper(8, 64, 128, 8), hopper(8, 32, 256, 8, 256), hopper(8, 32, 256, 5, 128))
+        yield from (hopper(8, 64, 128, stages) for stages in (8, 5))
+        yield from (hopper(8, 32, 256, stages) for stages in (5, 4))
+        yield from (hopper(8, 32, 256, 8, 256), hopper(8, 16, 256, 12, 256))
     elif tokens <= 32:
         yield hopper(tokens, 64, 128, 7 if tokens <= 16 else 6)
         yield hopper(tokens, 32, 256, 6 if tokens <= 16 else 5)
     if 64 <= tokens <= 128:
-        yield hopper(32, 64, 128, 6)
+        yield from (hopper(32, 64, 128, stages) for stages in (6, 8))
     if 64 <= tokens <= 256:
-        yield fused(64, 64, 128, 5)
-        yield hopper(64, 128, 64, 6)
+        yield from (fused(64, 64, 128, 5), hopper(64, 64, 128, 5), hopper(64, 128, 64, 6))
     if 128 <= tokens <= 512:
         yield fused(64, 128, 64, 6)
     if 128 <= tokens <= 1536:
@@ -144,17 +145,17 @@ def hopper_linear_candidates(tokens: int) -> Iterator[LinearConfig]:
 def hopper_swiglu_candidates(tokens: int) -> Iterator[LinearConfig]:
     yield LinearConfig()
     if tokens <= 32:
-        yield from (hopper(tokens, 64, 128, 4), hopper(tokens, 64, 128, 3))
+        yield from (hopper(tokens, 64, 128, stages) for stages in (4, 3))
+        yield hopper(8, 64, 128, 6) if tokens <= 8 else hopper(tokens, 64, 64, 8)
     elif tokens <= 64:
         yield from (hopper(64, 64, 64, 6), fused(64, 64, 64, 5))
     else:
         yield hopper(128, 128, 64, 4, 16 if tokens > 2048 else 64, copies_out=True)
         yield fused(128, 128, 64, 4, 32, warps=8)
-        yield (
-            hopper(128, 64, 64, 5)
-            if tokens <= 384
-            else fused(128, 128, 64, 3, 32, warps=8, persistent=True)
-        )
+        if tokens <= 384:
+            yield from (hopper(128, 64, 64, 5), fused(128, 64, 64, 5))
+        else:
+            yield fused(128, 128, 64, 3, 32, warps=8, persistent=True)
 
 
 def hopper_gate_candidates(tokens: int) -> Iterator[LinearConfig]:
@@ -289,10 +290,9 @@ def shrink_candidates(op: Op, tokens: int) -> list[ShrinkConfig]:
         ShrinkConfig(16, k, stages, lanes) for k, stages in [(512, 3), (256, 4), (512, 5)]
     ]
     if tokens >= 128:
-        candidates += [
-            ShrinkConfig(16, 512, 3, 128 if tokens > 512 else 64, parts, band=64)
-            for parts in (1, 2, 4)
-        ]
-    if tokens >= 384:
-        candidates += [ShrinkConfig(64, 128, 4, 32), ShrinkConfig(64, 128, 4, 64, 2, band=16)]
+        candidates += [ShrinkConfig(16, 256, 3), ShrinkConfig(16, 512, 3, lanes=8)]
+        candidates += [ShrinkConfig(16, 512, 3, parts=2)]
+        candidates += [ShrinkConfig(16, 512, 3, 128 if tokens > 512 else 64, band=64)]
+    if tokens >= 256:
+        candidates += [ShrinkConfig(64, 128, 4, lanes=32), ShrinkConfig(32, 256, 3)]
     return candidates
