@@ -13,8 +13,10 @@ from unittest import mock
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from compiled_lora import LLM, LoRARequest, SamplingParams
+from compiled_lora.ops.layout import Routes
 from compiled_lora.speculation.ngram import NgramProposer
 from tools.shapes import SHAPES, linears
 
@@ -203,12 +205,21 @@ def experts_touched(llm: LLM, space: Workspace, size: int) -> float:
     """Experts that a layer uses in a decode step, on average. Counted with the graphs set aside."""
     from compiled_lora.ops.kernels import experts
 
+    expert_linear = experts.expert_linear
+    pairs = size * space.config["num_experts_per_tok"]
+    counts = []
+
+    # Not a mock, which would keep every call's activations alive.
+    def counting(
+        x: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, *rest: Any, **options: Any
+    ) -> Tensor:
+        if len(routes.order) == pairs:
+            counts.append(int(routes.offsets.diff().count_nonzero()))
+        return expert_linear(x, weight, bias, routes, *rest, **options)
+
     with (
         mock.patch.object(llm.llm_engine.core.executor.runner, "cuda_graphs", {}),
-        mock.patch.object(experts, "expert_linear", wraps=experts.expert_linear) as linear,
+        mock.patch.object(experts, "expert_linear", counting),
     ):
         seconds(llm, batch(size, 256, 9, [space.adapter(i) for i in range(4)]))
-    pairs = size * space.config["num_experts_per_tok"]
-    routes = [call.args[3] for call in linear.call_args_list]
-    decodes = (own for own in routes if len(own.order) == pairs)
-    return statistics.mean(int(own.offsets.diff().count_nonzero()) for own in decodes)
+    return statistics.mean(counts)

@@ -1,5 +1,6 @@
 """Launches every kernel for one kind of weight, for compute-sanitizer to watch."""
 
+import faulthandler
 import sys
 
 import torch
@@ -28,6 +29,7 @@ def launch_all(kind):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(240, exit=True)  # so that a stall says where it is
     with gpu.building():
         launch_all(sys.argv[1])
     launch_all(sys.argv[1])
