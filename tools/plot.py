@@ -16,7 +16,7 @@ SERIES["vLLM, LoRA off"] = "#bdbdbd"
 
 def main() -> None:
     table = (DOCS / "performance.md").read_text().partition("## Llama 8B")[2].partition("##")[0]
-    rows = re.findall(r"\| decode b(\d+) a(\d+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|", table)
+    rows = re.findall(r"\| decode b(\d+) a([1-9]\d*) \|" + r" ([\d.]+)†? \|" * len(SERIES), table)
     matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "compiled_lora"}
     figure = Figure(figsize=(7.5, 3.2), layout="constrained")
     axes = figure.subplots()

@@ -22,7 +22,7 @@ class _Speeds(NamedTuple):
 
 # Only their ratios matter. docs/speculation.md says where they come from.
 _SPEEDS = {
-    "cuda": _Speeds(3e12, 6e14, 35e-6, 400e-6),
+    "cuda": _Speeds(3e12, 6e14, 20e-6, 400e-6),
     "cpu": _Speeds(1e10, 7e10, 300e-6, 0.0),
 }
 
