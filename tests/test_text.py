@@ -13,7 +13,8 @@ import transformers
 from compiled_lora import LLM, LoRARequest, RequestError, SamplingParams
 from compiled_lora.api.request import Request
 from compiled_lora.server.backend import JobStream
-from compiled_lora.server.messages import Progress, PromptInfo, ServingConfig
+from compiled_lora.server.config import ServingConfig
+from compiled_lora.server.messages import Progress, PromptInfo
 from compiled_lora.server.protocol import CompletionRequest
 from compiled_lora.server.responses import ResponseWriter
 from compiled_lora.utils.gc_control import gc_paused
@@ -142,7 +143,7 @@ def test_the_cost_of_many_answers_is_linear(llm):
 def complete(llm, **body):
     """The choices that the server would send, from each step's deltas."""
     request = CompletionRequest.parse(json.dumps(body).encode())
-    job = request.job(ServingConfig("base", {}, ["base"], {}, None, None))
+    job = request.job(ServingConfig("base", {}, ["base"], {}))
     core = llm.llm_engine.core
     (state,) = core.prepare([Request("a", job.prompts[0], job.params)])
     stream = JobStream(0, job)

@@ -72,6 +72,12 @@ class EngineConfig:
         "Quantise as it loads: 'fp8', or 'bitsandbytes' for NF4. A quantised model needs none.",
     )
     seed: int = _setting(0, "Seeds dummy weights and requests that have no seed.")
+    generation_config: str = _setting(
+        "vllm", "'auto' takes sampling defaults from the model's generation_config.json."
+    )
+    override_generation_config: Mapping[str, Any] | None = _setting(
+        None, "Sampling defaults, such as temperature or max_new_tokens, over those."
+    )
 
     compile: bool = _setting(True, "Compile the model and, on a GPU, capture CUDA graphs.")
     cuda_graphs: bool = _setting(True, "Capture CUDA graphs when compiling for a GPU.")

@@ -1,16 +1,15 @@
 """The `compiled-lora` command. torch is imported only once a command runs."""
 
 import argparse
-import contextlib
-import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..errors import RankError, UserError
-from . import bench, cache, dump, generate, serve, verify, warmup
+from ..utils.logs import logging_to_stderr
+from . import bench, cache, dump, generate, run_batch, serve, verify, warmup
 
-_COMMANDS = (generate, serve, bench, verify, warmup, cache, dump)
+_COMMANDS = (generate, serve, run_batch, bench, verify, warmup, cache, dump)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -24,27 +23,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-@contextlib.contextmanager
-def _logging_progress() -> Iterator[None]:
-    """Show our log in the block. A program that calls `main` gets its logging back as it was."""
-    logger = logging.getLogger("compiled_lora")
-    handler = logging.StreamHandler()
-    level = logger.level
-    if not logger.handlers:
-        logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. The user's mistake ends it with one line, and a fault with a traceback."""
     options = build_parser().parse_args(arguments)
     try:
-        with _logging_progress():
+        with logging_to_stderr():
             options.run(options)
     except BrokenPipeError:
         # The reader has gone, as `head` does; Python would complain again while exiting.

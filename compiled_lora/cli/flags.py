@@ -31,7 +31,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         if field.name.endswith("_dir"):
             how["metavar"] = "DIR"
         elif dataclasses.is_dataclass(kind) or typing.get_origin(kind) is Mapping:
-            how = {"type": _json, "metavar": "JSON"}
+            how = {"type": json_argument, "metavar": "JSON"}
         elif kind is bool:
             how = {"action": argparse.BooleanOptionalAction}
         elif field.default == ():
@@ -42,7 +42,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--enforce-eager", action="store_true", help="The same as --no-compile.")
 
 
-def _json(text: str) -> object:
+def json_argument(text: str) -> object:
     try:
         return parse_json(text)
     except ValueError as error:

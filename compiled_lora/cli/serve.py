@@ -3,14 +3,13 @@
 import argparse
 import os
 
-from ..api.chat_template import read_chat_template
 from ..api.config import EngineConfig
 from ..errors import ConfigError
-from ..server.messages import HttpConfig, ServingConfig
+from ..server.config import HttpConfig
 from ..utils.checks import Checker
 from ..utils.imports import needing_extra
-from .adapter_flags import add_adapter_flags, parse_adapters
-from .flags import Subcommands, add_engine_flags, engine_settings, start_llm
+from .flags import Subcommands, engine_settings, start_llm
+from .serving_flags import add_serving_flags, serving_config
 
 _check = Checker(ConfigError)
 
@@ -24,10 +23,6 @@ def register(commands: Subcommands) -> None:
     add("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
     add("--port", type=int, default=8000, help="Default: 8000. 0 takes a free one.")
     add("--api-key", nargs="+", metavar="KEY", help="Guards /v1. Default: VLLM_API_KEY, if set.")
-    add("--served-model-name", nargs="+", metavar="NAME", help="Default: MODEL.")
-    add("--chat-template", metavar="FILE", help="A Jinja file, or its text, for every chat.")
-    add_adapter_flags(parser)
-    add("--lora-root", metavar="DIR", help="Serve any adapter under this folder, by its name.")
     add(
         "--allow-runtime-lora-updating",
         action="store_true",
@@ -41,16 +36,14 @@ def register(commands: Subcommands) -> None:
         help="Most answers running or waiting; more get a 429. Default: 4096.",
     )
     add("--replicas", type=int, metavar="N", help="Run so many engines on Ray Serve.")
-    add_engine_flags(parser)
+    add_serving_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    settings = engine_settings(options)
-    names = options.served_model_name or [options.model]
-    if EngineConfig.from_arguments(options.model, settings).torchrun_rank:
+    if EngineConfig.from_arguments(options.model, engine_settings(options)).torchrun_rank:
         start_llm(options)  # runs rank 0's steps, and ends the process
     _check.integer("--max-queued-requests", options.max_queued_requests, 1)
-    adapters = parse_adapters(options.lora_modules, names)
+    config = serving_config(options)
     keys = options.api_key or [key for key in [os.environ.get("VLLM_API_KEY")] if key]
     if not all(keys):
         raise ConfigError("--api-key must not be empty")
@@ -59,16 +52,6 @@ def run(options: argparse.Namespace) -> None:
         from ..server.cluster import serve_replicas
         from ..server.connections import raise_file_limit
         from ..server.run import serve
-    given = options.chat_template
-    template = None if given is None else read_chat_template(given, ConfigError)
-    config = ServingConfig(
-        model=options.model,
-        engine_settings=settings,
-        model_names=names,
-        adapters=adapters,
-        lora_root=options.lora_root,
-        chat_template=template,
-    )
     updating = options.allow_runtime_lora_updating or allowed in ("1", "true")
     http = HttpConfig(
         host=options.host,

@@ -56,6 +56,7 @@ class EngineCore:
             self.executor.eos_token_ids,
             config.seed,
         )
+        self.sampling_defaults: dict[str, float] = {}
         self.speculator = None
         if config.speculative_config:
             draft_runner = self.executor.draft_runner

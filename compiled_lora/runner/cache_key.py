@@ -70,6 +70,8 @@ SETTINGS_NOT_IN_KEY: Final = frozenset(
         "skip_tokenizer_init",
         "load_format",
         "seed",
+        "generation_config",
+        "override_generation_config",
         # What is done with compiled code.
         "compile",
         "cuda_graphs",

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -269,6 +270,7 @@ class Scheduler:
         sequence.num_computed_tokens = num_cached
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = num_cached
+            sequence.admitted_at = time.monotonic()
         if sequence.params.has_penalties:
             sequence.count_slot = self._free_count_slots.pop()
 

@@ -76,6 +76,8 @@ class Sequence:
         """Tokens that are in the KV cache, or will be once the launched steps have run."""
         self.num_cached_tokens: int | None = None
         """Prompt tokens that the prefix cache supplied at first admission."""
+        self.admitted_at: float | None = None
+        """`time.monotonic()` at first admission."""
         self.num_unscored_tokens = 0 if params.prompt_logprobs is None else len(self.token_ids) - 1
         """Prompt tokens whose log-probabilities no plan has asked for yet."""
         self.num_deferrals = 0

@@ -13,7 +13,8 @@ from ..api.lora_request import LoRARequest
 from ..engine.loop import EngineLoop
 from ..errors import UserError, quote
 from .adapter_root import MAX_NAME, AdapterRoot, Snapshot, canonical_name
-from .messages import ApiError, ServingConfig
+from .config import ServingConfig
+from .messages import ApiError
 
 RECHECK_SECONDS: Final = 1
 """How long a folder under the root is taken not to have changed."""

@@ -9,14 +9,16 @@ from typing import TypeVar, cast
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from .backend import Backend, JobStream
 from .body import MAX_BODY_BYTES, Body
+from .config import HttpConfig, ServingConfig
 from .connections import STALL_SECONDS
-from .messages import ApiError, HttpConfig, ServingConfig
+from .messages import ApiError
+from .monitoring.routes import add_monitoring
 from .protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -38,7 +40,7 @@ def make_app(engine: Backend, config: ServingConfig, http: HttpConfig) -> FastAP
         if known and not (scheme.lower() == "bearer" and any(known)):
             raise ApiError(401, "send the API key as 'Authorization: Bearer KEY'")
 
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, root_path=http.root_path)
     started = int(time.time())
     guarded = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
     for kind in (ApiError, HTTPException, Exception):
@@ -47,10 +49,6 @@ def make_app(engine: Backend, config: ServingConfig, http: HttpConfig) -> FastAP
     @app.get("/health")
     async def health() -> Response:
         return Response(status_code=200 if engine.is_alive else 503)
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(await engine.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     @guarded.get("/models")
     async def models() -> Response:
@@ -93,6 +91,9 @@ def make_app(engine: Backend, config: ServingConfig, http: HttpConfig) -> FastAP
             return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} removed.")
 
     app.include_router(guarded)
+    if http.cors:
+        app.add_middleware(CORSMiddleware, **http.cors._asdict())
+    add_monitoring(app, engine, config)
     return app
 
 

@@ -1,10 +1,10 @@
 """What the HTTP routes need of whatever answers them: one engine, or several on Ray."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Protocol
 
-from .messages import ApiError, Job, Progress, PromptInfo
+from .messages import ApiError, Job, Progress, PromptInfo, TokenizerQuery
 
 _MANY_POSITIONS = 256
 """Log-probabilities at more positions than this take milliseconds to write out."""
@@ -45,12 +45,16 @@ class Backend(Protocol):
 
     is_alive: bool
     max_model_len: int
+    sampling_defaults: Mapping[str, float]
+    """For fields that a request leaves out, if the model's generation config is followed."""
 
     async def open(self, job: Job) -> JobStream:
         """Start a job, once it has been checked. Cancelling this aborts it."""
 
     def close(self, stream: JobStream) -> None:
         """Abort what has not finished of a job. Closing twice is harmless."""
+
+    async def ask_tokenizer(self, query: TokenizerQuery) -> object: ...
 
     async def load_adapter(self, name: str, path: str, inplace: bool) -> None: ...
 

@@ -6,6 +6,7 @@ from typing import Annotated, Final, Self, TypeAlias, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, ValidationError
 from pydantic_core import PydanticKnownError, from_json
 
+from ..api.vllm_options import accepts_field
 from ..errors import quote
 from .messages import ApiError
 
@@ -13,21 +14,6 @@ MAX_BODY_BYTES: Final = 2**22
 MAX_ITEMS: Final = 100_000
 """Most strings, lists and objects in a body. Each costs far more than the bytes that spell it."""
 
-_ANY_VALUE = {"user", "metadata", "store", "service_tier", "safety_identifier"}
-_ANY_VALUE |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-# Fields that we lack, with the values at which they ask for nothing.
-_IDLE_VALUES: dict[str, list[object]] = {
-    "best_of": [1],
-    "tools": [[]],
-    "functions": [[]],
-    "tool_choice": ["none", "auto"],
-    "function_call": ["none", "auto"],
-    "include_obfuscation": [False],
-    "parallel_tool_calls": [True, False],
-    "modalities": [["text"]],
-    "suffix": [""],
-    "use_beam_search": [False],
-}
 _MAX_PARAM = 100
 
 _T = TypeVar("_T")
@@ -53,11 +39,6 @@ def chosen_by(tag_of: Callable[[object], str | None], expected: str) -> Discrimi
     return Discriminator(tag_of, custom_error_type="no_branch", custom_error_message=message)
 
 
-def asks_for_something(name: str, value: object) -> bool:
-    """Whether a field that we lack would change the answer, with this value."""
-    return value is not None and name not in _ANY_VALUE and value not in _IDLE_VALUES.get(name, ())
-
-
 class Body(BaseModel):
     """A JSON object of a request, which refuses any unknown field that asks for something."""
 
@@ -65,7 +46,7 @@ class Body(BaseModel):
 
     def model_post_init(self, _: object) -> None:
         for name, value in (self.model_extra or {}).items():
-            if asks_for_something(name, value):
+            if not accepts_field(name, value):
                 raise ApiError(400, f"the field {quote(name)} is not supported", name[:_MAX_PARAM])
 
     @classmethod

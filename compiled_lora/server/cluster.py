@@ -9,8 +9,8 @@ from types import ModuleType
 
 from ..api.config import EngineConfig
 from ..errors import ConfigError
+from .config import HttpConfig, ServingConfig
 from .connections import DRAIN_SECONDS
-from .messages import HttpConfig, ServingConfig
 from .run import bind
 
 logger = logging.getLogger(__name__)

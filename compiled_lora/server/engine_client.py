@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import cast
 
 from .backend import JobStream
+from .config import ServingConfig
 from .messages import (
     ApiError,
     Failure,
@@ -23,7 +24,7 @@ from .messages import (
     Ready,
     RemoteCall,
     Reply,
-    ServingConfig,
+    TokenizerQuery,
 )
 
 _DEAD = "the engine has died; the server's log has the cause"
@@ -57,6 +58,7 @@ class EngineClient:
         if isinstance(ready, Exception):
             raise ready
         self.max_model_len = ready.max_model_len
+        self.sampling_defaults = ready.sampling_defaults
 
     def listen(self, on_death: Callable[[], None]) -> None:
         """Start to deliver the engine's messages to the running event loop."""
@@ -94,6 +96,9 @@ class EngineClient:
             stream.events.put_nowait(ApiError.client_gone())
             if stream.num_unfinished:
                 self._send("abort", stream.job_id, len(stream.job.prompts))
+
+    async def ask_tokenizer(self, query: TokenizerQuery) -> object:
+        return await self._call("ask_tokenizer", query)
 
     async def load_adapter(self, name: str, path: str, inplace: bool) -> None:
         await self._call("load_adapter", name, path, inplace)

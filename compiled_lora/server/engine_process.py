@@ -7,7 +7,7 @@ import pickle
 import queue
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, TypeAlias
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRAMix
 from ..api.outputs import CompletionDelta
-from ..api.request import Chat, Request
+from ..api.request import Chat
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
 from ..errors import ConfigError, RankError, UserError
@@ -23,18 +23,21 @@ from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames
 from .adapter_root import canonical_name
+from .config import ServingConfig
+from .jobs import answer_query, describe_prompt, request_of
 from .messages import (
     ApiError,
     Failure,
     Job,
+    NamedAdapter,
     Progress,
     PromptInfo,
     Ready,
     RemoteCall,
     Reply,
-    ServingConfig,
+    TokenizerQuery,
 )
-from .metrics import Metrics, RequestTimer
+from .monitoring.metrics import Metrics, RequestTimer
 
 if TYPE_CHECKING:
     from ..engine.request_state import RequestState
@@ -106,7 +109,8 @@ class EngineProcess:
         gc.freeze()
         for target in (self._read_calls, self._write_messages):
             threading.Thread(target=target, daemon=True).start()
-        self._outbox.put(Ready(self._loop.core.limits.max_model_len))
+        core = self._loop.core
+        self._outbox.put(Ready(core.limits.max_model_len, core.sampling_defaults))
         self._loop.run()
 
     # The calls.
@@ -133,6 +137,10 @@ class EngineProcess:
             found = (self._open.get(_request_id(job_id, index)) for index in range(num_prompts))
             self._loop.abort([request.state for request in found if request])
 
+    def ask_tokenizer(self, query: TokenizerQuery) -> object:
+        with self._holding(query.adapters) as mix:
+            return answer_query(self._loop, query, mix)
+
     def load_adapter(self, name: str, path: str, inplace: bool) -> None:
         self._names.load(name, path, inplace)
         logger.info("loaded the adapter %r from %r", name, path)
@@ -152,25 +160,24 @@ class EngineProcess:
 
     # Their parts.
 
-    def _prepare(self, job_id: int, job: Job) -> list["RequestState"]:
+    @contextlib.contextmanager
+    def _holding(self, adapters: Sequence[NamedAdapter]) -> Iterator[LoRAMix | None]:
         with contextlib.ExitStack() as held:
             parts = [
                 (held.enter_context(self._names.holding(name, param)), scale)
-                for name, scale, param in job.adapters
+                for name, scale, param in adapters
             ]
-            mix = LoRAMix(parts) if parts else None
-            requests = [
-                Request(_request_id(job_id, index), prompt, job.params, mix, job.json_schema)
-                for index, prompt in enumerate(job.prompts)
-            ]
+            yield LoRAMix(parts) if parts else None
+
+    def _prepare(self, job_id: int, job: Job) -> list["RequestState"]:
+        with self._holding(job.adapters) as mix:
+            indices = range(len(job.prompts))
+            requests = [request_of(job, i, _request_id(job_id, i), mix) for i in indices]
             return self._loop.prepare(requests)
 
     def _describe_prompts(self, prepared: Sequence["RequestState"], job: Job) -> list[PromptInfo]:
         try:
-            return [
-                PromptInfo(len(state.prompt.token_ids), state.prompt_text() if job.echo else "")
-                for state in prepared
-            ]
+            return [describe_prompt(job, state) for state in prepared]
         except Exception:
             self._loop.discard(prepared)
             raise
@@ -216,6 +223,8 @@ class EngineProcess:
                 self._unsubmitted[job_id] = job
                 call = call._replace(arguments=(job_id, time.monotonic()))
                 lane = _lane_of(job)
+            case "ask_tokenizer", (TokenizerQuery() as query,):
+                lane = (call.method, *(canonical_name(each.name) for each in query.adapters))
             case method, arguments:
                 lane = (method, *arguments[:1])  # an adapter's name, if it takes one
         self._lanes.submit(lane, self._answer, call)
@@ -255,10 +264,10 @@ def _lane_of(job: Job) -> Hashable:
     names = tuple(canonical_name(adapter.name) for adapter in job.adapters)
     prompt = job.prompts[0]
     kind = ("long chat" if prompt.is_long else "chat") if isinstance(prompt, Chat) else "completion"
-    if len(names) <= 1 and job.json_schema is None:
+    if len(names) <= 1 and job.grammar is None:
         return names, kind
     # A client can make up mixes and schemas without end, so they share a fixed number of lanes.
-    shared_lane = hash((names, repr(job.json_schema))) % _NUM_SHARED_LANES
+    shared_lane = hash((names, repr(job.grammar))) % _NUM_SHARED_LANES
     return names if len(names) <= 1 else "mix", kind, shared_lane
 
 

@@ -17,7 +17,8 @@ from ..errors import quote
 from .adapter_root import AdapterRoot, canonical_name
 from .app import make_app
 from .backend import JobStream
-from .messages import ApiError, HttpConfig, Job, NamedAdapter, PromptInfo, ServingConfig
+from .config import HttpConfig, ServingConfig
+from .messages import ApiError, Job, NamedAdapter, PromptInfo
 from .replica import AdapterVersion
 
 _BROADCAST_SECONDS = 5

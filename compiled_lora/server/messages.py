@@ -37,29 +37,6 @@ class ApiError(Exception):
         return ApiError, (self.status, self.message, self.param)
 
 
-class ServingConfig(NamedTuple):
-    """What is served: the model, its engine's settings, and the adapters."""
-
-    model: str
-    engine_settings: Mapping[str, object]
-    model_names: Sequence[str]
-    adapters: Mapping[str, str]
-    """Paths by name, to load at start-up."""
-    lora_root: str | None
-    chat_template: str | None
-
-
-class HttpConfig(NamedTuple):
-    """The settings of the HTTP side."""
-
-    host: str
-    port: int
-    api_keys: Sequence[str]
-    allow_lora_updating: bool
-    max_sequences: int
-    """Most answers running or waiting."""
-
-
 class NamedAdapter(NamedTuple):
     """An adapter that a request asks for."""
 
@@ -80,6 +57,20 @@ class Job(NamedTuple):
     json_schema: JsonSchema | None
     stream: bool
     echo: bool
+    request_id: str = ""
+    """The HTTP request's, for the log."""
+
+    @property
+    def grammar(self) -> object:
+        """What its answers are held to, which may be slow to compile, or None."""
+        return self.json_schema
+
+
+class TokenizerQuery(NamedTuple):
+    """A question for the tokenizer of the base model, or of an adapter."""
+
+    adapters: Sequence[NamedAdapter]
+    question: object
 
 
 class PromptInfo(NamedTuple):
@@ -94,6 +85,7 @@ class Ready(NamedTuple):
     """The engine's first message, unless that is the error that has kept it from starting."""
 
     max_model_len: int
+    sampling_defaults: Mapping[str, float] = {}
 
 
 class RemoteCall(NamedTuple):

@@ -10,9 +10,11 @@ from pydantic_core import PydanticCustomError
 
 from ..api.request import Chat, JsonSchema, Prompt
 from ..api.sampling_params import SamplingParams
+from ..api.vllm_options import accepts_field
 from ..errors import RequestError
-from .body import Body, ListOf, asks_for_something, at_most, chosen_by
-from .messages import ApiError, Job, NamedAdapter, ServingConfig
+from .body import Body, ListOf, at_most, chosen_by
+from .config import ServingConfig
+from .messages import ApiError, Job, NamedAdapter
 
 MAX_N: Final = 128
 MAX_LOGPROBS: Final = 20
@@ -235,7 +237,7 @@ class _Message(Body):
         content = self.content
         if not isinstance(content, str):
             content = [
-                {k: v for k, v in part.items() if asks_for_something(k, v)} for part in content
+                {k: v for k, v in part.items() if not accepts_field(k, v)} for part in content
             ]
         return {"role": self.role, "content": content, **named}
 
@@ -258,7 +260,9 @@ class ChatCompletionRequest(GenerationRequest):
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         options = self.model_dump(include=_ENDINGS, exclude_none=True)
         messages = [message.plain() for message in self.messages]
-        chat = Chat(messages, config.chat_template, (self.chat_template_kwargs or {}) | options)
+        chat = Chat(
+            messages, config.protocol.chat_template, (self.chat_template_kwargs or {}) | options
+        )
         max_tokens = self.max_completion_tokens
         return self._job(
             config,

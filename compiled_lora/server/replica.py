@@ -11,8 +11,9 @@ from typing import Final, NamedTuple
 from ray import serve
 
 from .backend import JobStream
+from .config import ServingConfig
 from .engine_client import EngineClient
-from .messages import ApiError, Job, Progress, PromptInfo, ServingConfig
+from .messages import ApiError, Job, Progress, PromptInfo
 
 MAX_ADAPTERS: Final = 1024
 """Most adapters on one replica. Beyond that, the least recently used is unloaded."""

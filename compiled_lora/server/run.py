@@ -10,9 +10,9 @@ import uvicorn
 
 from ..errors import ConfigError
 from .app import make_app
+from .config import HttpConfig, ServingConfig
 from .connections import DRAIN_SECONDS, STALL_SECONDS, drop_stalled_clients
 from .engine_client import EngineClient
-from .messages import HttpConfig, ServingConfig
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,13 @@ import time
 import pytest
 
 from compiled_lora.server.body import MAX_BODY_BYTES, MAX_ITEMS
-from compiled_lora.server.messages import ApiError, ServingConfig
+from compiled_lora.server.config import ServingConfig
+from compiled_lora.server.messages import ApiError
 from compiled_lora.server.protocol import ChatCompletionRequest, CompletionRequest
 from compiled_lora.server.responses import error_body
 from tests.server.conftest import serving
 
-CONFIG = ServingConfig("model", {}, ["base"], {}, None, None)
+CONFIG = ServingConfig("model", {}, ["base"], {})
 MESSAGES = '"messages": [{"role": "user", "content": "hi"}]'
 
 

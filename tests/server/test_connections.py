@@ -19,7 +19,8 @@ from compiled_lora.api.outputs import CompletionDelta, Logprob, ScoredToken
 from compiled_lora.server import connections
 from compiled_lora.server.app import make_app
 from compiled_lora.server.backend import JobStream
-from compiled_lora.server.messages import HttpConfig, Progress, PromptInfo, ServingConfig
+from compiled_lora.server.config import HttpConfig, ServingConfig
+from compiled_lora.server.messages import Progress, PromptInfo
 from compiled_lora.server.run import bind
 from tests.server.conftest import raw_completion, send, serving, wait_for
 
@@ -132,7 +133,7 @@ def test_only_clients_that_have_stalled_are_dropped(monkeypatch, protocol):
 def test_others_get_turns_while_a_large_answer_is_written(stream):
     entry = Logprob(-1.0, 1, "a")
     scored = [ScoredToken(entry, {5: entry}, 0)] * 300
-    config = ServingConfig("base", {}, ["base"], {}, None, None)
+    config = ServingConfig("base", {}, ["base"], {})
     turns = 0
 
     async def open_job(job):
@@ -165,7 +166,7 @@ def test_a_body_that_never_ends_gets_a_408(monkeypatch):
         await asyncio.sleep(60)
 
     async def ask():
-        config = ServingConfig("base", {}, ["base"], {}, None, None)
+        config = ServingConfig("base", {}, ["base"], {})
         app = make_app(mock.Mock(), config, HttpConfig("", 0, [], False, 128))
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             headers = {"Content-Type": "application/json"}

@@ -16,6 +16,7 @@ from compiled_lora.engine.input_processor import InputProcessor
 from compiled_lora.engine.request_state import RequestState
 from compiled_lora.runner.executor import Executor
 from compiled_lora.server import adapter_names, adapter_root
+from compiled_lora.server.config import ServingConfig
 from compiled_lora.server.engine_process import EngineProcess
 from compiled_lora.server.messages import (
     ApiError,
@@ -25,7 +26,6 @@ from compiled_lora.server.messages import (
     Ready,
     RemoteCall,
     Reply,
-    ServingConfig,
 )
 from tests.conftest import CPU
 from tests.models import VOCAB, WEIGHTS
@@ -88,7 +88,7 @@ def root(llama, tmp_path, monkeypatch):
 def engine(llama, root, request):
     ours, theirs = multiprocessing.Pipe()
     settings = CPU | {"compile": False} | getattr(request, "param", {})
-    config = ServingConfig(str(llama.model), settings, ["base"], {}, str(root), None)
+    config = ServingConfig(str(llama.model), settings, ["base"], {}, str(root))
     thread = threading.Thread(target=EngineProcess(config, theirs).run)
     thread.start()
     assert ours.recv() == Ready(512)

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import SamplingParams
 from compiled_lora.server.adapter_names import RECHECK_SECONDS
-from compiled_lora.server.messages import ServingConfig
+from compiled_lora.server.config import ServingConfig
 from compiled_lora.server.run import bind
 from tests.distributed.conftest import is_running
 from tests.processes import spawn
@@ -137,7 +137,7 @@ def test_a_replica_loads_adapters_side_by_side():
         engine = mock.Mock(load_adapter=load_adapter, unload_adapter=mock.AsyncMock())
         one = object.__new__(replica.Replica)
         with mock.patch.object(replica, "EngineClient", return_value=engine):
-            await one.__init__(ServingConfig("m", {}, [], {}, None, None), 8)
+            await one.__init__(ServingConfig("m", {}, [], {}), 8)
         loads = (one.load(replica.AdapterVersion(name, name, 1)) for name in "ab")
         assert await asyncio.wait_for(asyncio.gather(*loads), 5) == [None, None]
         engine.unload_adapter.assert_not_called()

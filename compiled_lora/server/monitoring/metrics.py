@@ -12,10 +12,10 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..api.stats import Acceptance, EngineStats
+from ...api.stats import Acceptance, EngineStats
 
 if TYPE_CHECKING:
-    from ..engine.request_state import RequestState
+    from ...engine.request_state import RequestState
 
 _PREFIX = "compiled_lora:"
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

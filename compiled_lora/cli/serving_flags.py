@@ -1,0 +1,32 @@
+"""The flags that `serve` and `run-batch` share: what is served, and under which names."""
+
+import argparse
+
+from ..server.config import ServingConfig
+from .adapter_flags import add_adapter_flags, parse_adapters
+from .flags import add_engine_flags, engine_settings
+from .monitoring_flags import add_monitoring_flags, monitoring_config
+from .protocol_flags import add_protocol_flags, protocol_config
+
+
+def add_serving_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--served-model-name", nargs="+", metavar="NAME", help="Default: MODEL.")
+    add_adapter_flags(parser)
+    add("--lora-root", metavar="DIR", help="Serve any adapter under this folder or URL, by name.")
+    add_protocol_flags(parser)
+    add_monitoring_flags(parser)
+    add_engine_flags(parser)
+
+
+def serving_config(options: argparse.Namespace) -> ServingConfig:
+    names = options.served_model_name or [options.model]
+    return ServingConfig(
+        model=options.model,
+        engine_settings=engine_settings(options),
+        model_names=names,
+        adapters=parse_adapters(options.lora_modules, names),
+        lora_root=options.lora_root,
+        protocol=protocol_config(options),
+        monitoring=monitoring_config(options),
+    )

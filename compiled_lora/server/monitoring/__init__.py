@@ -1,0 +1,1 @@
+"""Shows what a server does: its metrics, and its logs."""

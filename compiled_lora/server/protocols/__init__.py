@@ -1,0 +1,1 @@
+"""The HTTP APIs. Each translates its requests into a `Job`, and events into its responses."""
