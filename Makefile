@@ -29,7 +29,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,ray,test-formats,test-storage]'
+	$(BIN)/pip install --quiet --editable '.[dev,ray,test-formats,test-storage,test-templates]'
 	touch $@
 
 .venv-oldest/installed: .venv/installed

@@ -2,7 +2,8 @@
 
 from .api.lora_request import LoRAMix, LoRARequest
 from .api.outputs import CompletionOutput, Logprob, RequestOutput
-from .api.sampling_params import SamplingParams
+from .api.sampling_params import RepetitionDetectionParams, SamplingParams
+from .api.structured_outputs import StructuredOutputsParams
 from .async_llm import AsyncLLM
 from .errors import AdapterError, ConfigError, RankError, RequestError, UnsupportedModelError
 from .llm import LLM
@@ -19,9 +20,11 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "RankError",
+    "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "UnsupportedModelError",
     "__version__",
 ]

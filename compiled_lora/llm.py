@@ -4,8 +4,9 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Self, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from tqdm import tqdm
 
@@ -53,6 +54,11 @@ class LLM:
     def get_tokenizer(self) -> "Tokenizer":
         return self.llm_engine.core.get_tokenizer()
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` and `chat` use if they are given none."""
+        defaults: Mapping[str, Any] = self.llm_engine.core.sampling_defaults
+        return SamplingParams(**defaults)
+
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
@@ -64,6 +70,8 @@ class LLM:
         """Answer prompts in one batch. Parameters and adapters are one for all, or one each."""
         is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         each = cast(list[Prompt], [prompts] if is_one else list(prompts))
+        if each and isinstance(each[0], Integral):  # one prompt's token ids
+            each = [cast(Prompt, each)]
         return self._answer(each, sampling_params, lora_request, use_tqdm)
 
     def chat(
@@ -75,13 +83,22 @@ class LLM:
         use_tqdm: bool = True,
         chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
+        tools: Sequence[Mapping[str, object] | Callable[..., object]] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the chat template."""
         template_kwargs = chat_template_kwargs or {}
         if not isinstance(template_kwargs, Mapping):
             message = f"chat_template_kwargs must be a dict, not {quote(template_kwargs)}"
             raise RequestError(message, "chat_template_kwargs")
-        chats = [Chat(each, chat_template, template_kwargs) for each in _conversations(messages)]
+        given = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        variables = {**template_kwargs, **{k: v for k, v in given.items() if v is not None}}
+        chats = [Chat(each, chat_template, variables) for each in _conversations(messages)]
         return self._answer(chats, sampling_params, lora_request, use_tqdm)
 
     def close(self) -> None:
@@ -105,9 +122,8 @@ class LLM:
         lora_request: LoRAChoice | Sequence[LoRAChoice],
         use_tqdm: bool,
     ) -> list[RequestOutput]:
-        each_params: Sequence[SamplingParams] = _one_each(
-            "sampling_params", SamplingParams() if params is None else params, len(prompts)
-        )
+        params = self.get_default_sampling_params() if params is None else params
+        each_params: Sequence[SamplingParams] = _one_each("sampling_params", params, len(prompts))
         each_lora: Sequence[LoRAChoice] = _one_each("lora_request", lora_request, len(prompts))
         requests = [
             Request(next(self._request_ids), prompt, own_params, lora)

@@ -12,11 +12,12 @@ import transformers
 
 from compiled_lora import LLM, LoRARequest, RequestError, SamplingParams
 from compiled_lora.api.request import Request
+from compiled_lora.server.answers import Answers
 from compiled_lora.server.backend import JobStream
 from compiled_lora.server.config import ServingConfig
 from compiled_lora.server.messages import Progress, PromptInfo
-from compiled_lora.server.protocol import CompletionRequest
-from compiled_lora.server.responses import ResponseWriter
+from compiled_lora.server.protocols.completions import CompletionRequest
+from compiled_lora.server.protocols.generation import Served
 from compiled_lora.utils.gc_control import gc_paused
 from tests.tiny_tokenizers import pieces
 
@@ -143,7 +144,8 @@ def test_the_cost_of_many_answers_is_linear(llm):
 def complete(llm, **body):
     """The choices that the server would send, from each step's deltas."""
     request = CompletionRequest.parse(json.dumps(body).encode())
-    job = request.job(ServingConfig("base", {}, ["base"], {}))
+    config = ServingConfig("base", {}, ["base"], {})
+    job = request.job(Served(config))
     core = llm.llm_engine.core
     (state,) = core.prepare([Request("a", job.prompts[0], job.params)])
     stream = JobStream(0, job)
@@ -152,7 +154,14 @@ def complete(llm, **body):
     while not state.finished:
         if core.step() and (job.stream or state.finished):
             stream.events.put_nowait(Progress(0, 0, state.take_deltas()))
-    return asyncio.run(ResponseWriter(request, stream).whole())["choices"]
+    return asyncio.run(choices_from(request.writer(Answers(stream), config), job))
+
+
+async def choices_from(writer, job):
+    if not job.stream:
+        return json.loads(await writer.whole())["choices"]
+    *events, _, _ = "".join([text async for text in writer.stream()]).split("\n\n")
+    return [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
 
 
 @pytest.mark.parametrize("as_ids", [False, True])

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from .lora_request import LoRAChoice
 
-FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
+FinishReason: TypeAlias = Literal["stop", "length", "repetition", "abort", "error"]
 
 
 @dataclass
@@ -61,6 +61,7 @@ class ScoredToken(NamedTuple):
     position: PositionLogprobs
     text_offset: int
     """Where its first character starts, in the text of its prompt or of its answer."""
+    token_id: int
 
 
 class CompletionDelta(NamedTuple):

@@ -2,21 +2,47 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, Literal, NamedTuple, TypeAlias
 
 from .lora_request import LoRAChoice
 from .sampling_params import SamplingParams
+from .structured_outputs import JsonSchema
 
-Prompt: TypeAlias = str | Mapping[str, object]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, object]
+"""Text, token ids, or a dict with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`."""
 
 Conversation: TypeAlias = Sequence[Mapping[str, object]]
 """Messages, each with a role and its content."""
 
-JsonSchema: TypeAlias = Mapping[str, object]
-
 LONG_CONVERSATION: Final = 256
 """In messages. Some real templates, such as Gemma 4's, take time by the square of their number."""
+
+
+class Tool(NamedTuple):
+    """A function that a reply may call."""
+
+    name: str
+    parameters: JsonSchema
+    is_strict: bool = False
+    """Whether its arguments are held to that schema even if the call is not forced."""
+
+
+class ReplyOptions(NamedTuple):
+    """Asks for a chat's reply to be split into reasoning, content and tool calls."""
+
+    tools: Sequence[Tool] = ()
+    """Those that it may call. The template is told of them, and perhaps others, separately."""
+    is_call_forced: bool = False
+    allows_parallel_calls: bool = True
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    """None leaves reasoning in the content, if its tags are ordinary text."""
+    thinking_token_budget: int | None = None
+
+    @property
+    def holds_calls(self) -> bool:
+        """Whether calls are written under a grammar."""
+        return self.is_call_forced or any(tool.is_strict for tool in self.tools)
 
 
 class Chat(NamedTuple):
@@ -26,6 +52,7 @@ class Chat(NamedTuple):
     template: str | os.PathLike[str] | None
     """Jinja, its file, or the name of one of the tokenizer's templates."""
     template_kwargs: Mapping[str, object]
+    reply: ReplyOptions | None = None
 
     @property
     def continues_final_message(self) -> bool:
@@ -37,6 +64,18 @@ class Chat(NamedTuple):
         return len(self.messages) > LONG_CONVERSATION
 
 
+class PromptOptions(NamedTuple):
+    """How a prompt becomes tokens, and with whom it may share their cache."""
+
+    add_special_tokens: bool | None = None
+    """By default, for text and not for a chat, whose template writes them."""
+    truncate_prompt_tokens: int | None = None
+    """How many to keep; -1 for as many as leave room for `max_tokens`."""
+    truncation_side: Literal["left", "right"] | None = None
+    """Where tokens are dropped: by default on the left."""
+    cache_salt: str | None = None
+
+
 class Request(NamedTuple):
     """One prompt, and how to answer it."""
 
@@ -44,4 +83,6 @@ class Request(NamedTuple):
     prompt: Prompt | Chat
     params: SamplingParams
     lora_request: LoRAChoice = None
-    json_schema: JsonSchema | None = None
+    options: PromptOptions = PromptOptions()
+    priority: int = 0
+    """Lower goes first."""

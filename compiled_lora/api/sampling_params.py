@@ -1,35 +1,38 @@
 """How a request's tokens are drawn, and when its answer ends."""
 
-import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeVar, cast
+from typing import Final, cast
 
 from ..errors import RequestError, quote
 from ..utils.checks import Checker
+from .structured_outputs import StructuredOutputsParams
+from .unknown_fields import checking_unknown_fields
+
+MAX_PATTERN_SIZE: Final = 4096
+MAX_BAD_WORDS: Final = 4096
+MAX_BAD_WORD_LENGTH: Final = 256
 
 _check = Checker(RequestError)
-_T = TypeVar("_T")
 
 
-def _refusing_unknown_fields(cls: type[_T]) -> type[_T]:
-    """Make a dataclass name an unknown field in a RequestError, and keep its signature."""
-    initialize = cls.__init__
-    known = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+@checking_unknown_fields
+@dataclass(frozen=True)
+class RepetitionDetectionParams:
+    """Ends an answer whose last tokens are one pattern, `min_count` times in a row."""
 
-    @functools.wraps(initialize)
-    def checked(self: _T, *arguments: object, **fields: object) -> None:
-        if unknown := sorted(fields.keys() - known):
-            message = f"sampling fields that are not supported: {', '.join(unknown)}"
-            raise RequestError(message, unknown[0])
-        initialize(self, *arguments, **fields)
+    max_pattern_size: int = 0
+    """In tokens. 0 turns detection off."""
+    min_pattern_size: int = 0
+    min_count: int = 0
 
-    cls.__init__ = checked  # type: ignore[assignment]
-    return cls
+    def __post_init__(self) -> None:
+        _check.integer("max_pattern_size", self.max_pattern_size, 0, MAX_PATTERN_SIZE)
+        _check.integer("min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
+        _check.integer("min_count", self.min_count, 2 if self.max_pattern_size else 0, 2**31)
 
 
-@_refusing_unknown_fields
+@checking_unknown_fields
 @dataclass
 class SamplingParams:
     """How to generate. Names, defaults and meanings are vLLM's; docs/api.md lists them."""
@@ -54,15 +57,26 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    repetition_detection: RepetitionDetectionParams | None = None
 
     def __post_init__(self) -> None:
         self._copy_collections()
         self._check_distribution()
         self._check_stopping()
+        self._check_constraints()
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 _check.integer(name, getattr(self, name), -1)
-        for name in ("ignore_eos", "detokenize", "skip_special_tokens"):
+        for name in (
+            "ignore_eos",
+            "detokenize",
+            "skip_special_tokens",
+            "include_stop_str_in_output",
+        ):
             _check.flag(name, getattr(self, name))
 
     @property
@@ -79,6 +93,10 @@ class SamplingParams:
         self.stop = cast(list[str], _check.items("stop", stop, "text, or a list of texts"))
         token_ids = _check.items("stop_token_ids", self.stop_token_ids, "a list of token ids")
         self.stop_token_ids = cast(list[int], token_ids)
+        if self.allowed_token_ids is not None:
+            allowed = _check.items("allowed_token_ids", self.allowed_token_ids, "a list of ids")
+            self.allowed_token_ids = cast(list[int], allowed)
+        self.bad_words = cast(list[str], _check.items("bad_words", self.bad_words, "a list"))
         try:
             self.logit_bias = None if self.logit_bias is None else dict(self.logit_bias) or None
         except (TypeError, ValueError):
@@ -121,3 +139,18 @@ class SamplingParams:
             raise RequestError("stop strings need detokenize=True", "stop")
         for index, token in enumerate(self.stop_token_ids or ()):
             _check.integer(f"stop_token_ids[{index}]", token, 0)
+
+    def _check_constraints(self) -> None:
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids must not be empty", "allowed_token_ids")
+        words = self.bad_words or ()
+        _check.integer("bad_words (their number)", len(words), 0, MAX_BAD_WORDS)
+        for index, word in enumerate(words):
+            _check.text(f"bad_words[{index}]", word)
+            _check.integer(f"bad_words[{index}]'s length", len(word), 1, MAX_BAD_WORD_LENGTH)
+        for name, kind in (
+            ("structured_outputs", StructuredOutputsParams),
+            ("repetition_detection", RepetitionDetectionParams),
+        ):
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise RequestError(f"{name} must be {kind.__name__}, not {quote(value)}", name)

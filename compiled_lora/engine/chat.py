@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Final
+from typing import Final, NamedTuple
 
 import jinja2
 
@@ -12,6 +12,8 @@ from ..errors import RequestError, quote, shorten
 from ..model.hf import chat_template
 from ..model.hf.chat_template import Message, Part, TemplateCall, TextParts
 from ..model.hf.tokenizer import Tokenizer
+from ..replies.history import adapt_history
+from ..replies.recognition import Formats, ReplyFormat
 from ..utils.checks import Checker
 from ..utils.sandbox import Sandbox, SandboxError
 
@@ -22,19 +24,39 @@ MAX_SECONDS_IF_LONG: Final = 60
 _check = Checker(RequestError)
 
 
+class RenderedChat(NamedTuple):
+    """A conversation as a prompt."""
+
+    text: str
+    """With its special tokens written out."""
+    reply: ReplyFormat | None
+    """If the reply is to be parsed."""
+
+
 class ChatRenderer:
     """Checks conversations, and runs their templates in a sandbox. Safe on any thread."""
 
     def __init__(self) -> None:
         self.sandbox = Sandbox(chat_template.render)
 
-    def render(self, chat: Chat, tokenizer: Tokenizer) -> str:
-        """The text of a conversation, with its special tokens written out."""
-        variables = tokenizer.special_tokens_map | _variables(chat)
+    def render(
+        self, chat: Chat, tokenizer: Tokenizer, *, has_own_template: bool = False
+    ) -> RenderedChat:
+        """`has_own_template` says that the tokenizer's is an adapter's, and not the model's."""
         template = _choose_template(chat, tokenizer)
         if len(template) > MAX_TEMPLATE_CHARACTERS:
             message = f"a chat template may have {MAX_TEMPLATE_CHARACTERS:,} characters"
             raise RequestError(f"{message}, not {len(template):,}", "chat_template")
+        formats = Formats(
+            template, tokenizer, is_adapters_own=has_own_template and not chat.template
+        )
+        calls = formats.of_calls(chat.reply.tool_call_parser if chat.reply else None)
+        history = adapt_history(chat.messages, template, calls)
+        text = self._apply(template, chat._replace(messages=history), tokenizer)
+        return RenderedChat(text, chat.reply and formats.of_reply(chat, chat.reply, text))
+
+    def _apply(self, template: str, chat: Chat, tokenizer: Tokenizer) -> str:
+        variables = tokenizer.special_tokens_map | _variables(chat)
         messages = [_normalized(message, template) for message in chat.messages]
         call = TemplateCall(template, messages, variables)
         try:

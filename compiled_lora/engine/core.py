@@ -13,6 +13,7 @@ from ..api.request import Request
 from ..api.stats import Acceptance, CompileStats, EngineStats
 from ..kv_cache.manager import KVCacheManager
 from ..model.hf.config import load_hf_config
+from ..model.hf.sampling_defaults import load_sampling_defaults
 from ..model.hf.tokenizer import Tokenizer, TokenizerLoader
 from ..scheduler.finish import ABORTED, NOT_FINITE, Finish, failure, step_failure
 from ..scheduler.plan import PendingResult, StepPlan
@@ -43,6 +44,7 @@ class EngineCore:
         with gc_paused_for_startup():
             with compile_stats.phase("load config and tokenizer"):
                 hf_config = load_hf_config(config)
+                self.sampling_defaults = load_sampling_defaults(config)
                 tokenizers = (
                     None if config.skip_tokenizer_init else TokenizerLoader(config, hf_config)
                 )
@@ -56,7 +58,6 @@ class EngineCore:
             self.executor.eos_token_ids,
             config.seed,
         )
-        self.sampling_defaults: dict[str, float] = {}
         self.speculator = None
         if config.speculative_config:
             draft_runner = self.executor.draft_runner

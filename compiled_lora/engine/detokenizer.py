@@ -7,7 +7,7 @@ no character become U+FFFD. With byte fallback, so does every other byte of thei
 import bisect
 import codecs
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .stop_strings import StopMatch, StopStrings
 from .token_text import TokenText, TokenTexts
@@ -48,12 +48,19 @@ class Detokenizer:
         skip_special: bool,
         stops: Sequence[str] = (),
         previous_token_id: int | None = None,
+        keeps_stop: bool = False,
+        marker_ids: Collection[int] = (),
     ) -> None:
-        """The text continues that of `previous_token_id`, if there is one."""
+        """The text continues that of `previous_token_id`, if there is one.
+
+        `marker_ids` are special tokens that are shown all the same, for a reply's parser.
+        """
         self.offsets: list[int] = []
         """For each token, where the character starts that its first byte belongs to."""
         self._texts = texts
         self._skip_special = skip_special
+        self._keeps_stop = keeps_stop
+        self._marker_ids = marker_ids
         self._stops = StopStrings(stops) if stops else None
         self._previous_token_id = previous_token_id
         self._buffer = io.StringIO()  # appending to a string would copy it
@@ -87,10 +94,11 @@ class Detokenizer:
         return self._buffer.read(self.num_final_characters - start)
 
     def add(self, token_id: int, *, may_stop: bool = True) -> str | None:
-        """Take a token in. If it completes a stop string, the text ends before that: returns it."""
+        """Take a token in. If it completes a stop string, the text ends there: returns it."""
         self._match = None
         token = self._texts[token_id]
-        if token is None or not _is_shown(token, skip_special=self._skip_special):
+        skip_special = self._skip_special and token_id not in self._marker_ids
+        if token is None or not _is_shown(token, skip_special=skip_special):
             self._add_left_out(token)
         else:
             self._add_shown(token_id, token)
@@ -181,7 +189,8 @@ class Detokenizer:
     def _cut(self) -> str | None:
         if self._match is None:
             return None
-        self._length, stop = self._match
+        start, stop = self._match
+        self._length = min(start + len(stop), self._length) if self._keeps_stop else start
         self.offsets = [min(offset, self._length) for offset in self.offsets]
         self._run = None
         self._is_finished = True

@@ -1,20 +1,16 @@
 """Checks and tokenises requests, so that nothing invalid reaches a step."""
 
 import dataclasses
-import functools
 import random
-from typing import TYPE_CHECKING
 
 from ..adapters.manager import Lease
-from ..api.request import JsonSchema, Request
+from ..api.request import PromptOptions, Request
 from ..api.sampling_params import SamplingParams
 from ..errors import RequestError, quote
-from ..scheduler.sequence import Grammar, Sequence
+from ..scheduler.sequence import Sequence
+from .constraints import Constraints
 from .prompts import PromptTokenizer, Vocabulary
 from .request_state import RequestState
-
-if TYPE_CHECKING:
-    from ..sampling.json_schema import SchemaChecker
 
 
 class InputProcessor:
@@ -26,19 +22,20 @@ class InputProcessor:
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len
         self.prompts = PromptTokenizer(max_model_len)
+        self._constraints = Constraints()
         self._eos_token_ids = eos_token_ids
         self._seeds = random.Random(seed)
 
     def process(self, request: Request, lease: Lease) -> RequestState:
         """Check a request whose adapters are held by this lease. Raises RequestError."""
-        vocabulary = Vocabulary(
-            size=lease.mix.vocab_size or self.vocabulary.size,
-            tokenizer=self.vocabulary.tokenizer if lease.tokenizer is None else lease.tokenizer,
-        )
-        prompt = self.prompts.tokenize(request.prompt, vocabulary)
+        vocabulary = self.vocabulary_of(lease)
         params = _checked_copy(request.params, vocabulary)
+        options = self._with_truncation_counted(request.options, params)
+        prompt = self.prompts.tokenize(request.prompt, vocabulary, options)
         eos_token_ids = self._eos_token_ids_in(vocabulary)
-        grammars = self._grammars(request.json_schema, params, vocabulary, eos_token_ids)
+        if prompt.reply:
+            eos_token_ids |= prompt.reply.ending_ids
+        grammars = self._constraints.for_answers(params, prompt.reply, vocabulary, eos_token_ids)
         seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
         sequences = [
             Sequence(
@@ -50,49 +47,48 @@ class InputProcessor:
                 eos_token_ids=eos_token_ids,
                 seed=seed + index,
                 grammar=grammar,
+                priority=request.priority,
+                cache_salt=prompt.cache_salt,
             )
             for index, grammar in enumerate(grammars)
         ]
         return RequestState(request, prompt, sequences, lease, vocabulary.tokenizer)
 
+    def vocabulary_of(self, lease: Lease) -> Vocabulary:
+        """The tokens of requests whose adapters this lease holds."""
+        base = self.vocabulary.tokenizer
+        size = lease.mix.vocab_size or self.vocabulary.size
+        if lease.tokenizer is None or base is None:
+            return Vocabulary(size, base)
+        has_own_template = any(
+            getattr(lease.tokenizer, name, None) != getattr(base, name, None)
+            for name in ("chat_template", "response_template")
+        )
+        return Vocabulary(size, lease.tokenizer, has_own_template)
+
     def start_sandboxes(self) -> None:
         """Have them start now, so that the first chat or schema does not wait for that."""
         self.prompts.chats.sandbox.start()
-        self._schemas.sandbox.start()
+        self._constraints.checker.sandbox.start()
 
     def close(self) -> None:
         self.prompts.chats.sandbox.close()
-        if "_schemas" in vars(self):
-            self._schemas.sandbox.close()
-
-    @functools.cached_property
-    def _schemas(self) -> "SchemaChecker":
-        from ..sampling.json_schema import SchemaChecker  # llguidance comes with the `serve` extra
-
-        return SchemaChecker()
+        self._constraints.close()
 
     def _eos_token_ids_in(self, vocabulary: Vocabulary) -> frozenset[int]:
         ids = {*self._eos_token_ids, getattr(vocabulary.tokenizer, "eos_token_id", None)}
         return frozenset(i for i in ids if i is not None and 0 <= i < vocabulary.size)
 
-    def _grammars(
-        self,
-        schema: JsonSchema | None,
-        params: SamplingParams,
-        vocabulary: Vocabulary,
-        eos_token_ids: frozenset[int],
-    ) -> list[Grammar | None]:
-        """A grammar, or None, for each of a request's answers."""
-        if schema is None:
-            return [None] * params.n
-        if params.ignore_eos or params.min_tokens:
-            raise RequestError("ignore_eos and min_tokens cannot hold with a JSON schema")
-        from ..sampling.grammar import JsonGrammar
-
-        tokenizer = vocabulary.require_tokenizer("a JSON schema")
-        rules = self._schemas.grammar_of(schema)
-        grammar = JsonGrammar.compile(rules, tokenizer, vocabulary.size, eos_token_ids)
-        return [grammar.copy() for _ in range(params.n)]
+    def _with_truncation_counted(
+        self, options: PromptOptions, params: SamplingParams
+    ) -> PromptOptions:
+        if options.truncate_prompt_tokens != -1:
+            return options
+        room = self.max_model_len - (params.max_tokens or 1)
+        if room < 1:
+            message = f"max_tokens leaves no room for a prompt in {self.max_model_len} tokens"
+            raise RequestError(message, "truncate_prompt_tokens")
+        return options._replace(truncate_prompt_tokens=room)
 
 
 def _checked_copy(params: SamplingParams, vocabulary: Vocabulary) -> SamplingParams:

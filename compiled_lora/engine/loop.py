@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from ..api.config import EngineConfig
-from ..api.lora_request import LoRARequest
+from ..api.lora_request import LoRAChoice, LoRARequest
 from ..api.outputs import RequestOutput
 from ..api.request import Request
 from ..api.stats import CompileStats
@@ -24,6 +24,7 @@ from .bare_output import bare_output
 
 if TYPE_CHECKING:
     from .core import EngineCore
+    from .prompts import Vocabulary
     from .request_state import RequestState
 
 logger = logging.getLogger(__name__)
@@ -87,6 +88,13 @@ class EngineLoop:
         """`EngineCore.prepare`, on the caller's thread, so that steps go on meanwhile."""
         with self._changing_adapters():
             return self.core.prepare(requests)
+
+    def vocabulary_of(self, lora: LoRAChoice) -> "Vocabulary":
+        """The tokens that requests with these adapters would have."""
+        with self._changing_adapters():
+            (lease,) = self.core.adapters.acquire([lora])
+            self.core.adapters.release(lease)
+        return self.core.input_processor.vocabulary_of(lease)
 
     def discard(self, requests: Sequence["RequestState"]) -> None:
         """Let go of prepared requests that will not be submitted."""

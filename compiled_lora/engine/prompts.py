@@ -3,18 +3,24 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
-from ..api.request import Chat
+from ..api.request import Chat, PromptOptions
 from ..errors import RequestError, quote, shorten
 from ..model.hf.tokenizer import Tokenizer, without_panics
+from ..replies.recognition import ReplyFormat
+from ..utils.checks import Checker
 from .chat import ChatRenderer
 from .detokenizer import Detokenizer
 from .token_text import token_texts
 
+_Items = TypeVar("_Items", str, list[int])
 _CHARACTERS_AT_ONCE = 2**14
 _CHARACTERS_FOR_A_TOKEN = 4
 """In ordinary text."""
+_TOKENS_NEAR_A_CUT = 256
+"""Those that may come out differently where a text has been cut."""
+_DEFAULTS = PromptOptions()
 
 
 class Vocabulary(NamedTuple):
@@ -22,6 +28,8 @@ class Vocabulary(NamedTuple):
 
     size: int
     tokenizer: Tokenizer | None
+    has_own_template: bool = False
+    """Whether the tokenizer's chat template is not the model's."""
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -56,6 +64,8 @@ class TokenizedPrompt(NamedTuple):
     token_ids: list[int]
     is_continued: bool = True
     """Whether an answer goes on from it, and so keeps its first space. A chat's reply does not."""
+    reply: ReplyFormat | None = None
+    cache_salt: str | None = None
 
     def echo(self, tokenizer: Tokenizer) -> str:
         """The prompt as it was given, or else as its tokens spell it."""
@@ -79,6 +89,59 @@ class TokenizedPrompt(NamedTuple):
         return detokenizer
 
 
+class _GivenPrompt(NamedTuple):
+    """A prompt's text and its token ids, not yet checked. Either may be None, but not both."""
+
+    text: str | None
+    token_ids: object = None
+    cache_salt: str | None = None
+    has_special_tokens: bool = False
+    """Whether its text has them written out, as a chat's has."""
+    reply: ReplyFormat | None = None
+
+    @classmethod
+    def of(cls, prompt: object) -> Self:
+        if isinstance(prompt, str):
+            return cls(prompt)
+        if isinstance(prompt, list | tuple):
+            return cls(None, list(prompt))
+        if not isinstance(prompt, Mapping):
+            message = f"a prompt is text or {{'prompt_token_ids': [...]}}, not {quote(prompt)}"
+            raise RequestError(message, "prompt")
+        names = ("prompt", "prompt_token_ids", "cache_salt")
+        if unknown := [name for name in prompt if name not in names]:
+            raise RequestError(f"prompt fields that are not supported: {quote(unknown)}", "prompt")
+        given = cls(prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt"))
+        if (given.text is None and given.token_ids is None) or not isinstance(
+            given.text, str | None
+        ):
+            message = "a prompt needs text under 'prompt', or 'prompt_token_ids'"
+            raise RequestError(message, "prompt")
+        if given.cache_salt is not None:
+            Checker(RequestError).text("cache_salt", given.cache_salt)
+        return given
+
+    def encode(
+        self, vocabulary: Vocabulary, options: PromptOptions, limit: int
+    ) -> list[int] | None:
+        """Its text's token ids, or None if they would be far more than the limit."""
+        text = self.text or ""
+        tokenizer = vocabulary.require_tokenizer("a text prompt")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            problem = f"the lone surrogate {text[error.start]!r} at character {error.start}"
+            raise RequestError(f"the prompt is not Unicode: it has {problem}", "prompt") from None
+        if len(text) > _CHARACTERS_FOR_A_TOKEN * limit + _CHARACTERS_AT_ONCE:
+            if (options.truncate_prompt_tokens or limit) < limit:
+                text = _enough_of(text, tokenizer, options)
+            elif _is_far_too_long(text, tokenizer, limit):
+                return None
+        adds = options.add_special_tokens
+        adds = not self.has_special_tokens if adds is None else adds
+        return token_ids_of(text, tokenizer, add_special_tokens=adds)
+
+
 class PromptTokenizer:
     """Tokenises prompts, and refuses those that leave no room for an answer. Safe on any thread."""
 
@@ -86,45 +149,42 @@ class PromptTokenizer:
         self.chats = ChatRenderer()
         self._max_model_len = max_model_len
 
-    def tokenize(self, prompt: object, vocabulary: Vocabulary) -> TokenizedPrompt:
-        text: str | None
-        if isinstance(prompt, Chat):
-            tokenizer = vocabulary.require_tokenizer("chat")
-            text = self.chats.render(prompt, tokenizer)
-            given_ids: object = self._encode(text, tokenizer, add_special_tokens=False)
-        else:
-            text, given_ids = _text_and_ids(prompt)
-            if text is not None and given_ids is None:
-                tokenizer = vocabulary.require_tokenizer("a text prompt")
-                given_ids = self._encode(text, tokenizer, add_special_tokens=True)
-        if isinstance(given_ids, list):
-            self._check_length(len(given_ids))  # before each id is looked at
-        token_ids = vocabulary.check_ids("prompt", given_ids)
+    def tokenize(
+        self, prompt: object, vocabulary: Vocabulary, options: PromptOptions = _DEFAULTS
+    ) -> TokenizedPrompt:
+        """Here `truncate_prompt_tokens` is a count, and never -1."""
+        given = self._read(prompt, vocabulary)
+        ids = given.token_ids
+        if ids is None:
+            ids = given.encode(vocabulary, options, self._max_model_len)
+        if ids is None:
+            raise self._too_long(f"{len(given.text or ''):,} characters")
+        if isinstance(ids, list):
+            kept = _truncated(ids, options)
+            given = given if len(kept) == len(ids) else given._replace(text=None)
+            ids = kept
+            self._check_length(len(ids))  # before each id is looked at
+        token_ids = vocabulary.check_ids("prompt", ids)
         self._check_length(len(token_ids))
         is_reply = isinstance(prompt, Chat) and not prompt.continues_final_message
-        return TokenizedPrompt(text, token_ids, is_continued=not is_reply)
+        cache_salt = options.cache_salt or given.cache_salt
+        return TokenizedPrompt(given.text, token_ids, not is_reply, given.reply, cache_salt)
 
-    def _encode(self, text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            problem = f"the lone surrogate {text[error.start]!r} at character {error.start}"
-            raise RequestError(f"the prompt is not Unicode: it has {problem}", "prompt") from None
-        if len(text) > _CHARACTERS_FOR_A_TOKEN * self._max_model_len + _CHARACTERS_AT_ONCE:
-            self._check_start(text, tokenizer)
-        return _token_ids_of(text, tokenizer, add_special_tokens=add_special_tokens)
+    def encode(
+        self, prompt: str | Chat, vocabulary: Vocabulary, options: PromptOptions, limit: int
+    ) -> list[int]:
+        """The token ids of a prompt that will not be run, and so may be empty or too long."""
+        token_ids = self._read(prompt, vocabulary).encode(vocabulary, options, limit)
+        if token_ids is None or len(token_ids) > limit:
+            raise RequestError(f"a text may have {limit:,} tokens", "prompt")
+        return token_ids
 
-    def _check_start(self, text: str, tokenizer: Tokenizer) -> None:
-        """Refuse a text that is far too long, at about the cost of one that fits.
-
-        A bound in characters would not do: one token may stand for hundreds of spaces.
-        """
-        num_tokens = 0
-        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
-            part = text[start : start + _CHARACTERS_AT_ONCE]
-            num_tokens += len(_token_ids_of(part, tokenizer, add_special_tokens=False))
-            if num_tokens > 2 * self._max_model_len:  # more than cutting it up could account for
-                raise self._too_long(f"{len(text):,} characters")
+    def _read(self, prompt: object, vocabulary: Vocabulary) -> _GivenPrompt:
+        if not isinstance(prompt, Chat):
+            return _GivenPrompt.of(prompt)
+        tokenizer = vocabulary.require_tokenizer("chat")
+        chat = self.chats.render(prompt, tokenizer, has_own_template=vocabulary.has_own_template)
+        return _GivenPrompt(chat.text, has_special_tokens=True, reply=chat.reply)
 
     def _check_length(self, num_tokens: int) -> None:
         if not num_tokens:
@@ -140,7 +200,7 @@ class PromptTokenizer:
         )
 
 
-def _token_ids_of(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
+def token_ids_of(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
     encode: Callable[..., list[int]] = without_panics(tokenizer.encode)
     try:
         return encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -149,16 +209,33 @@ def _token_ids_of(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) 
         raise RequestError(message, "prompt") from error
 
 
-def _text_and_ids(prompt: object) -> tuple[str | None, object]:
-    """A prompt's text and its token ids, not yet checked. Either may be None, but not both."""
-    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    if not isinstance(fields, Mapping):
-        message = f"a prompt is text or {{'prompt_token_ids': [...]}}, not {quote(prompt)}"
-        raise RequestError(message, "prompt")
-    if unknown := [name for name in fields if name not in ("prompt", "prompt_token_ids")]:
-        raise RequestError(f"prompt fields that are not supported: {quote(unknown)}", "prompt")
-    text = fields.get("prompt")
-    ids = fields.get("prompt_token_ids")
-    if (text is None and ids is None) or not isinstance(text, str | None):
-        raise RequestError("a prompt needs text under 'prompt', or 'prompt_token_ids'", "prompt")
-    return text, ids
+def _is_far_too_long(text: str, tokenizer: Tokenizer, limit: int) -> bool:
+    """Tells at about the cost of a text that fits.
+
+    A bound in characters would not do: one token may stand for hundreds of spaces.
+    """
+    num_tokens = 0
+    for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+        part = text[start : start + _CHARACTERS_AT_ONCE]
+        num_tokens += len(token_ids_of(part, tokenizer, add_special_tokens=False))
+        if num_tokens > 2 * limit:  # more than cutting it up could account for
+            return True
+    return False
+
+
+def _truncated(items: _Items, options: PromptOptions) -> _Items:
+    if (count := options.truncate_prompt_tokens) is None:
+        return items
+    return items[:count] if options.truncation_side == "right" else items[-count:]
+
+
+def _enough_of(text: str, tokenizer: Tokenizer, options: PromptOptions) -> str:
+    """As much of a long text as decides the tokens that truncation will keep."""
+    wanted = (options.truncate_prompt_tokens or 0) + _TOKENS_NEAR_A_CUT
+    num_characters = _CHARACTERS_FOR_A_TOKEN * wanted
+    while num_characters < len(text):
+        part = _truncated(text, options._replace(truncate_prompt_tokens=num_characters))
+        if len(token_ids_of(part, tokenizer, add_special_tokens=False)) >= wanted:
+            return part
+        num_characters *= 2
+    return text

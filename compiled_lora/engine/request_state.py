@@ -44,7 +44,7 @@ class _Answer:
         unsent = slice(self.num_sent_tokens, None)
         offsets = self.detokenizer.offsets[unsent] if self.detokenizer else itertools.repeat(0)
         scored = zip(token_ids, self.logprobs[unsent], offsets, strict=False)
-        return [ScoredToken(position[own], position, offset) for own, position, offset in scored]
+        return [ScoredToken(position[own], position, at, own) for own, position, at in scored]
 
 
 class RequestState:
@@ -107,8 +107,9 @@ class RequestState:
         if answer.detokenizer is None:
             return None
         stop = None
-        if sequence.finish and sequence.finish.reason == "stop":
-            answer.detokenizer.skip()  # a stop token is in the ids but not in the text
+        is_stop_token = sequence.finish and sequence.finish.reason == "stop"
+        if is_stop_token and not self._params.include_stop_str_in_output:
+            answer.detokenizer.skip()  # it is in the ids but not in the text
         else:
             length = sequence.num_known_tokens - sequence.num_prompt_tokens
             stop = answer.detokenizer.add(token_id, may_stop=length > self._params.min_tokens)
@@ -156,6 +157,8 @@ class RequestState:
             skip_special=skip_special,
             stops=self._params.stop or (),
             previous_token_id=last_shown_token(self._texts, context, skip_special=skip_special),
+            keeps_stop=self._params.include_stop_str_in_output,
+            marker_ids=self.prompt.reply.marker_ids if self.prompt.reply else (),
         )
 
     def _completion(self, sequence: Sequence) -> CompletionOutput:
@@ -218,8 +221,8 @@ class RequestState:
         offsets = itertools.repeat(0) if tokenizer is None else self.prompt.text_offsets(tokenizer)
         scored = zip(self.prompt.token_ids, positions, offsets, strict=False)
         return [
-            ScoredToken(position[own] if position else self._logprob(own, 0, 0), position or {}, at)
-            for own, position, at in scored
+            ScoredToken(found[own] if found else self._logprob(own, 0, 0), found or {}, at, own)
+            for own, found, at in scored
         ]
 
     def _position(self, token_id: int, found: TokenLogprobs, num_top: int) -> PositionLogprobs:

@@ -1,4 +1,4 @@
-"""Holds an answer to a JSON schema, through llguidance."""
+"""Holds an answer to a grammar, through llguidance."""
 
 import threading
 import time
@@ -9,9 +9,9 @@ from typing import Final
 import llguidance
 import llguidance.hf
 
-from ..errors import RequestError
+from ..errors import RequestError, shorten
 from ..model.hf.tokenizer import Tokenizer
-from .json_schema import explain, new_matcher
+from .grammar_check import Subject, new_matcher
 
 MAX_SECONDS_AT_ONCE: Final = 1.0
 MAX_SECONDS_FOR_A_MASK: Final = 0.02
@@ -23,32 +23,27 @@ _converted = weakref.WeakKeyDictionary()
 _converting = threading.Lock()
 
 
-class JsonGrammar:
-    """The state of one answer under a JSON schema: a `scheduler.sequence.Grammar`."""
+class GrammarMatcher:
+    """The state of one answer under a grammar: a `scheduler.sequence.Grammar`."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, subject: Subject) -> None:
         self._matcher = matcher
+        self._subject = subject
         self._seconds_left = MAX_SECONDS_AT_ONCE
 
     @classmethod
     def compile(
-        cls, grammar: str, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]
-    ) -> "JsonGrammar":
-        """The state at the start of an answer. `grammar` must come from a `SchemaChecker`."""
-        if not eos_token_ids:
-            raise RequestError("a JSON schema needs a model with an end-of-sequence token")
-        try:
-            converted = _convert(tokenizer, max(vocab_size, len(tokenizer)), sorted(eos_token_ids))
-        except ValueError as error:
-            raise RequestError(explain(str(error)), "response_format") from error
-        matcher = new_matcher(converted, grammar)
+        cls, grammar: str, tokenizer: llguidance.LLTokenizer, subject: Subject
+    ) -> "GrammarMatcher":
+        """The state at the start of an answer. A `GrammarChecker` must have tried the grammar."""
+        matcher = new_matcher(tokenizer, grammar)
         matcher.compute_bitmask()  # the first is the slowest, and no step waits for it here
         if matcher.is_error():
-            raise RequestError(explain(matcher.get_error()), "response_format")
-        return cls(matcher)
+            raise subject.refusal(matcher.get_error())
+        return cls(matcher, subject)
 
-    def copy(self) -> "JsonGrammar":
-        return JsonGrammar(self._matcher.deep_copy())
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy(), self._subject)
 
     def bitmasks(self, draft_token_ids: Iterable[int] = ()) -> list[bytes]:
         masks = [self._compute_bitmask(self._matcher)]
@@ -61,9 +56,10 @@ class JsonGrammar:
 
     def accept(self, token_id: int) -> str | None:
         if self._matcher.is_error() or not self._matcher.consume_token(token_id):
-            return explain(self._matcher.get_error())
+            return self._subject.explain(self._matcher.get_error())
         if self._seconds_left < 0:
-            return explain(f"it takes more than its limit of {MAX_SECONDS_FOR_A_MASK} s a token")
+            reason = f"it takes more than its limit of {MAX_SECONDS_FOR_A_MASK} s a token"
+            return self._subject.explain(reason)
         return None
 
     def _compute_bitmask(self, matcher: llguidance.LLMatcher) -> bytes:
@@ -74,13 +70,22 @@ class JsonGrammar:
         return bitmask
 
 
-def _convert(
-    tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]
+def convert_tokenizer(
+    tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]
 ) -> llguidance.LLTokenizer:
+    """A tokenizer as llguidance takes it. Raises RequestError."""
+    if not eos_token_ids:
+        raise RequestError("a grammar needs a model with an end-of-sequence token")
+    size = max(vocab_size, len(tokenizer))
+    endings = sorted(eos_token_ids)
     forms = _converted.setdefault(tokenizer, {})
-    key = (vocab_size, *eos_token_ids)
+    key = (size, *endings)
     if key not in forms:
         with _converting:
             if key not in forms:  # another thread may have built it meanwhile
-                forms[key] = llguidance.hf.from_tokenizer(tokenizer, vocab_size, eos_token_ids)
+                try:
+                    forms[key] = llguidance.hf.from_tokenizer(tokenizer, size, endings)
+                except ValueError as error:
+                    message = f"a grammar cannot be used with this tokenizer: {shorten(str(error))}"
+                    raise RequestError(message) from error
     return forms[key]

@@ -19,10 +19,13 @@ class Finish(NamedTuple):
 
 
 ABORTED: Final = Finish("abort")
+REPETITION: Final = Finish("repetition", "repetition_detected")
 NOT_FINITE: Final = Finish("error", "the base model's logits have overflowed to NaN or infinity")
 """For a request with adapters, the engine names those instead."""
 NOTHING_ALLOWED: Final = Finish(
-    "error", "no token can be drawn: min_tokens or the JSON schema rules out every one", True
+    "error",
+    "no token can be drawn: min_tokens, allowed_token_ids, bad_words or a grammar rules all out",
+    is_user_error=True,
 )
 
 

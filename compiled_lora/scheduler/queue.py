@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..adapters.adapter import Mix
 from ..adapters.store.pool_allocator import PoolAllocator
 from .finish import Finish, failure
+from .priority import PriorityQueue
 from .sequence import Sequence
 
 _MAX_ACTIVE_LANES = 32
@@ -26,10 +27,10 @@ class _Request:
 
 @dataclass(eq=False)
 class _Lane:
-    """The waiting requests of one mix, oldest first."""
+    """The waiting requests of one mix, by priority and then by age."""
 
     mix: Mix
-    requests: OrderedDict[_Request, None] = field(default_factory=OrderedDict)
+    requests: PriorityQueue[_Request] = field(default_factory=PriorityQueue)
     num_admitted: int = 0
     """Sequences, since it last became active."""
     num_turns_owed: int = 0
@@ -37,6 +38,10 @@ class _Lane:
     has_found_no_room: bool = False
     longest_answer: int = 0
     """The most tokens that one of its sequences has been allowed to generate."""
+
+    @property
+    def priority(self) -> int:
+        return self.requests.first_priority
 
 
 class _Ticket(NamedTuple):
@@ -58,6 +63,10 @@ class WaitingQueue:
     A lane keeps its adapters' places for as long as its longest answer runs. So of the lanes that
     come between the same two steps and must stand by, those with the longest answers go first:
     started last, they would run on in steps that are nearly empty.
+
+    All of that holds among equals. A lane has the priority of its most urgent request, and no
+    turn while a more urgent one is ready. It gives way at once to such a lane, and never to a
+    less urgent one.
     """
 
     def __init__(
@@ -71,9 +80,10 @@ class WaitingQueue:
         self._max_num_seqs = max_num_seqs
         self._on_failure = on_failure
         self._tickets: dict[Sequence, _Ticket] = {}
+        self._lanes: dict[Mix, _Lane] = {}
         self._active: OrderedDict[Mix, _Lane] = OrderedDict()
         """The first has the next turn."""
-        self._standing_by: OrderedDict[Mix, _Lane] = OrderedDict()
+        self._standing_by: PriorityQueue[_Lane] = PriorityQueue()
         self._newcomers: dict[Mix, _Lane] = {}
         """The last of those that stand by: they have come since the last step."""
 
@@ -84,16 +94,17 @@ class WaitingQueue:
         """Queue the sequences of one request."""
         first = next(iter(sequences))
         mix = first.mix
-        lane = self._active.get(mix) or self._standing_by.get(mix)
-        if lane is None:
-            lane = self._standing_by[mix] = self._newcomers[mix] = _Lane(mix)
+        if (lane := self._lanes.get(mix)) is None:
+            lane = self._lanes[mix] = self._newcomers[mix] = _Lane(mix)
+        if mix not in self._active and (not lane.requests or first.priority < lane.priority):
+            self._standing_by.put(lane, first.priority)
             if not mix:  # the base model needs no room
                 self._try_to_activate(lane)
         lane.longest_answer = max(lane.longest_answer, first.max_length - first.num_prompt_tokens)
         request = _Request(OrderedDict.fromkeys(sequences))
         for sequence in sequences:
             sequence.unstarted_answers = request.sequences
-        lane.requests[request] = None
+        lane.requests.put(request, first.priority)
         self._tickets.update(dict.fromkeys(sequences, _Ticket(lane, request)))
 
     def add_preempted(self, sequence: Sequence) -> None:
@@ -123,16 +134,16 @@ class WaitingQueue:
         lane.num_admitted += 1
         request.num_admitted += 1
         if request.num_admitted % self._max_num_seqs == 0:  # a huge `n` lets later requests by
-            lane.requests.move_to_end(request)
+            lane.requests.put(request, sequence.priority)
         self._leave_lane(sequence)
 
     def activate_lanes(self) -> None:
         """Start to load the adapters of the lanes that are next, until one finds no room."""
         while self._standing_by and len(self._active) < _MAX_ACTIVE_LANES:
-            if not self._try_to_activate(next(iter(self._standing_by.values()))):
+            if not self._try_to_activate(next(iter(self._standing_by))):
                 break
         for lane in sorted(self._newcomers.values(), key=lambda lane: -lane.longest_answer):
-            self._standing_by.move_to_end(lane.mix)
+            self._standing_by.put(lane, lane.priority)
         self._newcomers.clear()
 
     def ready(self, *, is_idle: bool) -> Iterator[Sequence]:
@@ -143,10 +154,13 @@ class WaitingQueue:
         yield from self.ready_among(list(self.preempted), is_idle=is_idle)
         loading: set[_Lane] = set()
         while lanes := [lane for lane in self._active.values() if lane not in loading]:
+            most_urgent = min(lane.priority for lane in lanes)
             for lane in lanes:
-                if self._has_had_its_share(lane):
-                    self._standing_by[lane.mix] = self._active.pop(lane.mix)
+                if self._must_give_way(lane):
+                    self._standing_by.put(self._active.pop(lane.mix), lane.priority)
                     self._pool.release(lane.mix)
+                elif lane.priority > most_urgent:
+                    continue
                 elif lane.num_turns_owed:
                     lane.num_turns_owed -= 1
                     self._active.move_to_end(lane.mix)
@@ -165,15 +179,18 @@ class WaitingQueue:
             self.num_waits_for_room += not lane.has_found_no_room
             lane.has_found_no_room = True
             return False
-        self._active[lane.mix] = self._standing_by.pop(lane.mix)
+        self._standing_by.discard(lane)
+        self._active[lane.mix] = lane
         self._newcomers.pop(lane.mix, None)
         lane.num_admitted = lane.num_turns_owed = 0
         lane.has_found_no_room = False
         return True
 
-    def _has_had_its_share(self, lane: _Lane) -> bool:
+    def _must_give_way(self, lane: _Lane) -> bool:
         if not (lane.mix and self._standing_by):
             return False
+        if lane.priority != self._standing_by.first_priority:
+            return lane.priority > self._standing_by.first_priority
         return lane.num_admitted * len(self._active) >= _BATCHES_PER_ROUND * self._max_num_seqs
 
     def _is_ready(self, mix: Mix, sequences: Iterable[Sequence], is_idle: bool) -> bool:
@@ -189,14 +206,19 @@ class WaitingQueue:
     def _leave_lane(self, sequence: Sequence) -> None:
         lane, request = self._tickets.pop(sequence)
         del request.sequences[sequence]
-        if not request.sequences:
-            del lane.requests[request]
-        if lane.requests:
+        if request.sequences:
             return
+        priority = lane.priority
+        lane.requests.discard(request)
+        if lane.requests:
+            if lane in self._standing_by and lane.priority != priority:
+                self._standing_by.put(lane, lane.priority)
+            return
+        del self._lanes[lane.mix]
         if self._active.pop(lane.mix, None):
             self._pool.release(lane.mix)
         else:
-            del self._standing_by[lane.mix]
+            self._standing_by.discard(lane)
             self._newcomers.pop(lane.mix, None)
 
 

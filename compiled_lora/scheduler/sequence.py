@@ -11,8 +11,9 @@ from ..adapters.adapter import BASE_MODEL, Mix
 from ..api.sampling_params import SamplingParams
 from ..api.stats import Acceptance
 from ..kv_cache.page_table import PageTable
-from .finish import Finish, failure
+from .finish import REPETITION, Finish, failure
 from .plan import CountRoute, CountUpdate, PromptScore, Sample, TokenLogprobs, placeholder
+from .repetition import RepetitionDetector
 
 _NEVER = 2**31 - 1
 """Past every position, and every token id."""
@@ -25,7 +26,7 @@ class Grammar(Protocol):
     def bitmasks(self, draft_token_ids: Iterable[int] = ()) -> list[bytes]:
         """Masks for the next token, and for the one after each draft until one is not allowed.
 
-        A mask has a bit for each token, lowest first.
+        A mask has a bit for each token, lowest first. One that is empty allows them all.
         """
 
     def accept(self, token_id: int) -> str | None:
@@ -49,11 +50,15 @@ class Sequence:
         eos_token_ids: Collection[int] = (),
         seed: int = 0,
         grammar: Grammar | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
     ) -> None:
         self.token_ids = array("i", prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.num_placeholders = 0
         self.params = params
+        self.priority = priority
+        """Lower is admitted first."""
         self.max_length = min(
             max_model_len, self.num_prompt_tokens + (params.max_tokens or max_model_len)
         )
@@ -69,6 +74,9 @@ class Sequence:
         """The position from which the adapters apply. Earlier pages are the base model's."""
         salt = mix.fingerprint() + self.adapted_from.to_bytes(4) if mix else b""
         self.page_table = PageTable(self.token_ids, salt, self.adapted_from)
+        self._cache_salt = b"" if cache_salt is None else f"salt {cache_salt!a}".encode()
+        if self._cache_salt:
+            self.page_table.salt_every_page(self._cache_salt)
 
         self.uses_long_rope = False
 
@@ -99,6 +107,10 @@ class Sequence:
         self._grammar_failure: Finish | None = None
         """Ends it in place of its next token: the step being planned must still fill its pages."""
         self._draft_bitmasks: list[bytes] = []
+        detection = params.repetition_detection
+        self._repetitions = None
+        if detection and detection.max_pattern_size:
+            self._repetitions = RepetitionDetector(detection)
         self._random = None if params.is_greedy else random.Random(seed % 2**64)
         self._uniforms: deque[float] = deque()
         """For the tokens after the known ones. A position has the same with drafts or without."""
@@ -129,7 +141,7 @@ class Sequence:
     def switch_to_long_rope(self) -> None:
         """Have every position computed with longrope's long factors. It must not be running."""
         self.uses_long_rope = True
-        self.page_table.salt_every_page(b"long rope")
+        self.page_table.salt_every_page(b"long rope" + self._cache_salt)
 
     def set_drafts(self, token_ids: Iterable[int]) -> None:
         """Keep these guesses, up to the first that could not be drawn."""
@@ -201,7 +213,12 @@ class Sequence:
             return Finish("stop")
         if token_id in (self.params.stop_token_ids or ()):
             return Finish("stop", token_id)
-        return Finish("length") if position + 1 >= self.max_length else None
+        if position + 1 >= self.max_length:
+            return Finish("length")
+        if self._repetitions and self._repetitions.add(token_id):
+            is_long_enough = position + 1 - self.num_prompt_tokens >= self.params.min_tokens
+            return REPETITION if is_long_enough else None
+        return None
 
     def accept_draft(self) -> None:
         """Count the newest token as computed, since it was drafted, and await the sample after."""

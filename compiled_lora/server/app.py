@@ -1,169 +1,187 @@
 """The HTTP routes."""
 
-import asyncio
-import contextlib
+import functools
 import secrets
 import time
-from collections.abc import AsyncIterator
-from typing import TypeVar, cast
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeAlias, TypeVar, cast
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 
-from .backend import Backend, JobStream
-from .body import MAX_BODY_BYTES, Body
+from .. import __version__
+from ..errors import quote
+from .answers import preload_parser
+from .backend import Backend
 from .config import HttpConfig, ServingConfig
-from .connections import STALL_SECONDS
-from .messages import ApiError
+from .exchange import generate, read_body
+from .messages import ApiError, DescribeTokenizer, TokenizerQuery, Tokens
 from .monitoring.routes import add_monitoring
-from .protocol import (
-    ChatCompletionRequest,
-    CompletionRequest,
-    GenerationRequest,
-    LoadAdapterRequest,
-    UnloadAdapterRequest,
-)
-from .responses import ResponseWriter, error_body
+from .protocols.adapters import LoadAdapterRequest, UnloadAdapterRequest
+from .protocols.anthropic import anthropic_error
+from .protocols.body import Body, Json
+from .protocols.generation import ModelRequest
+from .protocols.routes import GENERATION_ROUTES
+from .protocols.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
+from .protocols.writer import error_body
 
 _B = TypeVar("_B", bound=Body)
+_Handler: TypeAlias = Callable[[Request, _B], Awaitable[Response]]
+_SCHEMA_REFERENCE = "#/components/schemas/{model}"
+
+
+class _Router(APIRouter):
+    """Routes that read their own bodies, which FastAPI would do with no limits."""
+
+    def __init__(self, api_keys: Sequence[str]) -> None:
+        async def authorise(request: Request) -> None:
+            _check_key(request, api_keys)
+
+        super().__init__(dependencies=[Depends(authorise)])
+        self.bodies: dict[str, type[Body]] = {}
+
+    def add_post(self, path: str, kind: type[_B], handler: _Handler[_B]) -> None:
+        async def route(request: Request) -> Response:
+            return await handler(request, await read_body(request, kind))
+
+        self.bodies[path] = kind
+        self.add_api_route(path, route, methods=["POST"], name=kind.__name__)
 
 
 def make_app(engine: Backend, config: ServingConfig, http: HttpConfig) -> FastAPI:
     """The application that serves this backend."""
-
-    async def authorise(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        known = [secrets.compare_digest(given.encode(), key.encode()) for key in http.api_keys]
-        if known and not (scheme.lower() == "bearer" and any(known)):
-            raise ApiError(401, "send the API key as 'Authorization: Bearer KEY'")
-
-    app = FastAPI(openapi_url=None, root_path=http.root_path)
-    started = int(time.time())
-    guarded = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
+    preload_parser()
+    app = FastAPI(
+        title="compiled_lora", version=__version__, openapi_url=None, root_path=http.root_path
+    )
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         return Response(status_code=200 if engine.is_alive else 503)
 
-    @guarded.get("/models")
-    async def models() -> Response:
-        def card(name: str, root: str, parent: str | None) -> dict[str, object]:
-            return {
-                "id": name,
-                "object": "model",
-                "created": started,
-                "owned_by": "compiled_lora",
-                "max_model_len": engine.max_model_len,
-                "root": root,
-                "parent": parent,
-            }
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
 
-        adapters = await engine.list_adapters()
-        data = [card(name, config.model, None) for name in config.model_names]
-        data += (card(name, path, config.model_names[0]) for name, path in adapters.items())
-        return JSONResponse({"object": "list", "data": data})
-
-    @guarded.post("/completions")
-    async def completions(request: Request) -> Response:
-        return await _generate(engine, config, request, await _read(request, CompletionRequest))
-
-    @guarded.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await _generate(engine, config, request, await _read(request, ChatCompletionRequest))
-
+    guarded = _Router(http.api_keys)
+    for path, body in GENERATION_ROUTES.items():
+        guarded.add_post(path, body, functools.partial(generate, engine, config))
+    _add_models(guarded, engine, config)
+    _add_tokenizer(guarded, engine, config)
     if http.allow_lora_updating:
-
-        @guarded.post("/load_lora_adapter")
-        async def load(request: Request) -> Response:
-            body = await _read(request, LoadAdapterRequest)
-            await engine.load_adapter(body.lora_name, body.lora_path, body.load_inplace)
-            return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added.")
-
-        @guarded.post("/unload_lora_adapter")
-        async def unload(request: Request) -> Response:
-            body = await _read(request, UnloadAdapterRequest)
-            await engine.unload_adapter(body.lora_name)
-            return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} removed.")
-
+        _add_adapter_updates(guarded, engine)
     app.include_router(guarded)
+    if http.has_openapi:
+        described = functools.cache(functools.partial(_openapi, app, guarded.bodies))
+        app.add_route("/openapi.json", lambda _: JSONResponse(described()), include_in_schema=False)
     if http.cors:
         app.add_middleware(CORSMiddleware, **http.cors._asdict())
     add_monitoring(app, engine, config)
     return app
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+def _add_models(router: _Router, engine: Backend, config: ServingConfig) -> None:
+    started = int(time.time())
+
+    def card(name: str, root: str, parent: str | None) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "compiled_lora",
+            "max_model_len": engine.max_model_len,
+            "root": root,
+            "parent": parent,
+        }
+
+    async def cards() -> list[Json]:
+        adapters = await engine.list_adapters()
+        bases = [card(name, config.model, None) for name in config.model_names]
+        return bases + [card(name, path, config.model_names[0]) for name, path in adapters.items()]
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": await cards()})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        for each in await cards():
+            if each["id"] == name:
+                return JSONResponse(each)
+        raise ApiError(404, f"no model or adapter is named {quote(name)}", "model")
+
+
+def _add_tokenizer(router: _Router, engine: Backend, config: ServingConfig) -> None:
+    async def tokenize(_: Request, body: TokenizeRequest) -> Response:
+        ids, names = cast(Tokens, await engine.ask_tokenizer(body.query(config)))
+        sizes = {"count": len(ids), "max_model_len": engine.max_model_len}
+        return JSONResponse({**sizes, "tokens": ids, "token_strs": names})
+
+    async def count_tokens(_: Request, body: CountTokensRequest) -> Response:
+        tokens = cast(Tokens, await engine.ask_tokenizer(body.query(config)))
+        return JSONResponse({"input_tokens": len(tokens.ids)})
+
+    async def detokenize(_: Request, body: DetokenizeRequest) -> Response:
+        return JSONResponse({"prompt": await engine.ask_tokenizer(body.query(config))})
+
+    router.add_post("/tokenize", TokenizeRequest, tokenize)
+    router.add_post("/v1/messages/count_tokens", CountTokensRequest, count_tokens)
+    router.add_post("/detokenize", DetokenizeRequest, detokenize)
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info(model: str | None = None) -> Response:
+        adapters = ModelRequest(model=model, adapters=None).named_adapters(config)
+        info = cast(Json, await engine.ask_tokenizer(TokenizerQuery(adapters, DescribeTokenizer())))
+        return JSONResponse(
+            info | {"chat_template": config.protocol.chat_template or info["chat_template"]}
+        )
+
+
+def _add_adapter_updates(router: _Router, engine: Backend) -> None:
+    async def load(_: Request, body: LoadAdapterRequest) -> Response:
+        await engine.load_adapter(body.lora_name, body.lora_path, body.load_inplace)
+        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added.")
+
+    async def unload(_: Request, body: UnloadAdapterRequest) -> Response:
+        await engine.unload_adapter(body.lora_name)
+        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} removed.")
+
+    router.add_post("/v1/load_lora_adapter", LoadAdapterRequest, load)
+    router.add_post("/v1/unload_lora_adapter", UnloadAdapterRequest, unload)
+
+
+def _check_key(request: Request, keys: Sequence[str]) -> None:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    given = [request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+    known = [secrets.compare_digest(each.encode(), key.encode()) for each in given for key in keys]
+    if known and not any(known):
+        raise ApiError(401, "send the API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'")
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
     if not isinstance(error, ApiError):
         error = ApiError.internal()  # Starlette goes on to log it
-    return JSONResponse(error_body(error), error.status)
+    is_anthropics = request.scope["path"].removesuffix("/count_tokens").endswith("/v1/messages")
+    return JSONResponse((anthropic_error if is_anthropics else error_body)(error), error.status)
 
 
-async def _read(request: Request, kind: type[_B]) -> _B:
-    # A web page may send a form to a local server, but not JSON.
-    media_type, _, _ = request.headers.get("content-type", "").partition(";")
-    if media_type.strip().lower() != "application/json":
-        raise ApiError(415, "send the header 'Content-Type: application/json'")
-    data = bytearray()
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > MAX_BODY_BYTES:
-                    raise ApiError(413, f"a request's body may have {MAX_BODY_BYTES:,} bytes")
-    except TimeoutError:
-        raise ApiError(408, f"a request's body must arrive within {STALL_SECONDS} s") from None
-    except ClientDisconnect:
-        raise ApiError.client_gone() from None
-    return kind.parse(bytes(data))
-
-
-async def _generate(
-    engine: Backend, config: ServingConfig, request: Request, body: GenerationRequest
-) -> Response:
-    job = body.job(config)
-    cleanup = contextlib.ExitStack()
-
-    async def open_job() -> JobStream:
-        stream = await engine.open(job)
-        cleanup.callback(engine.close, stream)
-        disconnect.add_done_callback(lambda _: engine.close(stream))
-        return stream
-
-    with cleanup:
-        # With the body read, all that the next message can say is that the client has gone.
-        disconnect = asyncio.ensure_future(request.receive())
-        opening = asyncio.create_task(open_job())
-        for task in (disconnect, opening):
-            cleanup.callback(task.cancel)
-        await asyncio.wait([disconnect, opening], return_when=asyncio.FIRST_COMPLETED)
-        if not opening.done():  # it waits for its adapter or its template, and holds a place
-            raise ApiError.client_gone()
-        writer = ResponseWriter(body, opening.result())
-        if not body.stream:
-            return await _whole(writer)
-        return StreamingResponse(_events(writer, cleanup.pop_all()), media_type="text/event-stream")
-
-
-async def _whole(writer: ResponseWriter) -> Response:
-    """Encodes one choice at a time, since all of them at once could hold the loop for seconds."""
-    answer = await writer.whole()
-    choices = []
-    for choice in cast(list[object], answer.pop("choices")):
-        choices.append(JSONResponse(choice).body)
-        await asyncio.sleep(0)
-    other_fields = bytes(JSONResponse(answer).body)[1:-1]
-    data = b'{%b,"choices":[%b]}' % (other_fields, b",".join(choices))
-    return Response(data, media_type=JSONResponse.media_type)
-
-
-async def _events(writer: ResponseWriter, cleanup: contextlib.ExitStack) -> AsyncIterator[str]:
-    with cleanup:
-        async for event in writer.events():
-            yield event
+def _openapi(app: FastAPI, bodies: Mapping[str, type[Body]]) -> Json:
+    """FastAPI's description of the routes, with the bodies that it does not know of."""
+    document = app.openapi()
+    references, schemas = models_json_schema(
+        [(kind, "validation") for kind in bodies.values()], ref_template=_SCHEMA_REFERENCE
+    )
+    for path, kind in bodies.items():
+        content = {JSONResponse.media_type: {"schema": references[kind, "validation"]}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return document

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from ..api.outputs import CompletionDelta
-from ..api.request import Chat, JsonSchema, Prompt
+from ..api.request import Chat, Prompt, PromptOptions
 from ..api.sampling_params import SamplingParams
+from ..replies.recognition import ReplyFormat
 
 _MAX_MESSAGE: Final = 4096
 
@@ -54,23 +55,55 @@ class Job(NamedTuple):
     model: str
     adapters: Sequence[NamedAdapter]
     """The one that `model` names, if it names one, and then those mixed with it."""
-    json_schema: JsonSchema | None
-    stream: bool
-    echo: bool
+    stream: bool = False
+    echo: bool = False
+    only_scores: bool = False
+    """Whether its prompts are only to be scored: a token is drawn for each, and dropped."""
+    returns_token_ids: bool = False
+    options: PromptOptions = PromptOptions()
+    priority: int = 0
     request_id: str = ""
     """The HTTP request's, for the log."""
 
     @property
     def grammar(self) -> object:
         """What its answers are held to, which may be slow to compile, or None."""
-        return self.json_schema
+        prompt = self.prompts[0]
+        if isinstance(prompt, Chat) and prompt.reply and prompt.reply.holds_calls:
+            return self.params.structured_outputs, prompt.reply.tools
+        return self.params.structured_outputs
+
+
+class Tokenize(NamedTuple):
+    """Asks for a prompt's `Tokens`."""
+
+    prompt: str | Chat
+    options: PromptOptions = PromptOptions()
+    returns_names: bool = False
+
+
+class Tokens(NamedTuple):
+    """A prompt, as the model would be given it."""
+
+    ids: list[int]
+    names: list[str] | None
+
+
+class Detokenize(NamedTuple):
+    """Asks for the text of token ids."""
+
+    token_ids: Sequence[int]
+
+
+class DescribeTokenizer(NamedTuple):
+    """Asks for a tokenizer's settings."""
 
 
 class TokenizerQuery(NamedTuple):
     """A question for the tokenizer of the base model, or of an adapter."""
 
     adapters: Sequence[NamedAdapter]
-    question: object
+    question: Tokenize | Detokenize | DescribeTokenizer
 
 
 class PromptInfo(NamedTuple):
@@ -79,6 +112,10 @@ class PromptInfo(NamedTuple):
     num_tokens: int
     echo: str
     """Its text, if the job asked for that."""
+    token_ids: list[int] | None = None
+    """Likewise."""
+    reply: ReplyFormat | None = None
+    """If its answers are more than content."""
 
 
 class Ready(NamedTuple):

@@ -27,7 +27,7 @@ def render():
 
     def render(template, content="hi", role="user", tokenizer=usual, before=(), **variables):
         messages = [*before, {"role": role, "content": content}]
-        return renderer.render(Chat(messages, template, variables), tokenizer)
+        return renderer.render(Chat(messages, template, variables), tokenizer).text
 
     yield render
     renderer.sandbox.close()

@@ -8,10 +8,10 @@ import pydantic
 import pytest
 import transformers
 
-from compiled_lora import RequestError
+from compiled_lora import RequestError, StructuredOutputsParams
 from compiled_lora.sampling import grammar as grammar_module
-from compiled_lora.sampling.grammar import JsonGrammar
-from compiled_lora.sampling.json_schema import SchemaChecker
+from compiled_lora.sampling.grammar import GrammarMatcher, convert_tokenizer
+from compiled_lora.sampling.grammar_check import GrammarChecker, GrammarSource
 from tests.models import REAL_MODEL
 
 
@@ -22,10 +22,13 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def compile_schema(tokenizer):
-    checker = SchemaChecker()
-    yield lambda schema: JsonGrammar.compile(
-        checker.grammar_of(schema), tokenizer, len(tokenizer), [tokenizer.eos_token_id]
-    )
+    def compile_schema(schema):
+        source = GrammarSource.of(StructuredOutputsParams(json=schema))
+        return GrammarMatcher.compile(checker.grammar_of(source), converted, source.subject)
+
+    checker = GrammarChecker()
+    converted = convert_tokenizer(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+    yield compile_schema
     checker.sandbox.close()
 
 

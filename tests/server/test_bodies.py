@@ -3,16 +3,19 @@
 import copy
 import json
 import random
+import re
 import shutil
 import time
 
 import pytest
 
-from compiled_lora.server.body import MAX_BODY_BYTES, MAX_ITEMS
 from compiled_lora.server.config import ServingConfig
 from compiled_lora.server.messages import ApiError
-from compiled_lora.server.protocol import ChatCompletionRequest, CompletionRequest
-from compiled_lora.server.responses import error_body
+from compiled_lora.server.protocols.body import MAX_BODY_BYTES, MAX_ITEMS
+from compiled_lora.server.protocols.chat import ChatCompletionRequest
+from compiled_lora.server.protocols.completions import CompletionRequest
+from compiled_lora.server.protocols.generation import Served
+from compiled_lora.server.protocols.writer import error_body
 from tests.server.conftest import serving
 
 CONFIG = ServingConfig("model", {}, ["base"], {})
@@ -23,7 +26,7 @@ def job(fields):
     kind = ChatCompletionRequest if '"messages"' in fields else CompletionRequest
     data = f"{{{fields}}}".encode()
     assert len(data) <= MAX_BODY_BYTES
-    return kind.parse(data).job(CONFIG)
+    return kind.parse(data).job(Served(CONFIG))
 
 
 def refusal(fields):
@@ -128,7 +131,43 @@ CHAT = [{"role": "system", "content": "a", "name": "b"}]
 CHAT += [{"role": "user", "content": [{"type": "text", "text": "c"}]}]
 CHAT_FIELDS = {"messages": CHAT, "logprobs": True, "top_logprobs": 2, "max_completion_tokens": 2}
 CHAT_FIELDS |= {"chat_template_kwargs": {"opening": "d"}, "continue_final_message": False}
+NEWER = {"bad_words": ["ab"], "allowed_token_ids": [*range(300)], "priority": 1, "cache_salt": "s"}
+NEWER |= {"repetition_detection": {"max_pattern_size": 2, "min_count": 2}, "request_id": "r"}
+NEWER |= {"truncate_prompt_tokens": 9, "include_stop_str_in_output": True, "max_tokens": 2}
+EXTRAS = {"prompt_logprobs": 1, "return_token_ids": True, "structured_outputs": {"regex": "a+"}}
+CALLED = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+HISTORY = [{"role": "assistant", "content": None, "tool_calls": [CALLED], "reasoning": "r"}]
+HISTORY += [{"role": "tool", "tool_call_id": "c", "content": "d"}]
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]}
+TOOLS |= {"tool_choice": {"type": "function", "function": {"name": "f"}}, "messages": HISTORY}
+ITEMS = [{"role": "user", "content": [{"type": "input_text", "text": "a"}]}]
+ITEMS += [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]}]
+ITEMS += [{"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}]
+ITEMS += [{"type": "function_call_output", "call_id": "c", "output": "d"}]
+RESPONSE = {"input": ITEMS, "instructions": "e", "max_output_tokens": 2, "top_logprobs": 1}
+RESPONSE |= {"tools": [{"type": "function", "name": "f", "parameters": SCHEMA}], "stream": True}
+RESPONSE |= {"tool_choice": "required", "reasoning": {"effort": "low"}, "metadata": {"a": "b"}}
+BLOCKS = [
+    {"type": "thinking", "thinking": "a"},
+    {"type": "tool_use", "id": "c", "name": "f", "input": {}},
+]
+RESULT = [
+    {"type": "tool_result", "tool_use_id": "c", "content": "d"},
+    {"type": "text", "text": "e"},
+]
+ANTHROPIC = {
+    "messages": [{"role": "assistant", "content": BLOCKS}, {"role": "user", "content": RESULT}]
+}
+ANTHROPIC |= {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "any"}}
+ANTHROPIC |= {"system": "s", "thinking": {"type": "enabled", "budget_tokens": 1}}
 VALID = [
+    ("completions", NEWER | EXTRAS | {"prompt": "hi"}),
+    ("chat/completions", NEWER | TOOLS),
+    ("responses", RESPONSE | {"truncate_prompt_tokens": -1}),
+    ("messages", ANTHROPIC | NEWER | {"stop_sequences": ["x"]}),
+    ("messages/count_tokens", ANTHROPIC),
+    ("../tokenize", {"messages": CHAT, "return_token_strs": True}),
+    ("../detokenize", {"model": "a", "tokens": [5, 6]}),
     ("completions", SHARED | {"prompt": [[5, 6], [7]], "logprobs": 1, "echo": True}),
     ("completions", SHARED | {"prompt": "hi", "response_format": None, "stream": True}),
     ("chat/completions", SHARED | CHAT_FIELDS),
@@ -168,22 +207,26 @@ def mutated(body, rng):
     return bytes(data)
 
 
-@pytest.mark.parametrize("requests", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("requests", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_any_body_gets_an_answer_or_a_4xx(text_model, llama, tmp_path, requests):
     shutil.copytree(llama.loras[0].lora_path, tmp_path / "a")
     flags = ["--lora-root", tmp_path, "--allow-runtime-lora-updating", "--max-model-len", 64]
     statuses, faults = [], []
     with serving(text_model, *flags) as server:
-        assert [server.post(route, **body).status_code for route, body in VALID] == [200] * 5
+        assert [server.post(route, **body).status_code for route, body in VALID] == [200] * len(
+            VALID
+        )
         for rng in map(random.Random, range(requests)):
             route, body = rng.choice(VALID)
             data, headers = mutated(body, rng), {"Content-Type": "application/json"}
             response = server.http.post(f"/v1/{route}", content=data, headers=headers)
             statuses.append(response.status_code)
-            if response.is_server_error or "server_error" in response.text:
+            if response.is_server_error or re.search("server_error|api_error", response.text):
                 faults.append((route, data, response.text))
             elif response.is_client_error:
-                assert response.json()["error"]["code"] == response.status_code
+                error = response.json()["error"]
+                assert route.startswith("messages") or error["code"] == response.status_code
+                assert error["message"]
     assert faults == []
     assert "Traceback" not in "".join(server.log)
     assert min(statuses.count(200), statuses.count(400)) > requests / 10

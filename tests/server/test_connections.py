@@ -132,7 +132,7 @@ def test_only_clients_that_have_stalled_are_dropped(monkeypatch, protocol):
 @pytest.mark.parametrize("stream", [False, True])
 def test_others_get_turns_while_a_large_answer_is_written(stream):
     entry = Logprob(-1.0, 1, "a")
-    scored = [ScoredToken(entry, {5: entry}, 0)] * 300
+    scored = [ScoredToken(entry, {5: entry}, 0, 5)] * 300
     config = ServingConfig("base", {}, ["base"], {})
     turns = 0
 
@@ -147,7 +147,11 @@ def test_others_get_turns_while_a_large_answer_is_written(stream):
 
     async def ask():
         nonlocal turns
-        app = make_app(mock.Mock(open=open_job), config, HttpConfig("", 0, [], False, 128))
+        app = make_app(
+            mock.Mock(open=open_job, sampling_defaults={}),
+            config,
+            HttpConfig("", 0, [], False, 128),
+        )
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             body = ECHO | {"n": 100, "stream": stream}
             asking = asyncio.create_task(client.post("http://test/v1/completions", json=body))
@@ -172,5 +176,5 @@ def test_a_body_that_never_ends_gets_a_408(monkeypatch):
             headers = {"Content-Type": "application/json"}
             return await client.post("http://test/v1/completions", content=body(), headers=headers)
 
-    monkeypatch.setattr("compiled_lora.server.app.STALL_SECONDS", 0.1)
+    monkeypatch.setattr("compiled_lora.server.exchange.STALL_SECONDS", 0.1)
     assert asyncio.run(ask()).status_code == 408

@@ -210,7 +210,7 @@ def test_a_json_schema_holds_even_for_a_random_model(server, temperature):
         ({"model": "broken"}, 400, "empty"),
         ({"suffix": "x"}, 400, "suffix"),
         ({"best_of": 2}, 400, "best_of"),
-        ({"stream_options": {"continuous_usage_stats": True}}, 400, "continuous_usage_stats"),
+        ({"stream_options": {"include_obfuscation": True}}, 400, "include_obfuscation"),
         ({"prompt": [320]}, 400, "outside the vocabulary"),
         ({"prompt": [-1]}, 400, "outside the vocabulary"),
         ({"prompt": []}, 400, "empty"),

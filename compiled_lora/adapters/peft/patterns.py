@@ -1,6 +1,5 @@
 """`rank_pattern` and `alpha_pattern`: a user's regular expressions, run within limits."""
 
-import math
 import re
 import time
 from collections import defaultdict
@@ -10,13 +9,13 @@ from typing import Final
 import regex
 
 from ...errors import AdapterError, quote, shorten
+from ...utils.regex_size import unrolled_length
 
 MAX_PATTERN_LENGTH: Final = 2**21
 """Of all the patterns of one field, with their counted repeats written out."""
 MAX_MATCH_SECONDS: Final = 1
 MAX_TOTAL_SECONDS: Final = 60
 """For all the matches of one field."""
-_REPEAT = re.compile(r"\{([^{},]*)")
 _PLAIN_NAME = re.compile(r"[\w.]+")
 
 
@@ -32,7 +31,7 @@ class Overrides:
 
     def __init__(self, field: str, numbers: Mapping[str, float]) -> None:
         """Raises AdapterError for a pattern that cannot be compiled."""
-        if sum(map(_unrolled_length, numbers)) > MAX_PATTERN_LENGTH:
+        if sum(map(unrolled_length, numbers)) > MAX_PATTERN_LENGTH:
             raise AdapterError(
                 f"the patterns of {field}, with their repeats written out, "
                 f"exceed {MAX_PATTERN_LENGTH:,} characters"
@@ -102,10 +101,3 @@ def _compile(field: str, pattern: str) -> "regex.Pattern[str]":
     except Exception as error:  # the compiler lets its own KeyErrors and the like out
         cause = shorten(str(error))
         raise AdapterError(f"{field} holds the invalid pattern {quote(pattern)}: {cause}") from None
-
-
-def _unrolled_length(pattern: str) -> int:
-    """At least what `regex` makes of a pattern, in which `a{1000}` is a thousand nodes."""
-    counts = (re.sub(r"\D", "", text).lstrip("0")[:9] for text in _REPEAT.findall(pattern))
-    doublings = sum(math.log2(max(int(count), 1)) for count in counts if count)
-    return math.ceil(len(pattern) * 2 ** min(doublings, 64))

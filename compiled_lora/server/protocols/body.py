@@ -3,12 +3,20 @@
 from collections.abc import Callable, Sized
 from typing import Annotated, Final, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, ValidationError
-from pydantic_core import PydanticKnownError, from_json
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+)
+from pydantic_core import PydanticCustomError, PydanticKnownError, from_json
 
-from ..api.vllm_options import accepts_field
-from ..errors import quote
-from .messages import ApiError
+from ...api.vllm_options import accepts_field
+from ...errors import quote
+from ..messages import ApiError
 
 MAX_BODY_BYTES: Final = 2**22
 MAX_ITEMS: Final = 100_000
@@ -19,6 +27,7 @@ _MAX_PARAM = 100
 _T = TypeVar("_T")
 ListOf: TypeAlias = Annotated[list[_T], Field(fail_fast=True)]
 """A list that is refused at its first bad item. A plain one builds an error for each."""
+Json: TypeAlias = dict[str, object]
 
 
 def at_most(count: int) -> BeforeValidator:
@@ -37,6 +46,43 @@ def chosen_by(tag_of: Callable[[object], str | None], expected: str) -> Discrimi
     """Makes a union try one branch, so that its error is the real cause. Tags are `<bracketed>`."""
     message = f"Input should be {expected}"
     return Discriminator(tag_of, custom_error_type="no_branch", custom_error_message=message)
+
+
+def text_or_list(value: object) -> str | None:
+    """The tag of a union of those two."""
+    if isinstance(value, str):
+        return "<text>"
+    return "<list>" if isinstance(value, list) else None
+
+
+TextOr: TypeAlias = Annotated[
+    Annotated[str, Tag("<text>")] | Annotated[ListOf[_T], Tag("<list>")],
+    chosen_by(text_or_list, "text or a list of parts"),
+]
+
+
+def of_type(*names: str, default: str | None = None) -> BeforeValidator:
+    """Refuses an object by its field `type`, before the other fields of that type are blamed."""
+
+    def check(value: object) -> object:
+        if isinstance(value, dict) and (value.get("type") or default) not in names:
+            context = {"given": quote(value.get("type")), "names": " or ".join(names)}
+            raise PydanticCustomError(
+                "type", "the type {given} is not supported: use {names}", context
+            )
+        return value
+
+    return BeforeValidator(check)
+
+
+def by_type(*names: str, default: str | None = None) -> Discriminator:
+    """Chooses among objects by their field `type`. Each branch is tagged with one of these."""
+
+    def tag_of(value: object) -> str | None:
+        kind = value.get("type", default) if isinstance(value, dict) else None
+        return f"<{kind}>" if kind in names else None
+
+    return chosen_by(tag_of, f"an object whose type is {' or '.join(names)}: no other is supported")
 
 
 class Body(BaseModel):

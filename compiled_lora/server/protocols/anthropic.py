@@ -1,0 +1,287 @@
+"""Anthropic's /v1/messages."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field, Tag
+
+from ...api.structured_outputs import StructuredOutputsParams
+from ...replies.parts import Reasoning, ToolCall
+from ..answers import AnswerEvent, Answers
+from ..config import ServingConfig
+from ..messages import ApiError, Job
+from .blocks import Block, BlockWriter
+from .body import Body, Json, ListOf, TextOr, by_type, of_type
+from .conversation import (
+    MAX_TOOLS,
+    Conversation,
+    ConversationFields,
+    Effort,
+    Function,
+    ToolChoice,
+    ToolName,
+    merged_replies,
+    text_parts,
+    tool_call,
+)
+from .generation import GenerationRequest, Served, Stops, json_formats
+from .writer import ERROR_TYPES, Writer, typed_event
+
+
+class _Text(Body):
+    """A block of text."""
+
+    type: str
+    text: str
+    citations: list[object] | None = None
+    parsed_output: object = None
+
+
+_OnlyText: TypeAlias = Annotated[_Text, of_type("text")]
+
+
+class _Thinking(Body):
+    """What the model has thought."""
+
+    type: str
+    thinking: str
+    signature: str | None = None
+
+
+class _ToolUse(Body):
+    """A call that the model has made."""
+
+    type: str
+    id: str
+    name: str
+    input: Json
+    caller: object = None
+
+
+class _ToolResult(Body):
+    """What a call has returned."""
+
+    type: str
+    tool_use_id: str
+    content: TextOr[_OnlyText] | None = None
+    is_error: bool | None = None
+
+
+_Block: TypeAlias = Annotated[
+    Annotated[_Text, Tag("<text>")]
+    | Annotated[_Thinking, Tag("<thinking>")]
+    | Annotated[_ToolUse, Tag("<tool_use>")]
+    | Annotated[_ToolResult, Tag("<tool_result>")],
+    by_type("text", "thinking", "tool_use", "tool_result"),
+]
+
+
+class _Message(Body):
+    """An entry of `messages`."""
+
+    role: Literal["user", "assistant", "system"]
+    content: TextOr[_Block]
+
+    def plain(self) -> Iterator[Json]:
+        """A message for each result, and then those of the speaker's own."""
+        if isinstance(self.content, str):
+            yield {"role": self.role, "content": self.content}
+            return
+        for block in self.content:
+            match block:
+                case _ToolResult(tool_use_id=call_id, content=content):
+                    result = {"tool_call_id": call_id, "content": text_parts(content or "")}
+                    yield {
+                        "role": "tool",
+                        **result,
+                        **({"is_error": True} if block.is_error else {}),
+                    }
+                case _Thinking(thinking=text):
+                    yield {"role": "assistant", "reasoning_content": text}
+                case _ToolUse(id=call_id, name=name, input=arguments):
+                    yield {"role": "assistant", "tool_calls": [tool_call(call_id, name, arguments)]}
+        if texts := [block for block in self.content if isinstance(block, _Text)]:
+            yield {"role": self.role, "content": text_parts(texts)}
+
+
+class _Function(Body):
+    """An entry of `tools`."""
+
+    type: str | None = None
+    name: ToolName
+    description: str | None = None
+    input_schema: Json
+    strict: bool | None = None
+    eager_input_streaming: bool | None = None
+
+
+class _ToolChoice(Body):
+    """The field `tool_choice`."""
+
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def plain(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", [self.name or ""], is_parallel=False)
+        mode = "required" if self.type == "any" else self.type
+        return ToolChoice(mode, is_parallel=not self.disable_parallel_tool_use)
+
+
+class _ThinkingOptions(Body):
+    """The field `thinking`."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+    display: Literal["summarized", "omitted"] | None = None
+
+
+class _Format(Body):
+    """The field `output_config.format`."""
+
+    type: Literal["json_schema"] = "json_schema"
+    rules: Json = Field(alias="schema")
+
+
+class _OutputConfig(Body):
+    """The field `output_config`."""
+
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
+class MessagesFields(ConversationFields):
+    """A conversation as Anthropic's routes spell it."""
+
+    messages: ListOf[_Message] = Field(min_length=1)
+    system: TextOr[_OnlyText] | None = None
+    tools: ListOf[Annotated[_Function, of_type("custom", default="custom")]] | None = Field(
+        None, max_length=MAX_TOOLS
+    )
+    tool_choice: _ToolChoice | None = None
+    thinking: _ThinkingOptions | None = None
+    output_config: _OutputConfig | None = None
+
+    def conversation(self) -> Conversation:
+        messages: list[Json] = []
+        if self.system:
+            messages.append({"role": "system", "content": text_parts(self.system)})
+        messages += merged_replies(each for message in self.messages for each in message.plain())
+        if not messages:
+            raise ApiError(400, "the messages have no content", "messages")
+        return Conversation(
+            messages,
+            [Function(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
+            self.tool_choice.plain() if self.tool_choice else ToolChoice(),
+            variables={
+                "continue_final_message": messages[-1]["role"] == "assistant" or None,
+                "enable_thinking": self.thinking and self.thinking.type != "disabled",
+            },
+            reasoning_effort=self.output_config.effort if self.output_config else None,
+            thinking_token_budget=self.thinking.budget_tokens if self.thinking else None,
+        )
+
+
+class MessagesRequest(GenerationRequest, MessagesFields):
+    """The body of /v1/messages."""
+
+    max_tokens: int
+    stop_sequences: Stops | None = None
+
+    def writer(self, answers: Answers, config: ServingConfig) -> Writer:
+        is_omitted = self.thinking is not None and self.thinking.display == "omitted"
+        return _MessagesWriter(answers, shows_reasoning=not is_omitted)
+
+    def _job(self, served: Served) -> Job:
+        if self.stop and self.stop_sequences:
+            raise ApiError(400, "give stop_sequences or stop, and not both", "stop")
+        chat = self.chat(served.config.protocol)
+        stop = self.stop_sequences or self.stop
+        return self._job_for(served, [chat], max_tokens=self.max_tokens, stop=stop)
+
+    def _formats(self) -> list[StructuredOutputsParams]:
+        wanted = self.output_config.format if self.output_config else None
+        return json_formats(wanted.type, wanted.rules, "output_config") if wanted else []
+
+
+def anthropic_error(error: ApiError) -> Json:
+    """An error as Anthropic's routes give it."""
+    default = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = (ERROR_TYPES | {413: "request_too_large"}).get(error.status, default)
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+class _MessagesWriter(BlockWriter):
+    """Writes each block as one of `content`."""
+
+    def _chunks(self, event: AnswerEvent) -> Iterator[str]:
+        if event.is_first:  # and not before, since only now is it known how much was cached
+            yield typed_event("message_start", message=self._response())
+        yield from super()._chunks(event)
+
+    def _start(self, block: Block) -> Iterator[str]:
+        yield typed_event("content_block_start", index=block.index, content_block=_content(block))
+
+    def _grow(self, block: Block, text: str) -> Iterator[str]:
+        match block.first:
+            case ToolCall():
+                delta = {"type": "input_json_delta", "partial_json": text}
+            case Reasoning():
+                delta = {"type": "thinking_delta", "thinking": text}
+            case _:
+                delta = {"type": "text_delta", "text": text}
+        yield typed_event("content_block_delta", index=block.index, delta=delta)
+
+    def _end(self, block: Block) -> Iterator[str]:
+        yield typed_event("content_block_stop", index=block.index)
+
+    def _closing(self) -> Iterator[str]:
+        yield typed_event("message_delta", delta=self._ending(), usage=self._usage())
+        yield typed_event("message_stop")
+
+    def _failure(self, error: ApiError) -> str:
+        return typed_event("error", error=anthropic_error(error)["error"])
+
+    def _response(self) -> Json:
+        return {
+            "id": f"msg_{self._answers.job.request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._answers.job.model,
+            "content": list(map(_content, self._blocks)),
+            **self._ending(),
+            "usage": self._usage(),
+        }
+
+    def _ending(self) -> Json:
+        event = self._last_event
+        if event is None or event.finish_reason is None:
+            return {"stop_reason": None, "stop_sequence": None}
+        if event.finish_reason == "stop" and isinstance(stop := event.delta.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
+        reasons = {"stop": "end_turn", "tool_calls": "tool_use"}
+        return {
+            "stop_reason": reasons.get(event.finish_reason, "max_tokens"),
+            "stop_sequence": None,
+        }
+
+    def _usage(self) -> Json:
+        answers = self._answers
+        return {
+            "input_tokens": answers.num_prompt_tokens - answers.num_cached_tokens,
+            "cache_read_input_tokens": answers.num_cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": answers.num_output_tokens,
+        }
+
+
+def _content(block: Block) -> Json:
+    match block.first:
+        case ToolCall(id=call_id, name=name):
+            arguments = json.loads(block.text or "{}")
+            return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+        case Reasoning():
+            return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}

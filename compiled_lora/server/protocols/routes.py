@@ -1,0 +1,16 @@
+"""The routes that generate, each with the body that it takes."""
+
+from typing import Final
+
+from .anthropic import MessagesRequest
+from .chat import ChatCompletionRequest
+from .completions import CompletionRequest
+from .generation import GenerationRequest
+from .responses import ResponsesRequest
+
+GENERATION_ROUTES: Final[dict[str, type[GenerationRequest]]] = {
+    "/v1/completions": CompletionRequest,
+    "/v1/chat/completions": ChatCompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+}
