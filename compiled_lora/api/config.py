@@ -2,13 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Self, TypeVar
 
 from ..errors import ConfigError, quote
 from ..utils.checks import Checker
 from .speculative_config import SpeculativeConfig
+from .vllm_options.rule import Table, warn_once
+from .vllm_options.settings import SETTINGS
+from .vllm_options.translation import translate
 
 _check = Checker(ConfigError)
 _T = TypeVar("_T")
@@ -59,6 +62,10 @@ class EngineConfig:
     model: str
     tokenizer: str | None = _setting(None, "Folder or Hub id of the tokenizer, if not the model's.")
     revision: str | None = _setting(None, "The model's branch, tag or commit on the Hub.")
+    tokenizer_revision: str | None = _setting(None, "The tokenizer's, if not the model's.")
+    download_dir: str | None = _setting(
+        None, "Where models from the Hub are kept: by default Hugging Face's cache."
+    )
     trust_remote_code: bool = _setting(False, "Run Python code that comes with the model.")
     hf_overrides: Mapping[str, Any] | None = _setting(
         None, "Fields to change in the model's config, such as rope_parameters."
@@ -123,10 +130,16 @@ class EngineConfig:
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], given: Mapping[str, object]) -> Self:
-        """Build one from `LLM`'s arguments, which may be paths, torch objects or vLLM's aliases."""
+        """Build one from `LLM`'s arguments, which may be paths, torch objects, None or vLLM's."""
+        known = {"enforce_eager", *(field.name for field in dataclasses.fields(cls))}
+        own = own_settings(given)
+        if unknown := own.keys() - known:
+            listed = ", ".join(sorted(unknown))
+            raise ConfigError(f"settings that are not supported: {listed}", min(unknown))
         settings: dict[str, Any] = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in {"model": model, **given}.items()
+            for name, value in {"model": model, **own}.items()
+            if value is not None or name == "model"
         }
         for name in ("device", "dtype"):
             if name in settings:
@@ -135,9 +148,6 @@ class EngineConfig:
             raise ConfigError("enforce_eager=True contradicts compile=True", "enforce_eager")
         if (speculative := settings.get("speculative_config")) is not None:
             settings["speculative_config"] = SpeculativeConfig.from_mapping(speculative)
-        if unknown := settings.keys() - {field.name for field in dataclasses.fields(cls)}:
-            listed = ", ".join(sorted(unknown))
-            raise ConfigError(f"settings that are not supported: {listed}", min(unknown))
         return cls(**settings)
 
     @property
@@ -172,6 +182,7 @@ class EngineConfig:
         object.__setattr__(self, "kv_cache_dtype", KV_CACHE_DTYPES[self.kv_cache_dtype])
         if self.load_format not in ("auto", "dummy"):
             message = f"load_format must be 'auto' or 'dummy', not {self.load_format!r}"
+            message += ": a model is read from its files in transformers' format"
             raise ConfigError(message, "load_format")
         if self.gpu_memory_utilization is not None:
             _check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
@@ -189,8 +200,24 @@ class EngineConfig:
         for switch, is_on, dependents in (
             ("enable_lora=False", not self.enable_lora, LORA_SIZES),
             ("compile=False", not self.compile, ("disabled_passes", "debug_dump_dir")),
-            ("skip_tokenizer_init=True", self.skip_tokenizer_init, ("tokenizer",)),
+            (
+                "skip_tokenizer_init=True",
+                self.skip_tokenizer_init,
+                ("tokenizer", "tokenizer_revision"),
+            ),
         ):
             for name in dependents:
                 if is_on and getattr(self, name):
                     raise ConfigError(f"{name} has no meaning with {switch}", name)
+
+
+def own_settings(
+    given: Mapping[str, object], table: Table = SETTINGS, spell: Callable[[str], str] = str
+) -> dict[str, object]:
+    """Settings that may have been written for vLLM, as ours. `translate` explains the arguments."""
+    settings = translate(given, table, spell)
+    name = "max_num_batched_tokens"
+    if isinstance(num_tokens := settings.get(name), int) and num_tokens > MAX_STEP_TOKENS:
+        warn_once(f"{spell(name)} is lowered to {MAX_STEP_TOKENS}, the most that a step holds")
+        settings[name] = MAX_STEP_TOKENS
+    return settings

@@ -34,8 +34,6 @@ class SpeculativeConfig:
         if not isinstance(given, Mapping):
             message = f"speculative_config must be a dict, not {given!r}"
             raise ConfigError(message, "speculative_config")
-        # A draft model is never sharded, so vLLM's setting is accepted at the value that says so.
-        given = {n: v for n, v in given.items() if (n, v) != ("draft_tensor_parallel_size", 1)}
         try:
             if unknown := given.keys() - {field.name for field in dataclasses.fields(cls)}:
                 raise ConfigError(f"{', '.join(sorted(map(str, unknown)))}: not supported")

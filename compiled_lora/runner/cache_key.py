@@ -67,6 +67,8 @@ SETTINGS_NOT_IN_KEY: Final = frozenset(
     {
         # Values and text, which compiled code takes as inputs or never sees.
         "tokenizer",
+        "tokenizer_revision",
+        "download_dir",
         "skip_tokenizer_init",
         "load_format",
         "seed",

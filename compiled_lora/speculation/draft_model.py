@@ -27,6 +27,7 @@ def find_draft_model(config: EngineConfig, hf_config: PreTrainedConfig) -> Draft
         config,
         model=speculative.model,
         revision=speculative.revision,
+        tokenizer_revision=None,
         debug_dump_dir=dump_dir,
         enable_lora=False,
         tensor_parallel_size=1,

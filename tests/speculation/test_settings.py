@@ -23,7 +23,8 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
         (NGRAM | {"model": "draft"}, "model has no meaning with the method 'ngram'"),
         (NGRAM | {"num_speculative_tokens": 0}, "between 1 and 32"),
         (NGRAM | {"prompt_lookup_min": 3, "prompt_lookup_max": 2}, "exceeds prompt_lookup_max"),
-        (NGRAM | {"draft_tensor_parallel_size": 2}, "draft_tensor_parallel_size: not supported"),
+        (NGRAM | {"fly_window_size": 2}, "fly_window_size: not supported"),
+        (NGRAM | {"rejection_sample_method": "synthetic"}, "rejection_sample_method other than"),
     ],
 )
 def test_a_bad_config_names_its_fault(config, message):

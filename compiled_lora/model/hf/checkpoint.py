@@ -92,7 +92,10 @@ def open_checkpoint(
 
 def _map_files(config: EngineConfig, model: PreTrainedModel) -> dict[str, Tensor]:
     saved: dict[str, Tensor] = {}
-    for path in internals.checkpoint_files(config.model, config.revision, model.config):
+    paths = internals.checkpoint_files(
+        config.model, config.revision, config.download_dir, model.config
+    )
+    for path in paths:
         try:
             saved |= load_state_dict(path)
         except Exception as error:  # a damaged pickle may raise anything

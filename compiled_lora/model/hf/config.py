@@ -28,11 +28,16 @@ class HubOptions(TypedDict):
     """What every `from_pretrained` is told."""
 
     revision: str | None
+    cache_dir: str | None
     trust_remote_code: bool
 
 
 def hub_options(config: EngineConfig) -> HubOptions:
-    return {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+    return {
+        "revision": config.revision,
+        "cache_dir": config.download_dir,
+        "trust_remote_code": config.trust_remote_code,
+    }
 
 
 @contextlib.contextmanager
@@ -93,7 +98,9 @@ def load_eos_token_ids(
     generation_config = getattr(model, "generation_config", None)
     if from_files:
         with loading(f"the generation config of {config.model!r}"):
-            generation_config = internals.load_generation_config(config.model, config.revision)
+            generation_config = internals.load_generation_config(
+                config.model, config.revision, config.download_dir
+            )
     value = getattr(generation_config, "eos_token_id", None)
     return frozenset([value] if isinstance(value, int) else value or ())
 

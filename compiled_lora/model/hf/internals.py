@@ -107,7 +107,9 @@ def may_be_unused(model: PreTrainedModel, key: str) -> bool:
     return any(re.search(pattern, key) for pattern in patterns)
 
 
-def checkpoint_files(name: str, revision: str | None, config: PreTrainedConfig) -> list[str]:
+def checkpoint_files(
+    name: str, revision: str | None, cache_dir: str | None, config: PreTrainedConfig
+) -> list[str]:
     """The weights' files that `from_pretrained` would read, downloaded if need be."""
     files, _ = modeling_utils._get_resolved_checkpoint_files(
         pretrained_model_name_or_path=name,
@@ -117,14 +119,18 @@ def checkpoint_files(name: str, revision: str | None, config: PreTrainedConfig) 
         user_agent=None,
         is_remote_code=True,  # which keeps it from asking the Hub to convert a pickle
         transformers_explicit_filename=getattr(config, "transformers_weights", None),
-        download_kwargs={"revision": revision or "main"},
+        download_kwargs={"revision": revision or "main", "cache_dir": cache_dir},
     )
     return files or []
 
 
-def load_generation_config(name: str, revision: str | None) -> GenerationConfig:
+def load_generation_config(
+    name: str, revision: str | None, cache_dir: str | None = None
+) -> GenerationConfig:
     """The one that `from_pretrained` would give the model: its own file's, or else its config's."""
-    load = functools.partial(GenerationConfig.from_pretrained, name, revision=revision or "main")
+    load = functools.partial(
+        GenerationConfig.from_pretrained, name, revision=revision or "main", cache_dir=cache_dir
+    )
     try:
         return load()
     except OSError:

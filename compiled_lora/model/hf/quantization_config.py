@@ -59,7 +59,9 @@ def _find(config: EngineConfig, hf_config: PreTrainedConfig) -> object:
 
 def _read_modelopt_file(config: EngineConfig) -> object:
     try:
-        path = cached_file(config.model, _MODELOPT_FILE, revision=config.revision)
+        path = cached_file(
+            config.model, _MODELOPT_FILE, revision=config.revision, cache_dir=config.download_dir
+        )
     except OSError:  # most models have no such file
         return None
     try:

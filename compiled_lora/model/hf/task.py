@@ -73,6 +73,9 @@ def _other_task(
 def _has_pooling(config: EngineConfig) -> bool:
     """Whether sentence-transformers pools its hidden states. Its config may not show that."""
     with contextlib.suppress(OSError):  # most models have no such file
-        if path := cached_file(config.model, "modules.json", revision=config.revision):
+        path = cached_file(
+            config.model, "modules.json", revision=config.revision, cache_dir=config.download_dir
+        )
+        if path:
             return b"Pooling" in Path(path).read_bytes()
     return False

@@ -51,9 +51,11 @@ class TokenizerLoader:
         # A tokenizer that is given may belong to another model.
         self._hf_config = None if config.tokenizer else hf_config
         self._trust_remote_code = config.trust_remote_code
+        self._download_dir = config.download_dir
         name = config.tokenizer or config.model
+        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
         try:
-            self.base = self._load(name, None if config.tokenizer else config.revision)
+            self.base = self._load(name, revision)
         except Exception as error:  # damaged files make transformers raise anything
             what = f"the tokenizer of {name!r} (skip_tokenizer_init=True does without one)"
             raise ConfigError(f"cannot load {what}: {error}", "tokenizer") from error
@@ -75,6 +77,7 @@ class TokenizerLoader:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name,
             revision=revision,
+            cache_dir=self._download_dir,
             config=self._hf_config,
             trust_remote_code=self._trust_remote_code,
         )
@@ -84,7 +87,7 @@ class TokenizerLoader:
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ConfigError("it has no vocabulary")
         tokenizer.chat_template = _cleaned(
-            tokenizer.chat_template or _processors_template(name, revision)
+            tokenizer.chat_template or _processors_template(name, revision, self._download_dir)
         )
         return tokenizer
 
@@ -129,10 +132,14 @@ def with_templates(tokenizer: Tokenizer, files: Mapping[str, bytes]) -> Tokenize
     return own
 
 
-def _processors_template(name: str, revision: str | None) -> object:
+def _processors_template(name: str, revision: str | None, cache_dir: str | None) -> object:
     """The template in the file that a multimodal model's processor reads, and no tokenizer does."""
     path = cached_file(
-        name, PROCESSORS_TEMPLATE, revision=revision, _raise_exceptions_for_missing_entries=False
+        name,
+        PROCESSORS_TEMPLATE,
+        revision=revision,
+        cache_dir=cache_dir,
+        _raise_exceptions_for_missing_entries=False,
     )
     match path and json.loads(Path(path).read_bytes()):
         case None:

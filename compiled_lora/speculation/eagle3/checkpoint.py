@@ -39,7 +39,9 @@ class Eagle3Head:
         self._config = config
         self._what = f"the EAGLE-3 head {config.model!r}"
         with loading(self._what):
-            saved, _ = LlamaConfig.get_config_dict(config.model, revision=config.revision)
+            saved, _ = LlamaConfig.get_config_dict(
+                config.model, revision=config.revision, cache_dir=config.download_dir
+            )
             self._hf_config = _as_llama_config(saved, target.num_hidden_layers)
         self.aux_layers: list[int] = self._hf_config.aux_layers
         if reasons := _misfits(saved, self._hf_config, target):
