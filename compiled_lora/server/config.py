@@ -29,6 +29,19 @@ class Cors(NamedTuple):
     allow_credentials: bool = False
 
 
+class Tls(NamedTuple):
+    """The server's certificate, and which clients' it trusts. The names are uvicorn's."""
+
+    certfile: str
+    keyfile: str | None = None
+    ca_certs: str | None = None
+    cert_reqs: int = 0
+    """Whether a client needs a certificate, as an `ssl.VerifyMode`."""
+    ciphers: str | None = None
+    refreshes: bool = False
+    """Whether to read the files again when they change."""
+
+
 class HttpConfig(NamedTuple):
     """The settings of the HTTP side."""
 
@@ -42,3 +55,8 @@ class HttpConfig(NamedTuple):
     root_path: str = ""
     """The prefix under which a proxy serves the routes."""
     has_openapi: bool = True
+    tls: Tls | None = None
+    uds: str | None = None
+    """A Unix socket's path, to listen on in place of the host and the port."""
+    keep_alive_seconds: int | None = None
+    """How long a connection may be idle between requests, if not the default."""

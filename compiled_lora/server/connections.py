@@ -18,6 +18,8 @@ STOPPING_STALL_SECONDS: Final = 10
 """The same, once the server has been told to stop."""
 DRAIN_SECONDS: Final = 600
 """How long answers may then go on."""
+KEEP_ALIVE_SECONDS: Final = 60
+"""uvicorn's 5 s is how long httpx reuses a connection, so requests would race its close."""
 
 _SWEEP_SECONDS = 0.5
 _MAX_FILES = 2**20
@@ -65,7 +67,13 @@ def _waits(server: uvicorn.Server) -> Iterator[_Wait]:
     # With WebSockets off, each is of this class or of its twin for httptools.
     for connection in cast(set[H11Protocol], server.server_state.connections):
         exchange = connection.cycle
-        num_unsent_bytes = connection.transport.get_write_buffer_size()
+        transport = connection.transport
+        try:
+            num_unsent_bytes = transport.get_write_buffer_size()
+        except AttributeError:  # a TLS transport that was closed twice, which asyncio will end
+            continue
         awaits_request = exchange is None or exchange.more_body or exchange.response_complete
-        if awaits_request or num_unsent_bytes:
-            yield _Wait(connection.transport, exchange, num_unsent_bytes)
+        # Until the next request's first byte, uvicorn's own timer runs.
+        is_idle = connection.timeout_keep_alive_task is not None and not transport.is_closing()
+        if (awaits_request and not is_idle) or num_unsent_bytes:
+            yield _Wait(transport, exchange, num_unsent_bytes)

@@ -102,6 +102,10 @@ def test_only_clients_that_have_stalled_are_dropped(monkeypatch, protocol):
     def get(path):
         return send(port, f"GET {path} HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n".encode())
 
+    def is_answered(client):
+        client.request("GET", "/")
+        return len(client.getresponse().read()) == size
+
     def num_received(client, pause=0):
         total = 0
         with client, contextlib.suppress(ConnectionResetError):
@@ -114,16 +118,24 @@ def test_only_clients_that_have_stalled_are_dropped(monkeypatch, protocol):
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
     listener.listen()
     port = listener.getsockname()[1]
-    server = uvicorn.Server(uvicorn.Config(app, http=protocol, lifespan="off", log_config=None))
+    server = uvicorn.Server(
+        uvicorn.Config(app, http=protocol, lifespan="off", log_config=None, timeout_keep_alive=600)
+    )
     thread = threading.Thread(target=asyncio.run, args=[run()])
     thread.start()
     try:
+        idle, resumed = (http.client.HTTPConnection("127.0.0.1", port, 20) for _ in range(2))
+        assert all(map(is_answered, (idle, resumed)))
+        resumed.send(b"GET / HT")
         silent = [send(port, raw_completion(**LONG)[:end]) for end in (0, 20, -1)]
         stopped, late = get("/"), get("/late")
         assert num_received(get("/"), pause=1.7) > size
         assert num_received(late) > size
         assert num_received(stopped) < size
         assert list(map(num_received, silent)) == [0, 0, 0]
+        assert num_received(resumed.sock) == 0
+        with contextlib.closing(idle):
+            assert is_answered(idle)
     finally:
         server.should_exit = server.force_exit = True
         thread.join()
