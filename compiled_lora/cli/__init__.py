@@ -5,18 +5,21 @@ import os
 import sys
 from collections.abc import Sequence
 
+from .. import __version__
 from ..errors import RankError, UserError
 from ..utils.logs import logging_to_stderr
 from . import bench, cache, dump, generate, run_batch, serve, verify, warmup
+from .parser import Parser
 
 _COMMANDS = (generate, serve, run_batch, bench, verify, warmup, cache, dump)
 
 
 def build_parser() -> argparse.ArgumentParser:
     """The parser of every command and flag."""
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="compiled-lora", description="Serve many LoRA adapters on one language model."
     )
+    parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.register(commands)
@@ -25,8 +28,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. The user's mistake ends it with one line, and a fault with a traceback."""
-    options = build_parser().parse_args(arguments)
     try:
+        options = build_parser().parse_args(arguments)
         with logging_to_stderr():
             options.run(options)
     except BrokenPipeError:

@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 
+from ..api.vllm_options import accepts_field
 from ..errors import ConfigError, quote
 from ..utils.strict_json import parse_json
 
@@ -46,7 +47,8 @@ def _from_json(entry: str) -> tuple[object, object]:
         raise ConfigError(f"--lora-modules {quote(entry)} is not JSON: {error}") from None
     assert isinstance(fields, dict)  # it starts with a brace
     # There is one base model, so its name says nothing.
-    if unknown := fields.keys() - {"name", "path", "base_model_name"}:
+    others = fields.keys() - {"name", "path", "base_model_name"}
+    if unknown := [name for name in others if not accepts_field(name, fields[name])]:
         listed = quote(sorted(unknown))
         raise ConfigError(f"--lora-modules has fields that are not supported: {listed}")
     return fields.get("name"), fields.get("path")
