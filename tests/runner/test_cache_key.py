@@ -3,6 +3,7 @@ import importlib.metadata
 import json
 import re
 import shutil
+import typing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -193,7 +194,9 @@ def test_no_setting_that_is_classed_as_out_changes_it(llama):
     expected = ingredients(llama.model)
     for name in cache_key.SETTINGS_NOT_IN_KEY:
         default, kind = getattr(config, name), config.__annotations__[name]
-        other = not default if kind is bool else "dummy" if issubclass(str, kind) else 1
+        kind, *_ = typing.get_args(kind) or (kind,)
+        others = {bool: not default, str: "dummy", int: 1, float: 1}
+        other = "auto" if name == "generation_config" else others.get(kind, {"temperature": 0.5})
         assert other != default
         assert ingredients(llama.model, **{name: other}) == expected, name
 
