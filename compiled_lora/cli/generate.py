@@ -1,14 +1,18 @@
 """`compiled-lora generate`: answer prompts with the base model and each adapter, in one batch."""
 
 import argparse
+import contextlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tqdm import tqdm
+
 from ..api.lora_request import LoRARequest
-from ..api.outputs import CompletionOutput
+from ..api.outputs import CompletionOutput, RequestOutput
+from ..api.request import Chat, Request
 from ..api.sampling_params import SamplingParams
 from ..errors import ConfigError, RequestError, quote
 from ..utils.strict_json import parse_json
@@ -60,28 +64,40 @@ def run(options: argparse.Namespace) -> None:
         jobs = _read_jobs(options.input, list(adapters))
     else:
         jobs = [_Job(prompt, name) for prompt in options.prompt for name in adapters]
-    loras = [adapters[job.adapter] for job in jobs]
-    use_tqdm = sys.stderr.isatty()
-    with start_llm(options) as llm:
-        if options.raw:
-            outputs = llm.generate(
-                [job.prompt for job in jobs], params, lora_request=loras, use_tqdm=use_tqdm
-            )
-        elif not llm.get_tokenizer().chat_template:
-            raise ConfigError(f"{options.model} has no chat template: pass --raw")
-        else:
-            chats = [[{"role": "user", "content": job.prompt}] for job in jobs]
-            outputs = llm.chat(chats, params, lora_request=loras, use_tqdm=use_tqdm)
+    requests = [
+        Request(str(index), _prompt(job, is_raw=options.raw), params, adapters[job.adapter])
+        for index, job in enumerate(jobs)
+    ]
     show = _as_json if options.input or options.json else _as_text
     failures = []
-    for job, output in zip(jobs, outputs, strict=True):
-        answer = output.outputs[0]
-        print(show(job, answer))
-        if answer.finish_reason == "error":
-            prompt = quote(job.prompt)
-            failures.append(f"error: [{job.adapter}] failed on {prompt}: {answer.stop_reason}")
+    with start_llm(options) as llm:
+        if not (options.raw or llm.get_tokenizer().chat_template):
+            raise ConfigError(f"{options.model} has no chat template: pass --raw")
+        with contextlib.closing(llm.llm_engine.run_to_completion(requests)) as ended:
+            progress = tqdm(ended, total=len(jobs), desc="Generating", disable=None)
+            for answer, job in zip(_in_input_order(progress), jobs, strict=True):
+                tqdm.write(show(job, answer))
+                sys.stdout.flush()
+                if answer.finish_reason == "error":
+                    what = f"[{job.adapter}] failed on {quote(job.prompt)}"
+                    failures.append(f"error: {what}: {answer.stop_reason}")
     if failures:
         sys.exit("\n".join(failures))
+
+
+def _prompt(job: _Job, *, is_raw: bool) -> str | Chat:
+    return job.prompt if is_raw else Chat([{"role": "user", "content": job.prompt}], None, {})
+
+
+def _in_input_order(ended: Iterable[RequestOutput]) -> Iterator[CompletionOutput]:
+    """Each answer as soon as it and all before it have ended. A request's id is its index."""
+    early: dict[int, CompletionOutput] = {}
+    index = 0
+    for output in ended:
+        early[int(output.request_id)] = output.outputs[0]
+        while index in early:
+            yield early.pop(index)
+            index += 1
 
 
 def _as_json(job: _Job, answer: CompletionOutput) -> str:

@@ -64,20 +64,35 @@ def engine(monkeypatch):
     """Stands in for the `LLM` that the command starts."""
     start = mock.MagicMock()
     monkeypatch.setattr(generate, "start_llm", start)
-    return start.return_value.__enter__.return_value
+    return start.return_value.__enter__.return_value.llm_engine
 
 
-def ended(text, finish_reason, stop_reason=None):
-    return mock.Mock(outputs=[CompletionOutput(0, text, [], 0, None, finish_reason, stop_reason)])
+def ended(index, text, finish_reason="stop", stop_reason=None):
+    answer = CompletionOutput(0, text, [], 0, None, finish_reason, stop_reason)
+    return mock.Mock(request_id=str(index), outputs=[answer])
+
+
+def test_answers_are_printed_in_order_as_soon_as_they_can_be(engine, tmp_path, monkeypatch):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n' * 4)
+    seen = []
+
+    def run(_):
+        for index in (1, 0, 3, 2):
+            yield ended(index, str(index))
+            lines = (tmp_path / "out").read_text().splitlines()
+            seen.append("".join(json.loads(line)["text"] for line in lines))
+
+    engine.run_to_completion.side_effect = run
+    with (tmp_path / "out").open("w") as out, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", out)
+        main([*COMMAND, "--input", str(tmp_path / "in.jsonl")])
+    assert seen == ["", "01", "01", "0123"]
 
 
 @pytest.mark.parametrize("as_json", [False, True])
 def test_an_answer_that_failed_is_reported_and_the_others_are_kept(engine, capsys, as_json):
-    engine.chat.return_value = [
-        ended("a", "stop"),
-        ended("b", "error", "NaN"),
-        ended("c", "length"),
-    ]
+    answers = [ended(0, "a"), ended(1, "b", "error", "NaN"), ended(2, "c", "length")]
+    engine.run_to_completion.return_value = (answer for answer in answers)
     with pytest.raises(SystemExit, match=r"^error: \[pirate\] failed on 'Hi': NaN$"):
         main([*COMMAND, *ADAPTERS, "--prompt", "Hi", *["--json"] * as_json])
     lines = capsys.readouterr().out.splitlines()
@@ -96,9 +111,9 @@ def assert_is_one_short_line(error):
 def test_any_file_gives_prompts_or_a_short_error(engine, tmp_path):
     path = tmp_path / "in.jsonl"
     options = build_parser().parse_args([*COMMAND, *ADAPTERS, "--raw", "--input", str(path)])
-    engine.generate.side_effect = lambda texts, *_, **__: [
-        ended(t.encode().hex(), "stop") for t in texts
-    ]
+    engine.run_to_completion.side_effect = lambda requests: (
+        ended(request.request_id, request.prompt.encode().hex()) for request in requests
+    )
     num_refused = 0
     for line in damaged({"prompt": "Hi", "adapter": "pirate"}):
         path.write_bytes(line)
@@ -107,7 +122,7 @@ def test_any_file_gives_prompts_or_a_short_error(engine, tmp_path):
         except RequestError as error:
             assert_is_one_short_line(error)
             num_refused += 1
-    assert num_refused > engine.generate.call_count > 0
+    assert num_refused > engine.run_to_completion.call_count > 0
 
 
 def test_any_json_in_the_flag_gives_an_adapter_or_a_short_error():
