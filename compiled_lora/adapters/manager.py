@@ -46,6 +46,14 @@ class Registration(NamedTuple):
     tokenizer: Tokenizer | None
     path: str
     """Where it was read from."""
+    name: str
+
+
+class ResidentNames(NamedTuple):
+    """The adapters whose weights are in each tier of memory. One may be in both."""
+
+    device: list[str]
+    host: list[str]
 
 
 class AdapterManager:
@@ -142,6 +150,18 @@ class AdapterManager:
         with self._lock:
             return set(self._by_id)
 
+    def names(self) -> dict[str, Adapter]:
+        """What each name means. Of two ids with one name, the one that was added last counts."""
+        with self._lock:
+            return {each.name: each.adapter for each in self._by_id.values()}
+
+    def resident_names(self) -> ResidentNames:
+        named = self.names().items()
+        return ResidentNames(
+            device=[name for name, adapter in named if self.pool.is_resident(adapter)],
+            host=[name for name, adapter in named if self.host_cache.is_in_memory(adapter)],
+        )
+
     def find(self, lora_id: int) -> Adapter | None:
         registration = self._by_id.get(lora_id)
         return registration.adapter if registration else None
@@ -224,7 +244,7 @@ class AdapterManager:
         if adapter is loaded.adapter:  # and not one that was loaded before
             for warning in loaded.warnings:
                 logger.warning("the adapter %r: %s", request.lora_name, warning)
-        return Registration(adapter, tokenizer, path)
+        return Registration(adapter, tokenizer, path, request.lora_name)
 
     def _warn_of_another_path(self, request: LoRARequest, known: Registration) -> None:
         """Say once that a request does not get the adapter that its path names."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import multiprocessing
 import pickle
 import queue
@@ -13,6 +12,9 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import cast
 
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from ..utils.logs import hide_progress_bars_from_files
 from .backend import JobStream
 from .config import ServingConfig
 from .messages import (
@@ -26,6 +28,7 @@ from .messages import (
     Reply,
     TokenizerQuery,
 )
+from .monitoring.metrics import engine_metrics
 
 _DEAD = "the engine has died; the server's log has the cause"
 
@@ -35,6 +38,8 @@ class EngineClient:
 
     def __init__(self, config: ServingConfig, max_sequences: int) -> None:
         """Returns once the engine is ready."""
+        hide_progress_bars_from_files()
+        self._config = config
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_child_main, args=(config, theirs))
@@ -42,6 +47,8 @@ class EngineClient:
         theirs.close()
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._write_calls, daemon=True).start()
+        self._process_metrics = CollectorRegistry()
+        ProcessCollector(pid=lambda: self._process.pid or 0, registry=self._process_metrics)
         self._ids = itertools.count(1)
         self._max_sequences = max_sequences
         self._num_sequences = 0
@@ -77,8 +84,7 @@ class EngineClient:
         stream = JobStream(next(self._ids), job)
         if stream.num_sequences > self._max_sequences:
             raise ApiError(400, f"a request may ask for {self._max_sequences} answers", "prompt")
-        if self._num_sequences + stream.num_sequences > self._max_sequences:
-            raise ApiError(429, "the queue is full: try again later")
+        await self._find_room(stream)
         self._num_sequences += stream.num_sequences
         self._streams[stream.job_id] = stream
         try:
@@ -114,13 +120,21 @@ class EngineClient:
         return cast(dict[str, str], await self._call("list_adapters"))
 
     async def metrics(self) -> bytes:
-        return cast(bytes, await self._call("metrics"))
+        snapshot = pickle.loads(cast(bytes, await self._call("snapshot")))
+        return engine_metrics(snapshot, self._config) + generate_latest(self._process_metrics)
 
     def stop(self) -> None:
         """End the engine's process."""
         self._outbox.put(pickle.dumps(None))
         self._process.join(10)
         self._process.kill()
+
+    def _has_room(self, stream: JobStream) -> bool:
+        return self._num_sequences + stream.num_sequences <= self._max_sequences
+
+    async def _find_room(self, stream: JobStream) -> None:
+        if not self._has_room(stream):
+            raise ApiError(429, "the queue is full: try again later")
 
     async def _call(self, method: str, *arguments: object) -> object:
         if not self.is_alive:
@@ -162,12 +176,29 @@ class EngineClient:
         on_death()
 
 
+class WaitingEngineClient(EngineClient):
+    """Has jobs wait in turn for room in the queue, as a batch's must, and refuses none for that."""
+
+    def __init__(self, config: ServingConfig, max_sequences: int) -> None:
+        super().__init__(config, max_sequences)
+        self._turn = asyncio.Lock()
+        self._has_closed_one = asyncio.Event()
+
+    def close(self, stream: JobStream) -> None:
+        super().close(stream)
+        self._has_closed_one.set()
+
+    async def _find_room(self, stream: JobStream) -> None:
+        async with self._turn:
+            while not self._has_room(stream):
+                self._has_closed_one.clear()
+                await self._has_closed_one.wait()
+
+
 def _child_main(config: ServingConfig, connection: Connection) -> None:
     # A signal to the whole group must leave the engine running while the server drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("compiled_lora").setLevel(logging.INFO)
     from .engine_process import run_engine_process
 
     run_engine_process(config, connection)

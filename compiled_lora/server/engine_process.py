@@ -10,7 +10,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRAMix
@@ -18,7 +18,7 @@ from ..api.outputs import CompletionDelta
 from ..api.request import Chat
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
-from ..errors import ConfigError, RankError, UserError
+from ..errors import ConfigError, RankError, UserError, quote
 from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames
@@ -37,7 +37,13 @@ from .messages import (
     Reply,
     TokenizerQuery,
 )
-from .monitoring.metrics import Metrics, RequestTimer
+from .monitoring.counts import Counts, RequestCounter
+from .monitoring.labels import ByAdapter
+from .monitoring.logs import start_logging
+from .monitoring.snapshot import Snapshot
+from .monitoring.summary import log_summary
+from .monitoring.throughput import log_throughput
+from .pickling import Events, Message, pickled
 
 if TYPE_CHECKING:
     from ..engine.request_state import RequestState
@@ -49,13 +55,13 @@ _LANE_WIDTH = 4
 _NUM_SHARED_LANES = 16
 _MAX_THREADS = 1024
 
-_Message: TypeAlias = Ready | Reply | list[Progress | Failure]
-
 
 def run_engine_process(config: ServingConfig, connection: Connection) -> None:
     """Start the engine, tell the HTTP process how that went, and serve it until it goes."""
+    start_logging(config.monitoring)
     try:
         process = EngineProcess(config, connection)
+        start_logging(config.monitoring)  # again, now that the libraries have been imported
     except ApiError as error:
         connection.send(ConfigError(error.message))
         return
@@ -77,11 +83,10 @@ def run_engine_process(config: ServingConfig, connection: Connection) -> None:
 class _OpenRequest:
     """One prompt of a job, from its submission to its last event."""
 
-    state: "RequestState"
     job_id: int
     prompt_index: int
     is_streamed: bool
-    timer: RequestTimer
+    counter: RequestCounter
     has_failed: bool = False
     """Whether its report has, so that it only waits to be aborted."""
 
@@ -95,13 +100,18 @@ class EngineProcess:
         core.input_processor.start_sandboxes()
         self._loop = EngineLoop(core, self._report)
         self._connection = connection
-        self._outbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._lanes = Lanes(_LANE_WIDTH, _MAX_THREADS)
         self._unsubmitted: dict[int, Job] = {}
         """By id, the jobs that have come, and have been neither submitted nor aborted."""
-        self._open: dict[str, _OpenRequest] = {}
+        self._open: dict[RequestState, _OpenRequest] = {}
+        self._states: dict[tuple[int, int], RequestState] = {}
+        """The same requests, by their job's id and their prompt's index."""
         self._names = AdapterNames(config, self._loop)
-        self._metrics = Metrics(config.model_names[0], core.stats, core.acceptance)
+        self._total = Counts()
+        self._by_adapter = ByAdapter(config.monitoring.max_adapter_labels, Counts)
+        self._stats_interval = config.monitoring.stats_interval
+        log_summary(core, engine_config, config)
 
     def run(self) -> None:
         # A full collection over torch's million objects would stall a step for a third of a second.
@@ -109,6 +119,9 @@ class EngineProcess:
         gc.freeze()
         for target in (self._read_calls, self._write_messages):
             threading.Thread(target=target, daemon=True).start()
+        if self._stats_interval:
+            arguments = (self._loop, self._total, self._stats_interval)
+            threading.Thread(target=log_throughput, args=arguments, daemon=True).start()
         core = self._loop.core
         self._outbox.put(Ready(core.limits.max_model_len, core.sampling_defaults))
         self._loop.run()
@@ -122,8 +135,9 @@ class EngineProcess:
             prepared = self._prepare(job_id, job)
             prompts = self._describe_prompts(prepared, job)
             for index, state in enumerate(prepared):
-                timer = RequestTimer(self._metrics, arrival)
-                self._open[state.request_id] = _OpenRequest(state, job_id, index, job.stream, timer)
+                counter = RequestCounter(self._total, self._by_adapter, arrival)
+                self._open[state] = _OpenRequest(job_id, index, job.stream, counter)
+                self._states[job_id, index] = state
             self._loop.submit(prepared)
         finally:
             # Of this and `abort`, whichever comes second ends the requests.
@@ -134,16 +148,22 @@ class EngineProcess:
 
     def abort(self, job_id: int, num_prompts: int) -> None:
         if self._unsubmitted.pop(job_id, None) is None:
-            found = (self._open.get(_request_id(job_id, index)) for index in range(num_prompts))
-            self._loop.abort([request.state for request in found if request])
+            found = (self._states.get((job_id, index)) for index in range(num_prompts))
+            self._loop.abort([state for state in found if state])
 
     def ask_tokenizer(self, query: TokenizerQuery) -> object:
         with self._holding(query.adapters) as mix:
             return answer_query(self._loop, query, mix)
 
     def load_adapter(self, name: str, path: str, inplace: bool) -> None:
-        self._names.load(name, path, inplace)
-        logger.info("loaded the adapter %r from %r", name, path)
+        verb = "reloaded" if inplace and name in self._loop.core.adapters.names() else "loaded"
+        try:
+            self._names.load(name, path, inplace)
+        except (ApiError, UserError) as error:
+            cause = error.message if isinstance(error, ApiError) else error
+            logger.warning("refused the adapter %s: %s", quote(name), cause)
+            raise
+        logger.info("%s the adapter %r from %r", verb, name, path)
 
     def follow_adapter(self, name: str, param: str) -> None:
         self._names.follow(name, param)
@@ -155,10 +175,15 @@ class EngineProcess:
     def list_adapters(self) -> dict[str, str]:
         return self._names.paths()
 
-    def metrics(self) -> bytes:
-        return self._loop.call(self._metrics.render).result()
+    def snapshot(self) -> bytes:
+        """A pickled `Snapshot`. Writing it out as metrics here would hold the steps up."""
+        return self._loop.call(self._snapshot).result()
 
     # Their parts.
+
+    def _snapshot(self) -> bytes:
+        requests = list(self._open)  # at one stroke, since other threads add to it
+        return pickle.dumps(Snapshot.take(self._loop.core, requests, self._total, self._by_adapter))
 
     @contextlib.contextmanager
     def _holding(self, adapters: Sequence[NamedAdapter]) -> Iterator[LoRAMix | None]:
@@ -172,7 +197,7 @@ class EngineProcess:
     def _prepare(self, job_id: int, job: Job) -> list["RequestState"]:
         with self._holding(job.adapters) as mix:
             indices = range(len(job.prompts))
-            requests = [request_of(job, i, _request_id(job_id, i), mix) for i in indices]
+            requests = [request_of(job, i, _request_id(job_id, job, i), mix) for i in indices]
             return self._loop.prepare(requests)
 
     def _describe_prompts(self, prepared: Sequence["RequestState"], job: Job) -> list[PromptInfo]:
@@ -185,18 +210,22 @@ class EngineProcess:
     def _report(self, advanced: Sequence["RequestState"]) -> None:
         """Send one message with all that a step's requests have gained."""
         now = time.monotonic()
-        message: list[Progress | Failure] = []
+        message: Events = []
         for state in advanced:
-            request = self._open[state.request_id]
+            request = self._open[state]
             if state.finished:
-                del self._open[state.request_id]
+                del self._open[state], self._states[request.job_id, request.prompt_index]
             if request.has_failed:
                 continue
             try:
-                request.timer.observe(state, now)
-                if request.is_streamed or state.finished:
+                request.counter.observe(state, now)
+                if state.finished:  # as it is after any error
                     deltas = [self._for_client(delta, state) for delta in state.take_deltas()]
-                    message.append(Progress(request.job_id, request.prompt_index, deltas))
+                elif request.is_streamed:
+                    deltas = state.take_deltas()
+                else:
+                    continue
+                message.append(Progress(request.job_id, request.prompt_index, deltas))
             except Exception:
                 logger.exception("request %r could not be reported", state.request_id)
                 request.has_failed = True
@@ -215,21 +244,24 @@ class EngineProcess:
     def _dispatch(self, call: RemoteCall) -> None:
         """Give a call its lane. Those that wait for the same thing share one."""
         lane: Hashable
+        subject = call.method
         match call.method, call.arguments:
             case "abort", _:
-                self._answer(call)  # at once, and so never before its job has come
+                self._answer(call, subject)  # at once, and so never before its job has come
                 return
             case "generate", (int(job_id), Job() as job):
                 self._unsubmitted[job_id] = job
                 call = call._replace(arguments=(job_id, time.monotonic()))
                 lane = _lane_of(job)
+                subject = f"request {job.request_id or job_id!r}"
             case "ask_tokenizer", (TokenizerQuery() as query,):
                 lane = (call.method, *(canonical_name(each.name) for each in query.adapters))
             case method, arguments:
                 lane = (method, *arguments[:1])  # an adapter's name, if it takes one
-        self._lanes.submit(lane, self._answer, call)
+        self._lanes.submit(lane, self._answer, call, subject)
 
-    def _answer(self, call: RemoteCall) -> None:
+    def _answer(self, call: RemoteCall, subject: str) -> None:
+        """Make a call and send its reply. `subject` names it in the log, if it fails."""
         value: object
         try:
             value = getattr(self, call.method)(*call.arguments)
@@ -238,7 +270,7 @@ class EngineProcess:
         except UserError as error:
             value = ApiError(400, str(error), error.param)
         except Exception:
-            logger.exception("%s failed", call.method)
+            logger.exception("%s failed", subject)
             value = ApiError.internal()
         self._outbox.put(Reply(call.call_id, value))
 
@@ -254,7 +286,7 @@ class EngineProcess:
     def _write_messages(self) -> None:
         try:
             while True:
-                self._connection.send_bytes(_pickled(self._outbox.get()))
+                self._connection.send_bytes(pickled(self._outbox.get()))
         except OSError:
             self._loop.stop()
 
@@ -271,25 +303,7 @@ def _lane_of(job: Job) -> Hashable:
     return names if len(names) <= 1 else "mix", kind, shared_lane
 
 
-def _pickled(message: _Message) -> bytes:
-    """A message's bytes, with an error in the place of any part that has none."""
-    try:
-        return pickle.dumps(message)
-    except Exception:
-        logger.exception("a message could not be pickled")
-    if isinstance(message, Reply):
-        return pickle.dumps(Reply(message.call_id, ApiError.internal()))
-    assert isinstance(message, list)
-    return pickle.dumps(list(map(_picklable, message)))
-
-
-def _picklable(event: Progress | Failure) -> Progress | Failure:
-    try:
-        pickle.dumps(event)
-    except Exception:
-        return Failure(event.job_id, ApiError.internal())
-    return event
-
-
-def _request_id(job_id: int, prompt_index: int) -> str:
-    return f"{job_id}-{prompt_index}"
+def _request_id(job_id: int, job: Job, prompt_index: int) -> str:
+    """Only for the log: a client may give many requests one id."""
+    name = job.request_id or str(job_id)
+    return name if len(job.prompts) == 1 else f"{name}-{prompt_index}"

@@ -3,8 +3,10 @@
 import gc
 import itertools
 import multiprocessing
+import pickle
 import shutil
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -27,8 +29,10 @@ from compiled_lora.server.messages import (
     RemoteCall,
     Reply,
 )
+from compiled_lora.server.monitoring.labels import OTHER
 from tests.conftest import CPU
 from tests.models import VOCAB, WEIGHTS
+from tests.server.conftest import wait_for
 
 
 class Pipe:
@@ -42,11 +46,11 @@ class Pipe:
             {},
         )
 
-    def start(self, prompt=5, adapters=()):
-        params = SamplingParams(max_tokens=2, ignore_eos=True, temperature=0, logprobs=0)
+    def start(self, prompt=5, adapters=(), request_id="", max_tokens=2):
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0, logprobs=0)
         prompt = prompt if isinstance(prompt, Chat) else {"prompt_token_ids": [prompt]}
         named, job_id = [NamedAdapter(name, 1, "model") for name in adapters], next(self.ids)
-        job = Job([prompt], params, "base", named, None, False, False)
+        job = Job([prompt], params, "base", named, None, False, False, request_id)
         self.connection.send(RemoteCall(job_id, "generate", (job_id, job)))
         return job_id
 
@@ -63,6 +67,9 @@ class Pipe:
     def call(self, method, *arguments):
         self.connection.send(RemoteCall(call_id := next(self.ids), method, arguments))
         return self.await_in(self.replies, call_id)
+
+    def snapshot(self):
+        return pickle.loads(self.call("snapshot"))
 
     def await_in(self, table, key):
         while key not in table:
@@ -176,7 +183,7 @@ def test_requests_that_wait_for_one_slow_thing_hold_up_no_others(engine, slow, m
                 waiting = [engine.start(chat if slow == "template" else 5, [n]) for n in spellings]
             assert engine.generate(5).finish_reason == "length"
             assert engine.generate(5, ["b"]).finish_reason == "length"
-            assert b"num_requests_running" in engine.call("metrics")
+            assert engine.snapshot().stats.num_requests_running == 0
             for job_id in waiting[1:]:
                 engine.call("abort", job_id, 1)
             assert not engine.replies.keys() & waiting
@@ -205,7 +212,7 @@ def test_files_that_change_while_they_are_read_are_not_served(engine, root):
     engine.call("unload_adapter", "a")
     with before(AdapterLoader, "load", finish_copy):
         assert score("a").status == 409
-    assert b'lora_adapters{model_name="base"} 1.0' in engine.call("metrics")
+    assert engine.snapshot().stats.lora_adapters == 1
 
 
 def test_a_request_keeps_the_adapter_that_it_found(engine, root):
@@ -236,3 +243,47 @@ def test_an_error_that_ends_an_answer_shows_no_path_and_no_other_name(engine, ro
     assert failed.finish_reason == "error"
     assert "'mine'" in failed.stop_reason
     assert [word for word in (str(root), "theirs", "twin") if word in failed.stop_reason] == []
+
+
+def test_a_faults_line_has_the_http_requests_id(engine, caplog):
+    with mock.patch.object(InputProcessor, "process", side_effect=ValueError):
+        engine.result(engine.start(request_id="early"))
+    with mock.patch.object(RequestState, "read_token", side_effect=ValueError):
+        engine.result(engine.start(request_id="late"))
+    assert [line.split()[1] for line in caplog.messages] == ["'early'", "'late':"]
+
+
+def test_requests_with_one_id_stay_apart(engine):
+    first, second = (engine.start(request_id="same", max_tokens=n) for n in (500, 50))
+    engine.await_in(engine.replies, first)
+    engine.call("abort", first, 1)
+    assert [engine.result(job).finish_reason for job in (first, second)] == ["abort", "length"]
+
+
+@pytest.mark.parametrize("engine", [{"max_loras": 1}], indirect=True)
+def test_a_snapshot_tells_running_adapters_from_waiting_ones(engine):
+    for name in "ab":
+        assert engine.call("load_adapter", name, name, False) is None
+    jobs = []
+    for name in "ab":
+        jobs.append(engine.start(5, [name], max_tokens=500))
+        engine.await_in(engine.replies, jobs[-1])
+    wait_for(lambda: engine.snapshot().total.generation_tokens)
+    busy = engine.snapshot()
+    assert (busy.running_adapters, busy.waiting_adapters, busy.max_loras) == (["a"], ["b"], 1)
+    assert busy.resident["device"] == {"a": 1, OTHER: 0}
+    assert busy.resident["host"] == {"a": 1, "b": 1, OTHER: 0}
+
+    time.sleep(0.05)
+    engine.call("abort", jobs[0], 1)
+    wait_for(lambda: "b" in engine.snapshot().by_adapter)
+    counts = engine.snapshot().by_adapter
+    assert counts["a"].queue.seconds < counts["a"].first_token.seconds
+    assert 0.05 < counts["b"].queue.seconds < counts["b"].first_token.seconds
+
+
+@pytest.mark.parametrize("engine", [TINY_TIERS], indirect=True)
+def test_an_evicted_adapter_is_not_resident(engine):
+    for name in "ab":
+        engine.generate(5, [name])
+    assert engine.snapshot().resident["host"] == {"b": 1, OTHER: 0}

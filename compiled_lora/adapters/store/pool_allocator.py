@@ -53,6 +53,10 @@ class PoolAllocator:
         """Elements of the pool that adapters take."""
         return self._arena.used
 
+    def is_resident(self, adapter: Adapter) -> bool:
+        """Whether it has a place, and its weights have been sent there."""
+        return adapter in self._arena.regions and adapter not in self._fetching
+
     def acquire(self, mix: Mix) -> bool:
         """Keep a place for these adapters until `release`, if every step then has room for them."""
         if mix and mix not in self._held_mixes:

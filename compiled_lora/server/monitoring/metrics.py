@@ -1,24 +1,14 @@
-"""Prometheus metrics, with vLLM's names under our prefix."""
+"""Names an engine's metrics: vLLM's under our prefix, and the same again by adapter."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Iterable, Mapping
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from ..config import ServingConfig
+from .counts import Counts
+from .exposition import Exposition
+from .snapshot import Snapshot
 
-from ...api.stats import Acceptance, EngineStats
-
-if TYPE_CHECKING:
-    from ...engine.request_state import RequestState
-
-_PREFIX = "compiled_lora:"
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+# Each of these tables goes by the field that has the value.
 _ENGINE_STATS = {
     "num_requests_running": "Sequences in the batch.",
     "num_requests_waiting": "Sequences in the queue.",
@@ -36,91 +26,73 @@ _SPECULATION = {
     "num_draft_tokens": "Drafted tokens.",
     "num_accepted_tokens": "Drafted tokens that were accepted.",
 }
+_TOKENS = (
+    ("prompt_tokens", "prompt_tokens_total", "Prompt tokens."),
+    ("generation_tokens", "generation_tokens_total", "Generated tokens."),
+    ("cached_tokens", "prefix_cache_hits_total", "Prompt tokens found in the prefix cache."),
+)
+_LATENCIES = (
+    ("queue", "request_queue_time_seconds", "Arrival to a place in the batch."),
+    ("first_token", "time_to_first_token_seconds", "Arrival to first token."),
+    ("inter_token", "inter_token_latency_seconds", "One token to the next."),
+    ("end_to_end", "e2e_request_latency_seconds", "Arrival to last token."),
+)
 
 
-class Metrics:
-    """One engine's metrics. Use it only on the thread that steps."""
-
-    def __init__(
-        self,
-        model: str,
-        stats: Callable[[], EngineStats],
-        acceptance: Mapping[str | None, Acceptance],
-    ) -> None:
-        self._model = model
-        self._stats = stats
-        self._acceptance = acceptance
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(_PREFIX + name, text, ["model_name", *labels], registry=self._registry)
-
-        def histogram(name: str, text: str) -> Histogram:
-            family = Histogram(
-                _PREFIX + name, text, ["model_name"], registry=self._registry, buckets=_SECONDS
-            )
-            return family.labels(model)
-
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens.").labels(model)
-        self.generation_tokens = counter("generation_tokens", "Generated tokens.").labels(model)
-        self.prefix_queries = counter("prefix_cache_queries", "Tokens looked up.").labels(model)
-        self.prefix_hits = counter("prefix_cache_hits", "Tokens found.").labels(model)
-        self._finished = counter("request_success", "Sequences that have ended.", "finished_reason")
-        self.first_token = histogram("time_to_first_token_seconds", "Arrival to first token.")
-        self.inter_token = histogram("inter_token_latency_seconds", "One token to the next.")
-        self.end_to_end = histogram("e2e_request_latency_seconds", "Arrival to last token.")
-
-    def count_finished(self, reason: str) -> None:
-        self._finished.labels(self._model, reason).inc()
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterator[Metric]:
-        """Give the registry the values that the engine keeps itself."""
-        for name, value in self._stats()._asdict().items():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(_PREFIX + name, _ENGINE_STATS[name], labels=["model_name"])
-            family.add_metric([self._model], value)
-            yield family
-        for name, text in _SPECULATION.items():
-            labels = ["model_name", "lora_name"]
-            family = CounterMetricFamily(f"{_PREFIX}spec_decode_{name}", text, labels=labels)
-            for adapter, counts in self._acceptance.items():
-                family.add_metric([self._model, adapter or ""], getattr(counts, name))
-            yield family
+def engine_metrics(snapshot: Snapshot, config: ServingConfig) -> bytes:
+    """A snapshot in Prometheus's text format."""
+    page = Exposition(config.monitoring.metrics_prefix, config.model_names[0])
+    for name, value in snapshot.stats._asdict().items():
+        page.add(name, _ENGINE_STATS[name], {page.labels(): value})
+    _add_for_routers(page, snapshot)
+    queries = {page.labels(): snapshot.total.prompt_tokens}
+    page.add("prefix_cache_queries_total", "Prompt tokens looked up.", queries)
+    _add_counts(page, "", {page.labels(): snapshot.total})
+    by_adapter = {page.labels(lora_name=name): each for name, each in snapshot.by_adapter.items()}
+    _add_counts(page, "lora_", by_adapter)
+    resident = {
+        page.labels(lora_name=name, tier=tier): count
+        for tier, by_label in snapshot.resident.items()
+        for name, count in by_label.items()
+    }
+    page.add("lora_resident", "Adapters whose weights are in a tier of memory.", resident)
+    drafts = {page.labels(lora_name=name or ""): each for name, each in snapshot.acceptance.items()}
+    for field, text in _SPECULATION.items():
+        page.add(f"spec_decode_{field}_total", text, _field(drafts, field))
+    return page.encode()
 
 
-class RequestTimer:
-    """Turns one request's events into latencies and counts."""
+def _add_for_routers(page: Exposition, snapshot: Snapshot) -> None:
+    """The two series whose labels the Kubernetes inference gateway reads."""
+    adapters = page.labels(
+        max_lora=snapshot.max_loras,
+        running_lora_adapters=_listed(snapshot.running_adapters),
+        waiting_lora_adapters=_listed(snapshot.waiting_adapters),
+    )
+    # It takes the series with the greatest value for the newest.
+    page.add("lora_requests_info", "Adapters with requests, at this time.", {adapters: time.time()})
+    cache = page.labels(block_size=snapshot.page_size, num_gpu_blocks=snapshot.num_pages)
+    page.add("cache_config_info", "The size of the KV cache, in pages.", {cache: 1})
 
-    def __init__(self, metrics: Metrics, arrival: float) -> None:
-        self._metrics = metrics
-        self._arrival = arrival
-        self._last_token: float | None = None
-        self._num_counted = 0
 
-    def observe(self, request: "RequestState", now: float) -> None:
-        has_tokens = request.num_output_tokens > self._num_counted
-        if has_tokens:
-            self._observe_tokens(request, now)
-        if request.finished:
-            if has_tokens:  # and so was not cut short
-                self._metrics.end_to_end.observe(now - self._arrival)
-            for finish in filter(None, (sequence.finish for sequence in request.sequences)):
-                self._metrics.count_finished(finish.reason)
+def _add_counts(page: Exposition, prefix: str, by_labels: Mapping[str, Counts]) -> None:
+    finished = {
+        f'{labels},finished_reason="{reason}"': count
+        for labels, counts in by_labels.items()
+        for reason, count in counts.finished.items()
+    }
+    page.add(f"{prefix}request_success_total", "Sequences that have ended.", finished)
+    for field, name, text in _TOKENS:
+        page.add(prefix + name, text, _field(by_labels, field))
+    for field, name, text in _LATENCIES:
+        values = ((labels, getattr(counts, field)) for labels, counts in by_labels.items())
+        page.add_histogram(prefix + name, text, values)
 
-    def _observe_tokens(self, request: "RequestState", now: float) -> None:
-        metrics = self._metrics
-        if self._last_token is None:
-            metrics.first_token.observe(now - self._arrival)
-            metrics.prompt_tokens.inc(len(request.prompt.token_ids))
-            metrics.prefix_queries.inc(len(request.prompt.token_ids))
-            metrics.prefix_hits.inc(request.num_cached_tokens)
-        else:
-            metrics.inter_token.observe(now - self._last_token)
-        metrics.generation_tokens.inc(request.num_output_tokens - self._num_counted)
-        self._last_token = now
-        self._num_counted = request.num_output_tokens
+
+def _field(by_labels: Mapping[str, object], field: str) -> dict[str, float]:
+    return {labels: getattr(each, field) for labels, each in by_labels.items()}
+
+
+def _listed(names: Iterable[str]) -> str:
+    """A name with a comma is left out, since it would be read as the names of others."""
+    return ",".join(sorted(name for name in names if "," not in name))
