@@ -1,15 +1,48 @@
 """`compiled-lora run-batch`: answer a file of requests in OpenAI's batch format."""
 
 import argparse
+import logging
+from pathlib import Path
 
-from .flags import Subcommands
-from .serving_flags import add_serving_flags
+from ..api.config import EngineConfig
+from ..server.monitoring.config import MonitoringConfig
+from ..server.monitoring.logs import start_logging
+from ..utils.imports import needing_extra
+from .flags import Subcommands, start_llm
+from .serving_flags import add_serving_flags, serving_config
+
+logger = logging.getLogger(__name__)
 
 
 def register(commands: Subcommands) -> None:
     """Add the command and its flags."""
     text = "Answer a file of requests in OpenAI's batch format. Run it again to resume."
-    parser: argparse.ArgumentParser = commands.add_parser("run-batch", help=text, description=text)
-    parser.add_argument("-i", "--input-file", required=True, metavar="IN.jsonl")
-    parser.add_argument("-o", "--output-file", required=True, metavar="OUT.jsonl")
+    parser = commands.add_parser("run-batch", help=text, description=text)
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("-i", "--input-file", required=True, type=_local_path, metavar="IN.jsonl")
+    add("-o", "--output-file", required=True, type=_local_path, metavar="OUT.jsonl")
     add_serving_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    config = serving_config(options)
+    engine = EngineConfig.from_arguments(config.model, config.engine_settings)
+    if engine.torchrun_rank:
+        start_llm(options)  # runs rank 0's steps, and ends the process
+    monitoring = config.monitoring
+    start_logging(monitoring)
+    used = MonitoringConfig(
+        log_level=monitoring.log_level, stats_interval=monitoring.stats_interval
+    )
+    if monitoring != used:
+        logger.warning("run-batch has no access log and no metrics, so their flags have no effect")
+    with needing_extra("serve"):
+        from ..server.batch.run import run_batch
+    run_batch(config, options.input_file, options.output_file, engine.max_num_seqs)
+
+
+def _local_path(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("it must be a local file, not a URL")
+    return Path(text)
