@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint install
+.PHONY: demo test test-clients test-oldest lint install
 
 demo: install
 	$(BIN)/compiled-lora generate HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -18,6 +18,9 @@ test-oldest: .venv-oldest/installed
 		tests/compiler tests/passes tests/runner tests/model/test_loader.py tests/test_parity.py tests/cli/test_cache_commands.py \
 		tests/model/test_families.py::test_eager \
 		tests/quantization/test_at_load.py::test_what_the_model_keeps_in_float32_is_left_whole
+
+test-clients: install .venv-clients/installed
+	$(BIN)/pytest -m slow tests/server/test_clients.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -36,4 +39,11 @@ install: .venv/installed
 	$(PYTHON) -m venv --clear .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode \
 		--resolution lowest-direct --editable '.[dev,serve]'
+	touch $@
+
+# Other people's clients, unchanged, whose requirements need not agree with ours.
+.venv-clients/installed: Makefile
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet guidellm langchain langchain-openai 'lm-eval[api]' \
+		openai-agents transformers
 	touch $@

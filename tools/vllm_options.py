@@ -25,7 +25,7 @@ from compiled_lora.api.vllm_options.rule import Table
 from compiled_lora.api.vllm_options.settings import NESTED, SETTINGS
 from compiled_lora.cli import run_batch, serve
 from compiled_lora.cli.parser import VLLM_TABLE, Parser
-from compiled_lora.server.body import Body
+from compiled_lora.server.protocols.body import Body
 
 FOLDERS = ("config", "engine", "entrypoints")
 FLAG_FILES = ("engine/arg_utils.py", "entrypoints/common/cli_args.py", "entrypoints/cli/serve.py")

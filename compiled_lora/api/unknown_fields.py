@@ -5,7 +5,7 @@ import functools
 from typing import TypeVar
 
 from ..errors import RequestError
-from .vllm_options import accepts_field
+from .vllm_options import accepts_field, field_refusal
 
 _T = TypeVar("_T")
 
@@ -17,10 +17,9 @@ def checking_unknown_fields(cls: type[_T]) -> type[_T]:
 
     @functools.wraps(initialize)
     def checked(self: _T, *arguments: object, **fields: object) -> None:
-        unknown = {name: fields.pop(name) for name in sorted(fields.keys() - known)}
-        if refused := [name for name, value in unknown.items() if not accepts_field(name, value)]:
-            message = f"sampling fields that are not supported: {', '.join(refused)}"
-            raise RequestError(message, refused[0])
+        for name in sorted(fields.keys() - known):
+            if not accepts_field(name, fields.pop(name)):
+                raise RequestError(field_refusal(name), name)
         initialize(self, *arguments, **fields)
 
     cls.__init__ = checked  # type: ignore[assignment]

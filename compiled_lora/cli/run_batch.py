@@ -6,10 +6,9 @@ from pathlib import Path
 
 from ..api.config import EngineConfig
 from ..server.monitoring.config import MonitoringConfig
-from ..server.monitoring.logs import start_logging
 from ..utils.imports import needing_extra
-from .flags import Subcommands, start_llm
-from .serving_flags import add_serving_flags, serving_config
+from .flags import Subcommands
+from .serving_flags import add_serving_flags, start_serving
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +25,9 @@ def register(commands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    config = serving_config(options)
+    config = start_serving(options)
     engine = EngineConfig.from_arguments(config.model, config.engine_settings)
-    if engine.torchrun_rank:
-        start_llm(options)  # runs rank 0's steps, and ends the process
     monitoring = config.monitoring
-    start_logging(monitoring)
     used = MonitoringConfig(
         log_level=monitoring.log_level, stats_interval=monitoring.stats_interval
     )

@@ -2,20 +2,19 @@
 
 import argparse
 
-from ..api.config import EngineConfig
 from ..errors import ConfigError
 from ..utils.checks import Checker
 from ..utils.imports import needing_extra
-from .flags import Subcommands, engine_settings, start_llm
+from .flags import Subcommands
 from .http_flags import add_http_flags, check_for_replicas, http_config
-from .serving_flags import add_serving_flags, serving_config
+from .serving_flags import add_serving_flags, start_serving
 
 _check = Checker(ConfigError)
 
 
 def register(commands: Subcommands) -> None:
     """Add the command and its flags."""
-    text = "Serve OpenAI's completions and chat routes, with vLLM's adapter routes."
+    text = "Serve OpenAI's and Anthropic's routes, with vLLM's for adapters and tokens."
     parser = commands.add_parser("serve", help=text, description=text)
     parser.set_defaults(run=run)
     parser.add_argument(
@@ -26,9 +25,7 @@ def register(commands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if EngineConfig.from_arguments(options.model, engine_settings(options)).torchrun_rank:
-        start_llm(options)  # runs rank 0's steps, and ends the process
-    config = serving_config(options)
+    config = start_serving(options)
     http = http_config(options)
     with needing_extra("serve"):
         from ..server.cluster import serve_replicas

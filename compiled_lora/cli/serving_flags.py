@@ -2,9 +2,11 @@
 
 import argparse
 
+from ..api.config import EngineConfig
 from ..server.config import ServingConfig
+from ..server.monitoring.logs import start_logging
 from .adapter_flags import add_adapter_flags, parse_adapters
-from .flags import add_engine_flags, engine_settings
+from .flags import add_engine_flags, engine_settings, start_llm
 from .monitoring_flags import add_monitoring_flags, monitoring_config
 from .protocol_flags import add_protocol_flags, protocol_config
 
@@ -30,3 +32,12 @@ def serving_config(options: argparse.Namespace) -> ServingConfig:
         protocol=protocol_config(options),
         monitoring=monitoring_config(options),
     )
+
+
+def start_serving(options: argparse.Namespace) -> ServingConfig:
+    """Start the log, and check the flags. Under torchrun, only rank 0 returns."""
+    start_logging(monitoring_config(options))
+    config = serving_config(options)
+    if EngineConfig.from_arguments(config.model, config.engine_settings).torchrun_rank:
+        start_llm(options)  # runs rank 0's steps, and ends the process
+    return config

@@ -19,6 +19,7 @@ from .backend import Backend
 from .config import HttpConfig, ServingConfig
 from .exchange import generate, read_body
 from .messages import ApiError, DescribeTokenizer, TokenizerQuery, Tokens
+from .monitoring.access import record_of
 from .monitoring.routes import add_monitoring
 from .protocols.adapters import LoadAdapterRequest, UnloadAdapterRequest
 from .protocols.anthropic import anthropic_error
@@ -145,7 +146,8 @@ def _add_tokenizer(router: _Router, engine: Backend, config: ServingConfig) -> N
 
 
 def _add_adapter_updates(router: _Router, engine: Backend) -> None:
-    async def load(_: Request, body: LoadAdapterRequest) -> Response:
+    async def load(request: Request, body: LoadAdapterRequest) -> Response:
+        record_of(request).model = body.lora_name
         await engine.load_adapter(body.lora_name, body.lora_path, body.load_inplace)
         return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added.")
 

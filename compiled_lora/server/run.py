@@ -73,7 +73,8 @@ def _serve_on(
     server = uvicorn.Server(
         uvicorn.Config(
             app,
-            log_level="warning",
+            log_config=None,
+            access_log=False,
             lifespan="off",
             ws="none",
             timeout_keep_alive=keep_alive,

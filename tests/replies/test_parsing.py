@@ -110,7 +110,8 @@ def test_a_call_that_is_cut_short_anywhere_is_content(prepare, family):
         ("llama3_1", 'As in {"name": "now"}; ok', ("", 'As in {"name": "now"}; ok', [])),
         (
             "llama3_1",
-            '<|python_tag|>{"name": "now", "parameters": {}}; {"name": "a", "parameters": {"b": ";"}}',
+            '<|python_tag|>{"name": "now", "parameters": {}}; '
+            '{"name": "a", "parameters": {"b": ";"}}',
             ("", "", [("now", {}), ("a", {"b": ";"})]),
         ),
         ("mistral_medium_3_5", "So.[TOOL_CALLS]now[CALL_ID]a1[ARGS]{}", ("", "So.", [("now", {})])),

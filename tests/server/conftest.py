@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import LLM
 from tests.processes import spawn
+from tests.server.scripted import make_scripted
 from tests.tiny_tokenizers import byte_level
 
 KEY = "test-key"
@@ -30,6 +31,14 @@ def text_model(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def offline(text_model):
     return LLM(text_model, compile=False, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A server whose adapters each call a tool as one family does."""
+    folder = tmp_path_factory.mktemp("scripted")
+    with serving(make_scripted(folder), "--lora-root", folder / "adapters") as server:
+        yield server
 
 
 def raw_completion(**body):

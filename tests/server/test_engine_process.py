@@ -50,7 +50,7 @@ class Pipe:
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0, logprobs=0)
         prompt = prompt if isinstance(prompt, Chat) else {"prompt_token_ids": [prompt]}
         named, job_id = [NamedAdapter(name, 1, "model") for name in adapters], next(self.ids)
-        job = Job([prompt], params, "base", named, None, False, False, request_id)
+        job = Job([prompt], params, "base", named, False, False, request_id)
         self.connection.send(RemoteCall(job_id, "generate", (job_id, job)))
         return job_id
 

@@ -28,6 +28,7 @@ FIELDS: Final[Table] = {
         add_special_tokens=False, echo=False, n=1, stream=False, logprobs=False, top_logprobs=0,
         response_format={"type": "text"}, return_token_ids=False, return_token_strs=False,
         return_tokens_as_token_ids=False, priority=0, include=[], annotations=[], citations=[],
+        thinking_token_budget=None,
     ),
     **logged(
         "the engine schedules, caches and streams in one way",
@@ -49,7 +50,7 @@ FIELDS: Final[Table] = {
         previous_response_id=None, previous_input_messages=[], background=False,
         truncation="disabled", context_management=({"edits": []}, _KEEP_ALL_THINKING),
     ),
-    **refused("use max_tokens", thinking_token_budget=None, verbosity="medium"),
+    **refused("use max_tokens", verbosity="medium"),
     **refused(
         "use logprobs or prompt_logprobs",
         logprob_token_ids=[], prompt_logprob_token_ids=None, prompt_logprob_start=0,

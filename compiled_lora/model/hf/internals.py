@@ -125,7 +125,7 @@ def checkpoint_files(
 
 
 def load_generation_config(
-    name: str, revision: str | None, cache_dir: str | None = None
+    name: str, revision: str | None, cache_dir: str | None
 ) -> GenerationConfig:
     """The one that `from_pretrained` would give the model: its own file's, or else its config's."""
     load = functools.partial(

@@ -25,7 +25,8 @@ def load_sampling_defaults(config: EngineConfig) -> dict[str, float]:
         is_own = config.generation_config == "auto"
         name = config.model if is_own else config.generation_config
         with loading(f"the generation config of {name!r}"):
-            found = internals.load_generation_config(name, config.revision if is_own else None)
+            revision = config.revision if is_own else None
+            found = internals.load_generation_config(name, revision, config.download_dir)
         given = found.to_diff_dict()
     given |= overrides
     defaults = {ours: given[name] for name, ours in _FIELDS.items() if given.get(name) is not None}

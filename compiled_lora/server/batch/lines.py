@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ...errors import quote
 from ...utils.strict_json import parse_json
-from ..body import MAX_BODY_BYTES
 from ..messages import ApiError
+from ..protocols.body import MAX_BODY_BYTES
 
 _FIELDS = {"custom_id", "method", "url", "body"}
 

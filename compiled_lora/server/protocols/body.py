@@ -14,7 +14,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError, PydanticKnownError, from_json
 
-from ...api.vllm_options import accepts_field
+from ...api.vllm_options import accepts_field, field_refusal
 from ...errors import quote
 from ..messages import ApiError
 
@@ -93,7 +93,7 @@ class Body(BaseModel):
     def model_post_init(self, _: object) -> None:
         for name, value in (self.model_extra or {}).items():
             if not accepts_field(name, value):
-                raise ApiError(400, f"the field {quote(name)} is not supported", name[:_MAX_PARAM])
+                raise ApiError(400, field_refusal(name), name[:_MAX_PARAM])
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
