@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import huggingface_hub
 
 from ..model.hf import tokenizer_files
+from .failures import UnreadableError
 from .peft import files
 
 _REPO = r"(?P<repo>\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)"
@@ -53,7 +54,7 @@ def download(location: HubLocation) -> Path:
     location = location._replace(revision=snapshot.name)  # the commit, even if the branch moves
     folder = snapshot / location.folder
     if not (folder / files.CONFIG).exists():
-        raise files.UnreadableError(
+        raise UnreadableError(
             f"{location.repo_id} on the Hub has no {str(Path(location.folder, files.CONFIG))!r}: "
             "name an adapter in a subfolder as org/repo/folder"
         )

@@ -14,10 +14,10 @@ from ..errors import AdapterError
 from ..model.targets import AdapterTargets
 from ..utils.parallel import parallel_map, pieces
 from .adapter import Adapter, AdapterLayout
+from .failures import UnreadableError
 from .mixing import too_large
 from .peft.config import PeftConfig, parse_config
 from .peft.deltas import Deltas
-from .peft.files import UnreadableError
 from .peft.keys import OUTSIDE_TEXT_MODEL, MatchReport
 from .peft.matching import match_tensors
 from .peft.patterns import SlowPatternError

@@ -6,18 +6,14 @@ import logging
 import os
 import threading
 import weakref
-from pathlib import Path
 
 from ..errors import shorten
 from ..model.hf import tokenizer_files
 from ..model.hf.tokenizer import Tokenizer, TokenizerLoader, with_templates
-from .peft.files import UnreadableError, read_limited
+from .failures import FetchError, UnreadableError
 from .sources import AdapterSource
 
 logger = logging.getLogger(__name__)
-
-_MAX_BYTES = 2**28
-"""Of all its files together."""
 
 
 class AdapterTokenizers:
@@ -37,19 +33,20 @@ class AdapterTokenizers:
 
     def find(self, source: AdapterSource, *, is_required: bool) -> Tokenizer | None:
         """An adapter's tokenizer, or None if the model's serves."""
-        folder = source.tokenizer_folder
-        if self._loader is None or folder is None:
+        if self._loader is None:
             return None
         files: dict[str, bytes] = {}
         try:
-            files = _read_files(folder)
+            files = source.read_tokenizer_files()
             return self._load(files, self._loader) if files else None
+        except FetchError:
+            raise  # the tokenizer may be sound, so the model's must not stand in
         except Exception as error:  # `tokenizers` raises nothing narrower
             cause = shorten(str(error))
             if is_required:
                 reason = f"it adds tokens, but its tokenizer fails: {cause}"
                 raise UnreadableError(reason) from error
-            logger.warning("the tokenizer in %s fails, so the model's is used: %r", folder, cause)
+            logger.warning("the tokenizer in %s fails, so the model's is used: %r", source, cause)
         # Its templates and its settings may still be sound.
         with contextlib.suppress(Exception):
             if rest := tokenizer_files.matching(files, tokenizer_files.BESIDE_THE_VOCABULARY):
@@ -75,14 +72,3 @@ class AdapterTokenizers:
         if tokenizer is not origin:
             self._origins[tokenizer] = origin
         return tokenizer
-
-
-def _read_files(folder: Path) -> dict[str, bytes]:
-    """By their paths within the folder."""
-    files = {}
-    bytes_left = _MAX_BYTES
-    for path in sorted(path for pattern in tokenizer_files.ALL for path in folder.glob(pattern)):
-        if path.is_file():
-            data = files[str(path.relative_to(folder))] = read_limited(path, bytes_left)
-            bytes_left -= len(data)
-    return files

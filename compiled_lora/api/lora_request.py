@@ -7,13 +7,14 @@ from typing import NamedTuple, TypeAlias, cast
 
 from ..errors import RequestError, quote
 from ..utils.checks import Checker
+from .adapter_url import check_url
 
 _check = Checker(RequestError)
 
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """A PEFT adapter in a folder or on the Hub.
+    """A PEFT adapter in a folder, on the Hub, or at an fsspec URL such as `s3://bucket/sql`.
 
     The id names the loaded weights: a known id is not read again unless `load_inplace` is set.
     """
@@ -30,8 +31,9 @@ class LoRARequest:
         _check.integer("lora_int_id", self.lora_int_id, 1)
         _check.flag("load_inplace (base_model_name goes by keyword)", self.load_inplace)
         if not isinstance(self.lora_path, str | os.PathLike) or not os.fspath(self.lora_path):
-            message = f"lora_path must be a folder or a Hub id, not {quote(self.lora_path)}"
+            message = f"lora_path must be a folder, a URL or a Hub id, not {quote(self.lora_path)}"
             raise RequestError(message, "lora_path")
+        check_url(os.fsdecode(self.lora_path))
 
 
 class ScaledLoRA(NamedTuple):

@@ -20,7 +20,9 @@ import torch
 from torch import Tensor
 
 from ...errors import quote
+from ...model.hf import tokenizer_files
 from ...utils.host_memory import available_memory
+from ..failures import UnreadableError
 from . import safetensors_format
 
 CONFIG = "adapter_config.json"
@@ -33,6 +35,8 @@ WEIGHTS = (
 """The weights, or the index of their shards. The first that a folder has is read."""
 MAX_CONFIG_BYTES: Final = 2**24
 MAX_INDEX_BYTES: Final = 2**27
+MAX_TOKENIZER_BYTES: Final = 2**28
+"""Of all its files together."""
 MAX_SHARDS: Final = 10_000
 MAX_TENSORS: Final = 500_000
 _CLOCK_TICK_SECONDS = 0.02
@@ -41,10 +45,6 @@ _LFS_POINTER = b"version https://git-lfs."
 
 AdapterConfigJson: TypeAlias = dict[str, Any]
 """The fields of CONFIG, not yet checked."""
-
-
-class UnreadableError(Exception):
-    """The reason why an adapter's files cannot be read."""
 
 
 class _Version(NamedTuple):
@@ -70,11 +70,20 @@ def unchanged(paths: Sequence[Path]) -> Iterator[None]:
                 raise UnreadableError(f"{path} changed while it was being read: try again")
 
 
+def check_size(file: Path | str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UnreadableError(f"{file} has {size:,} bytes, and the limit is {limit:,}")
+
+
+def check_room(weights: Path | str, sizes: Iterable[int]) -> None:
+    if (size := sum(sizes)) > available_memory() // 2:
+        raise UnreadableError(f"{weights} holds {size:,} bytes, over half of the free memory")
+
+
 def read_limited(path: Path, limit: int) -> bytes:
     """A file's bytes, unless it has more than `limit`."""
     with _open(path) as file:
-        if (size := _size(file)) > limit:
-            raise UnreadableError(f"{path} has {size:,} bytes, and the limit is {limit:,}")
+        check_size(path, size := _size(file), limit)
         return file.read(size)
 
 
@@ -115,7 +124,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     shards = [folder / name for name in dict.fromkeys(shard_of.values())] or [path]
     tensors: dict[str, Tensor] = {}
     with unchanged(shards):
-        _check_room(path, (version.size for version in map(_version, shards) if version))
+        check_room(path, (version.size for version in map(_version, shards) if version))
         for shard in shards:
             own = _read_shard(shard)
             if twice := [key for key in own if key in tensors]:
@@ -125,6 +134,17 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     if missing := shard_of.keys() - tensors.keys():
         raise UnreadableError(f"{path} lists {quote(min(missing))}, which no shard holds")
     return tensors
+
+
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
+    """By their paths within the folder."""
+    contents = {}
+    bytes_left = MAX_TOKENIZER_BYTES
+    for path in sorted(path for pattern in tokenizer_files.ALL for path in folder.glob(pattern)):
+        if path.is_file():
+            data = contents[str(path.relative_to(folder))] = read_limited(path, bytes_left)
+            bytes_left -= len(data)
+    return contents
 
 
 def _version(path: Path) -> _Version | None:
@@ -190,22 +210,17 @@ def _read_pickle(path: Path, file: io.BufferedReader) -> dict[str, Tensor]:
     if zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
             _check_count(path, len(archive.infolist()))
-            _check_room(path, (member.file_size for member in archive.infolist()))
+            check_room(path, (member.file_size for member in archive.infolist()))
     file.seek(0)
     tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     if not isinstance(tensors, dict) or not all(
         isinstance(key, str) and isinstance(value, Tensor) for key, value in tensors.items()
     ):
         raise UnreadableError(f"{path} must map names to tensors")
-    _check_room(path, (tensor.numel() * tensor.element_size() for tensor in tensors.values()))
+    check_room(path, (tensor.numel() * tensor.element_size() for tensor in tensors.values()))
     return tensors
 
 
 def _check_count(path: Path, tensors: int) -> None:
     if tensors > MAX_TENSORS:
         raise UnreadableError(f"{path} has {tensors:,} tensors, and the limit is {MAX_TENSORS:,}")
-
-
-def _check_room(path: Path, sizes: Iterable[int]) -> None:
-    if (size := sum(sizes)) > available_memory() // 2:
-        raise UnreadableError(f"{path} holds {size:,} bytes, over half of the free memory")
