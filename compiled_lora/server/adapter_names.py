@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import threading
 import time
 import weakref
@@ -9,17 +10,38 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
+from ..adapters.failures import (
+    AccessDeniedError,
+    ChangedError,
+    FetchError,
+    NoSuchAdapterError,
+    SourceUnavailableError,
+)
+from ..api.adapter_url import check_clients_url, check_url, is_remote
 from ..api.lora_request import LoRARequest
 from ..engine.loop import EngineLoop
-from ..errors import UserError, quote
+from ..errors import AdapterError, UserError, quote
 from .adapter_root import MAX_NAME, AdapterRoot, Snapshot, canonical_name
 from .config import ServingConfig
 from .messages import ApiError
+from .roots import open_root
+
+logger = logging.getLogger(__name__)
 
 RECHECK_SECONDS: Final = 1
 """How long a folder under the root is taken not to have changed."""
+REMOTE_RECHECK_SECONDS: Final = 10
+"""The same under a URL, where each look is a request that is paid for."""
 _MAX_READS = 64
 """Adapters that may be read at once, since each needs its size in memory."""
+_STATUSES = {
+    AccessDeniedError: 403,
+    NoSuchAdapterError: 404,
+    ChangedError: 409,
+    SourceUnavailableError: 503,
+}
+_PASSING_STATUSES = (403, 409, 503)
+"""These say nothing against an adapter's files, so one that serves goes on serving."""
 
 
 class _Entry(NamedTuple):
@@ -30,9 +52,14 @@ class _Entry(NamedTuple):
     snapshot: Snapshot | None = None
     """What it was read from, if it follows a folder under the root."""
     checked_at: float = 0.0
+    is_unconfirmed: bool = False
+    """Whether the last look at that folder failed."""
 
     def is_current(self) -> bool:
-        return self.snapshot is None or time.monotonic() - self.checked_at < RECHECK_SECONDS
+        if self.snapshot is None:
+            return True
+        seconds = REMOTE_RECHECK_SECONDS if is_remote(self.snapshot.location) else RECHECK_SECONDS
+        return time.monotonic() - self.checked_at < seconds
 
 
 class _ChangingError(ApiError):
@@ -53,12 +80,16 @@ class AdapterNames:
     def __init__(self, config: ServingConfig, engine: EngineLoop) -> None:
         self._engine = engine
         self._base_names = config.model_names
-        self._root = AdapterRoot(config.lora_root) if config.lora_root else None
+        self._root = open_root(config.lora_root) if config.lora_root else None
+        if self._root:
+            self._root.check()
         self._entries: dict[str, _Entry] = {}
         self._ids = itertools.count(1)
         self._references: Counter[int] = Counter()
         """By id: one for its name, and one for each job that is being prepared."""
         self._reads = threading.Semaphore(_MAX_READS)
+        self._remote_reads = threading.Semaphore(_MAX_READS)
+        """Counted apart, so that a slow object store holds up no folder."""
         self._lock = threading.Lock()
         self._name_locks: weakref.WeakValueDictionary[str, threading.Semaphore]
         self._name_locks = weakref.WeakValueDictionary()
@@ -67,25 +98,31 @@ class AdapterNames:
             self._replace(name, _Entry(self._read(name, path), path))
 
     def paths(self) -> dict[str, str]:
-        """By name, as clients may see them."""
+        """By name, as clients may see them: those that are loaded, then the rest of the root's."""
+        under_root = self._root.names() if self._root else []
         for name in self._entries.copy():
             if self._is_deleted(name):
                 with self._lock_for(name):
                     self._forget_if_deleted(name)
-        return {name: entry.shown_path for name, entry in self._entries.copy().items()}
+        loaded = {name: entry.shown_path for name, entry in self._entries.copy().items()}
+        taken = {*loaded, *self._base_names}
+        return loaded | {name: name for name in under_root if name not in taken}
 
     def load(self, name: str, path: str, inplace: bool) -> None:
         with self._lock_for(name):
             self._forget_if_deleted(name)
             self._check_name(name, may_exist=inplace)
-            if self._root is None:
+            if (root := self._root) is None:
+                check_clients_url(path)
                 self._replace(name, _Entry(self._read(name, path), path))
                 return
-            relative = self._root.relative(path)
-            if relative is None or (snapshot := self._root.snapshot(relative)) is None:
-                message = f"there is no adapter {quote(path)} under --lora-root"
-                raise ApiError(404, message, "lora_path")
-            lora = self._read_unchanged(self._root, name, relative, snapshot)
+            check_url(path)
+            with _hiding(root, "lora_path"):
+                relative = root.relative(path)
+                if relative is None or (snapshot := root.snapshot(relative)) is None:
+                    message = f"there is no adapter {quote(path)} under --lora-root"
+                    raise ApiError(404, message, "lora_path")
+                lora = self._read_unchanged(root, name, relative, snapshot)
             self._replace(name, _Entry(lora, relative))
 
     def unload(self, name: str) -> None:
@@ -129,11 +166,13 @@ class AdapterNames:
     def _is_deleted(self, name: str) -> bool:
         """Whether a name follows a folder that has gone."""
         entry = self._entries.get(name)
-        return bool(self._root and entry and entry.snapshot and not self._root.has_adapter(name))
+        if not (self._root and entry and entry.snapshot):
+            return False
+        return self._root.is_deleted(name, entry.checked_at)
 
     def _forget_if_deleted(self, name: str) -> None:
         if self._is_deleted(name):
-            self._replace(name, None)
+            self._drop(name, "its folder has gone")
 
     def _check_name(self, name: str, *, may_exist: bool) -> None:
         if not (0 < len(name) <= MAX_NAME and name.isprintable()):
@@ -152,65 +191,79 @@ class AdapterNames:
             return self._refresh(key, param)
 
     def _refresh(self, name: str, param: str) -> LoRARequest:
-        """Bring a name into line with its folder. While that is being written, it stays as is."""
-        root = self._root
-        may_be_folder = canonical_name(name) and name not in self._base_names
-        if not (root and may_be_folder and (snapshot := root.snapshot(name))):
-            self._replace(name, None)
-            raise ApiError(404, f"no model or adapter is named {quote(name)}", param)
-        entry = self._entries.get(name)
-        if entry is None or entry.snapshot != snapshot:
-            time.sleep(snapshot.seconds_to_settle())
-            try:
-                entry = _Entry(self._read_unchanged(root, name, name, snapshot), name, snapshot)
-            except _ChangingError:
-                if entry is None:
-                    raise
-            except ApiError:
-                self._replace(name, None)
+        """Bring a name into line with its folder. While that cannot be read, it stays as it is."""
+        old = self._entries.get(name)
+        try:
+            entry = self._entry_from_root(name, old, param)
+        except ApiError as error:
+            if old is None or error.status not in _PASSING_STATUSES:
+                self._drop(name, "its folder has gone" if error.status == 404 else error.message)
                 raise
+            entry = old._replace(is_unconfirmed=error.status != 409)
+            if entry.is_unconfirmed and not old.is_unconfirmed:
+                logger.warning("the adapter %r keeps its weights for now: %r", name, error.message)
+        if old is None or entry.lora is not old.lora:
+            logger.info("%s the adapter %r under --lora-root", "re-read" if old else "read", name)
         self._replace(name, entry._replace(checked_at=time.monotonic()))
         return entry.lora
+
+    def _entry_from_root(self, name: str, old: _Entry | None, param: str) -> _Entry:
+        """What a name's folder holds now, which is read unless `old` is that."""
+        missing = ApiError(404, f"no model or adapter is named {quote(name)}", param)
+        root = self._root
+        if root is None or not canonical_name(name) or name in self._base_names:
+            raise missing
+        with _hiding(root, param):
+            snapshot = root.recheck(name) if old else root.snapshot(name)
+            if snapshot is None:
+                raise missing
+            if old and old.snapshot == snapshot:
+                return _Entry(old.lora, name, snapshot)
+            time.sleep(snapshot.seconds_to_settle())
+            return _Entry(self._read_unchanged(root, name, name, snapshot), name, snapshot)
 
     def _read_unchanged(
         self, root: AdapterRoot, name: str, relative: str, snapshot: Snapshot
     ) -> LoRARequest:
         """Read exactly the files of a snapshot, and never half of one adapter with another's."""
 
-        def has_changed() -> bool:
-            return root.snapshot(relative) != snapshot
+        def check_unchanged() -> None:
+            if root.snapshot(relative) != snapshot:
+                raise _ChangingError(name)
 
-        if has_changed():
-            raise _ChangingError(name)
+        check_unchanged()
         try:
-            lora = self._read(name, str(snapshot.folder))
+            lora = self._read(name, snapshot.location)
         except (ApiError, UserError) as error:
-            if has_changed():
-                raise _ChangingError(name) from error
-            message = error.message if isinstance(error, ApiError) else str(error)
-            raise ApiError(400, root.hide(message), error.param) from error
-        if has_changed():
+            if not (isinstance(error, ApiError) and error.status in _PASSING_STATUSES):
+                check_unchanged()  # a change explains any damage
+            raise
+        try:
+            check_unchanged()
+        except BaseException:
             self._release(lora)
-            raise _ChangingError(name)
+            raise
         return lora
 
     def _read(self, name: str, path: str) -> LoRARequest:
         """Have the engine read an adapter, under a new id with one reference."""
-        # These import torch, which the engine's start must be the first to do.
-        from ..adapters.peft.files import UnreadableError
-        from ..adapters.sources import HubUnavailableError, NoSuchAdapterError, open_source
-
-        with self._reads:
+        lora = LoRARequest(name, next(self._ids), path)
+        with self._remote_reads if is_remote(path) else self._reads:
             try:
-                open_source(path)
-            except UnreadableError as error:
-                status = {NoSuchAdapterError: 404, HubUnavailableError: 503}.get(type(error), 400)
-                raise ApiError(status, str(error), "lora_path") from error
-            lora = LoRARequest(name, next(self._ids), path)
-            self._engine.add_lora(lora)
+                self._engine.add_lora(lora)
+            except AdapterError as error:
+                if status := _status_of(error.__cause__):
+                    raise ApiError(status, str(error.__cause__), "lora_path") from error
+                raise
         with self._lock:
             self._references[lora.lora_int_id] = 1
         return lora
+
+    def _drop(self, name: str, reason: str) -> None:
+        """Stop serving a name that follows a folder, if it is being served."""
+        if name in self._entries:
+            self._replace(name, None)
+            logger.info("dropped the adapter %r under --lora-root: %r", name, reason)
 
     def _replace(self, name: str, entry: _Entry | None) -> None:
         """Give a name another meaning, or none. Requests in flight keep the old weights."""
@@ -235,3 +288,23 @@ class AdapterNames:
                 return
             del self._references[lora.lora_int_id]
         self._engine.remove_lora(lora.lora_int_id)
+
+
+def _status_of(cause: BaseException | None) -> int | None:
+    """The status for a failure to get at an adapter's files, if this is one."""
+    return next((status for kind, status in _STATUSES.items() if isinstance(cause, kind)), None)
+
+
+@contextlib.contextmanager
+def _hiding(root: AdapterRoot, param: str) -> Iterator[None]:
+    """Make what fails in the block an ApiError that does not say where the root is."""
+    try:
+        yield
+    except FetchError as error:
+        raise ApiError(_status_of(error) or 503, root.hide(str(error)), param) from error
+    except UserError as error:
+        raise ApiError(400, root.hide(str(error)), error.param) from error
+    except ApiError as error:
+        if error.__cause__ is None:
+            raise  # it quotes only the client, and hiding that would confirm a guess
+        raise ApiError(error.status, root.hide(error.message), param) from error

@@ -7,6 +7,7 @@ import secrets
 import signal
 from types import ModuleType
 
+from ..api.adapter_url import check_url
 from ..api.config import EngineConfig
 from ..errors import ConfigError
 from .config import HttpConfig, ServingConfig
@@ -20,6 +21,8 @@ _NAME = "compiled_lora"
 
 def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> None:
     """Serve several engines, on the cluster that RAY_ADDRESS names or else on one of our own."""
+    for location in (config.lora_root or "", *config.adapters.values()):
+        check_url(location)  # before Ray has it, and may log it
     port = http.port
     if not (address := os.environ.get("RAY_ADDRESS")):
         _keep_ray_private()
@@ -31,10 +34,12 @@ def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> No
 
     from .ingress import Ingress
     from .replica import Replica
+    from .saved_adapters import SavedAdapters
 
     engine = EngineConfig.from_arguments(config.model, config.engine_settings)
     ray.init(address or "local", include_dashboard=False)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    saved = SavedAdapters(config.adapters)
     common = {
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},
@@ -58,7 +63,7 @@ def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> No
         )
         host, port = _start_proxy(serve, http.host, port)
         try:
-            serve.run(ingress.bind(engines, config, http), name=_NAME)
+            serve.run(ingress.bind(engines, saved, config, http), name=_NAME)
         except RuntimeError as error:
             raise _start_failure(serve, error) from error
         logger.info("listening on http://%s:%d", host, port)
@@ -68,6 +73,7 @@ def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> No
     finally:
         if _NAME in serve.status().applications:
             serve.delete(_NAME)
+        saved.clear()
         ray.shutdown()
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any, cast
 
 from fastapi import FastAPI
@@ -13,13 +13,16 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 
-from ..errors import quote
-from .adapter_root import AdapterRoot, canonical_name
+from ..api.adapter_url import check_url
+from ..errors import UserError, quote
+from .adapter_root import canonical_name
 from .app import make_app
 from .backend import JobStream
 from .config import HttpConfig, ServingConfig
-from .messages import ApiError, Job, NamedAdapter, PromptInfo
+from .messages import ApiError, Job, NamedAdapter, PromptInfo, Ready, TokenizerQuery
 from .replica import AdapterVersion
+from .roots import open_root
+from .saved_adapters import SavedAdapters
 
 _BROADCAST_SECONDS = 5
 """How long every replica has to answer."""
@@ -31,17 +34,24 @@ class Ingress:
     is_alive = True
 
     async def __init__(  # type: ignore[misc]
-        self, replicas: DeploymentHandle, config: ServingConfig, http: HttpConfig
+        self,
+        replicas: DeploymentHandle,
+        saved: SavedAdapters,
+        config: ServingConfig,
+        http: HttpConfig,
     ) -> None:
         self._replicas = replicas
-        self._adapters = {
-            name: AdapterVersion(name, path, 0) for name, path in config.adapters.items()
-        }
+        self._saved = saved
+        self._adapters = await asyncio.to_thread(saved.read)
+        self._base_names = config.model_names
         self._relays: dict[JobStream, asyncio.Task[None]] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._listing_lock = asyncio.Lock()
         self._last_unload = time.time_ns()
-        self.max_model_len: int = await replicas.max_model_len.remote()
-        self._root = AdapterRoot(config.lora_root) if config.lora_root else None
+        ready: Ready = await replicas.describe.remote()
+        self.max_model_len = ready.max_model_len
+        self.sampling_defaults = ready.sampling_defaults
+        self._root = open_root(config.lora_root) if config.lora_root else None
         self._app = make_app(self, config, http)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -60,9 +70,7 @@ class Ingress:
             self.close(stream)
             raise
         stream.prompts = cast(Sequence[PromptInfo], first)
-        for adapter in adapters:
-            if adapter.version == self._last_unload:
-                self._adapters.setdefault(adapter.name, adapter)
+        self._remember(adapters)
         return stream
 
     def close(self, stream: JobStream) -> None:
@@ -70,8 +78,19 @@ class Ingress:
             relay.cancel()
             stream.events.put_nowait(ApiError.client_gone())
 
+    async def ask_tokenizer(self, query: TokenizerQuery) -> object:
+        adapters = [self._find(named) for named in query.adapters]
+        replica = self._holder_of(*adapters[:1])
+        answer = await _answer_of(replica.ask_tokenizer.remote(query, adapters))
+        self._remember(adapters)
+        return answer
+
     async def load_adapter(self, name: str, path: str, inplace: bool) -> None:
         """Have one replica check an adapter now. Others load it when they are first sent it."""
+        try:
+            check_url(path)  # here too, since Ray may log an adapter's id, which holds its path
+        except UserError as error:
+            raise ApiError(400, str(error), error.param) from None
         async with self._lock_for(name):
             if name in self._adapters and not inplace:
                 advice = "set load_inplace to replace it"
@@ -79,24 +98,27 @@ class Ingress:
             if self._root:
                 path = self._root.relative(path) or path  # as /v1/models may show it
             adapter = AdapterVersion(name, path, time.time_ns())
-            try:
-                error = await self._holder_of(adapter).load.remote(adapter)
-            except (RayError, RayServeException) as fault:
-                error = _as_api_error(fault)
-            if error:
-                raise error
+            await _answer_of(self._holder_of(adapter).load.remote(adapter))
+            await asyncio.to_thread(self._saved.write, name, adapter)
             self._adapters[name] = adapter
 
     async def unload_adapter(self, name: str) -> None:
         name = self._key(name)
         async with self._lock_for(name):
-            if (adapter := self._adapters.pop(name, None)) is None:
+            if name not in self._adapters:
                 raise ApiError(404, f"no adapter is named {quote(name)}", "lora_name")
+            await asyncio.to_thread(self._saved.write, name, None)
+            adapter = self._adapters.pop(name)
             self._last_unload = time.time_ns()
             await self._ask_all("unload", adapter)
 
     async def list_adapters(self) -> dict[str, str]:
-        return await asyncio.to_thread(self._paths, list(self._adapters.values()))
+        # Clients may poll a slow root, and must not take the threads that loads need.
+        async with self._listing_lock:
+            under_root = await asyncio.to_thread(self._root.names) if self._root else []
+        named = {name: adapter.path for name, adapter in self._adapters.items() if adapter.path}
+        taken = {*named, *self._base_names}
+        return named | {name: name for name in under_root if name not in taken}
 
     async def metrics(self) -> bytes:
         return generate_latest(_MergedMetrics(await self._ask_all("metrics")))
@@ -117,13 +139,11 @@ class Ingress:
         """The one name of all that spell a folder under the root."""
         return name if name in self._adapters or not self._root else canonical_name(name) or name
 
-    def _paths(self, adapters: Sequence[AdapterVersion]) -> dict[str, str]:
-        """Leaves out those whose folders under the root have gone."""
-        return {
-            adapter.name: adapter.path or adapter.name
-            for adapter in adapters
-            if adapter.path or (self._root and self._root.has_adapter(adapter.name))
-        }
+    def _remember(self, adapters: Sequence[AdapterVersion]) -> None:
+        """Note those that a replica has found under the root, so that they can be unloaded."""
+        for adapter in adapters:
+            if adapter.version == self._last_unload:
+                self._adapters.setdefault(adapter.name, adapter)
 
     def _lock_for(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
@@ -133,6 +153,17 @@ class Ingress:
         response = self._replicas.broadcast(method, *arguments)
         answers = await response.results_async(timeout_s=_BROADCAST_SECONDS, return_exceptions=True)
         return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+
+async def _answer_of(call: Awaitable[object]) -> object:
+    """What a replica returns. Raises its ApiError, or one for its loss."""
+    try:
+        answer = await call
+    except (RayError, RayServeException) as fault:
+        raise _as_api_error(fault) from fault
+    if isinstance(answer, ApiError):
+        raise answer
+    return answer
 
 
 async def _relay(events: DeploymentResponseGenerator, stream: JobStream) -> None:

@@ -13,7 +13,7 @@ from ray import serve
 from .backend import JobStream
 from .config import ServingConfig
 from .engine_client import EngineClient
-from .messages import ApiError, Job, Progress, PromptInfo
+from .messages import ApiError, Job, NamedAdapter, Progress, PromptInfo, Ready, TokenizerQuery
 
 MAX_ADAPTERS: Final = 1024
 """Most adapters on one replica. Beyond that, the least recently used is unloaded."""
@@ -50,8 +50,8 @@ class Replica:
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._loop = asyncio.get_running_loop()
 
-    async def max_model_len(self) -> int:
-        return self._engine.max_model_len
+    async def describe(self) -> Ready:
+        return Ready(self._engine.max_model_len, self._engine.sampling_defaults)
 
     async def metrics(self) -> tuple[str, bytes]:
         return serve.get_replica_context().replica_id.unique_id, await self._engine.metrics()
@@ -73,10 +73,8 @@ class Replica:
         """Run a job. Yields its prompts and then its progress, or an error."""
         stream: JobStream | None = None
         try:
-            params = (named.param for named in job.adapters)
-            held = [await self._acquire(*each) for each in zip(adapters, params, strict=True)]
-            stream = await self._engine.open(job)
-            del held
+            async with self._holding(adapters, job.adapters):
+                stream = await self._engine.open(job)
             yield stream.prompts
             async for progress in stream.progress():
                 yield progress
@@ -85,6 +83,26 @@ class Replica:
         finally:
             if stream:
                 self._engine.close(stream)
+
+    async def ask_tokenizer(
+        self, query: TokenizerQuery, adapters: Sequence[AdapterVersion]
+    ) -> object:
+        """The engine's answer, or an ApiError."""
+        try:
+            async with self._holding(adapters, query.adapters):
+                return await self._engine.ask_tokenizer(query)
+        except ApiError as error:
+            return error
+
+    @contextlib.asynccontextmanager
+    async def _holding(
+        self, adapters: Sequence[AdapterVersion], named: Sequence[NamedAdapter]
+    ) -> AsyncIterator[None]:
+        """Keep a request's adapters loaded for the block."""
+        pairs = zip(adapters, named, strict=True)
+        held = [await self._acquire(adapter, each.param) for adapter, each in pairs]
+        yield
+        del held
 
     async def _acquire(self, adapter: AdapterVersion, param: str) -> _Held:
         """Load an adapter, unless this version or a later one is loaded, and tell Ray of it."""

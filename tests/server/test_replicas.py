@@ -7,6 +7,7 @@ import shutil
 import time
 from unittest import mock
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -14,7 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import SamplingParams
 from compiled_lora.server.adapter_names import RECHECK_SECONDS
-from compiled_lora.server.config import ServingConfig
+from compiled_lora.server.config import HttpConfig, ServingConfig
+from compiled_lora.server.messages import ApiError, NamedAdapter, TokenizerQuery
 from compiled_lora.server.run import bind
 from tests.distributed.conftest import is_running
 from tests.processes import spawn
@@ -23,6 +25,7 @@ from tests.server.conftest import serving, wait_for
 pytest.importorskip("ray")
 pytestmark = pytest.mark.filterwarnings(r"ignore::DeprecationWarning:ray\..*")
 PROMPT = [5, 6, 7, 8]
+MODULES = ("fixed", "unloaded", "reloaded")
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +39,7 @@ def root(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(text_model, tiny, root):
     flags = ["--replicas", 2, "--lora-root", root, "--allow-runtime-lora-updating"]
-    flags += ["--lora-modules", f"fixed={tiny().loras[1].lora_path}"]
+    flags += ["--lora-modules", *(f"{name}={tiny().loras[1].lora_path}" for name in MODULES)]
     with serving(text_model, *flags) as server:
         yield server
         children = psutil.Process(server.process.pid).children(recursive=True)
@@ -60,6 +63,15 @@ def text(server, model):
     return answer(server, model).choices[0].text
 
 
+def listed(server):
+    return {card.id: card.root for card in server.client.models.list()}
+
+
+def actor_process(server, name):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    return next(child for child in children if re.search(rf":{name}\b", str(child.cmdline())))
+
+
 @pytest.fixture
 def expected(offline, llama):
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -78,7 +90,7 @@ def test_requests_go_to_the_replica_that_holds_their_adapter(server, expected):
         assert {text(server, name) for _ in range(10)} == {expected[name]}
         after = by_replica(server, "generation_tokens_total")
         assert sorted(after[replica] - before[replica] for replica in before) == [0, 80]
-    assert sum(by_replica(server, "lora_adapters").values()) == 2 + 4
+    assert sum(by_replica(server, "lora_adapters").values()) == 2 * len(MODULES) + 4
 
 
 def test_the_routes_are_those_of_one_server(server, expected):
@@ -106,13 +118,11 @@ def test_the_routes_are_those_of_one_server(server, expected):
 
 
 def test_requests_follow_a_folder_by_any_spelling(server, root, expected):
-    def listed():
-        return {card.id: card.root for card in server.client.models.list()}
-
-    before = listed()
+    before = listed(server)
+    assert before["r40-rslora"] == "r40-rslora"
     shutil.copytree(root / "r8", root / "new")
     assert {text(server, name) for name in ("new", "./new", "new/")} == {expected["r8"]}
-    assert listed() == before | {"new": "new"}
+    wait_for(lambda: listed(server) == before | {"new": "new"})
     shutil.copytree(root / "r40-rslora", root / "new", dirs_exist_ok=True)
     time.sleep(RECHECK_SECONDS)
     assert text(server, "new") == expected["r40-rslora"] != expected["r8"]
@@ -120,13 +130,59 @@ def test_requests_follow_a_folder_by_any_spelling(server, root, expected):
     time.sleep(RECHECK_SECONDS)
     error = server.post("completions", model="new", prompt=PROMPT).json()["error"]
     assert (error["code"], error["param"]) == (404, "model")
-    assert listed() == before
+    wait_for(lambda: listed(server) == before)
 
 
-def test_a_replica_loads_adapters_side_by_side():
+def test_loads_and_unloads_outlive_the_ingress(server, expected):
+    def is_healthy():
+        with contextlib.suppress(httpx.TransportError):
+            return server.http.get("/health", timeout=5).is_success
+
+    for name in ("kept", "dropped", "reloaded"):
+        fields = {"lora_name": name, "lora_path": "r8", "load_inplace": True}
+        assert server.post("load_lora_adapter", **fields).is_success
+    for name in ("dropped", "unloaded"):
+        assert server.post("unload_lora_adapter", lora_name=name).is_success
+    before = listed(server)
+    ingress = actor_process(server, "Ingress")
+    ingress.kill()
+    wait_for(lambda: not is_running(ingress))
+    wait_for(is_healthy, 120)
+
+    assert listed(server) == before
+    assert [text(server, name) for name in ("kept", "reloaded", "r8")] == [expected["r8"]] * 3
+    assert text(server, "fixed") == expected["fixed"] != expected["r8"]
+    for name in ("dropped", "unloaded"):
+        assert server.post("completions", model=name, prompt=PROMPT).status_code == 404
+    assert server.post("load_lora_adapter", lora_name="kept", lora_path="r8").status_code == 400
+
+
+def test_a_password_in_a_url_goes_no_further_than_the_ingress(server):
+    refusal = server.post("load_lora_adapter", lora_name="z", lora_path="s3://me:hunter2@b/a")
+    assert refusal.status_code == 400
+    assert "hunter2" not in refusal.text + "".join(server.log)
+
+
+@pytest.fixture
+def start_replica():
+    """await start_replica(engine): one with Ray's own multiplexing, and no cluster."""
     from ray.serve import multiplex
 
     from compiled_lora.server import replica
+
+    async def start(engine):
+        one = object.__new__(replica.Replica)
+        with mock.patch.object(replica, "EngineClient", return_value=engine):
+            await one.__init__(ServingConfig("m", {}, [], {}), 8)
+        return one
+
+    cut_off = ["_get_internal_replica_context", "MetricsPusher", "metrics", "ServeUsageTag"]
+    with mock.patch.multiple(multiplex, **dict.fromkeys(cut_off, mock.DEFAULT)):
+        yield start
+
+
+def test_a_replica_loads_adapters_side_by_side(start_replica):
+    from compiled_lora.server.replica import AdapterVersion
 
     async def load_both():
         both_are_loading = asyncio.Barrier(2)
@@ -135,17 +191,41 @@ def test_a_replica_loads_adapters_side_by_side():
             await both_are_loading.wait()
 
         engine = mock.Mock(load_adapter=load_adapter, unload_adapter=mock.AsyncMock())
-        one = object.__new__(replica.Replica)
-        with mock.patch.object(replica, "EngineClient", return_value=engine):
-            await one.__init__(ServingConfig("m", {}, [], {}), 8)
-        loads = (one.load(replica.AdapterVersion(name, name, 1)) for name in "ab")
+        one = await start_replica(engine)
+        loads = (one.load(AdapterVersion(name, name, 1)) for name in "ab")
         assert await asyncio.wait_for(asyncio.gather(*loads), 5) == [None, None]
         engine.unload_adapter.assert_not_called()
 
-    # Ray's own multiplexing, but for what it tells a cluster.
-    cut_off = ["_get_internal_replica_context", "MetricsPusher", "metrics", "ServeUsageTag"]
-    with mock.patch.multiple(multiplex, **dict.fromkeys(cut_off, mock.DEFAULT)):
-        asyncio.run(load_both())
+    asyncio.run(load_both())
+
+
+def test_the_ingress_has_the_engines_defaults_and_asks_its_tokenizer(start_replica, root):
+    from compiled_lora.server.ingress import Ingress
+
+    engine = mock.AsyncMock(max_model_len=7, sampling_defaults={"top_p": 0.5}, listen=mock.Mock())
+    engine.ask_tokenizer.side_effect = [[1, 2], ApiError(400, "no such token")]
+    query = TokenizerQuery([NamedAdapter("./r8", 1, "model")], "a question")
+
+    async def ask():
+        one, handle = await start_replica(engine), mock.Mock()
+        handle.describe.remote = one.describe
+        handle.options().ask_tokenizer.remote = one.ask_tokenizer
+        ingress = object.__new__(Ingress)
+        config = ServingConfig("m", {}, ["m"], {}, str(root))
+        await ingress.__init__(
+            handle, mock.Mock(read=dict), config, HttpConfig("", 0, [], False, 8)
+        )
+        assert (ingress.max_model_len, ingress.sampling_defaults) == (7, {"top_p": 0.5})
+
+        assert await ingress.ask_tokenizer(query) == [1, 2]
+        assert '"r8"' in handle.options.call_args.kwargs["multiplexed_model_id"]
+        calls = [mock.call.follow_adapter("r8", "model"), mock.call.ask_tokenizer(query)]
+        assert engine.mock_calls[-2:] == calls
+        with pytest.raises(ApiError) as refusal:
+            await ingress.ask_tokenizer(query)
+        assert refusal.value == ApiError(400, "no such token")
+
+    asyncio.run(ask())
 
 
 @pytest.mark.slow
@@ -155,8 +235,7 @@ def test_a_lost_replica_is_replaced_warm_while_the_other_serves(text_model, root
     with serving(text_model, *flags) as server:
         assert server.post("load_lora_adapter", lora_name="y", lora_path="r8").status_code == 200
         expected["y"], before = expected["r8"], by_replica(server, "lora_adapters").keys()
-        children = psutil.Process(server.process.pid).children(recursive=True)
-        victim = next(child for child in children if re.search(r":Replica\b", str(child.cmdline())))
+        victim = actor_process(server, "Replica")
         victim.kill()
         wait_for(lambda: not is_running(victim))
         assert {name: text(server, name) for name in expected} == expected
