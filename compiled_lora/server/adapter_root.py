@@ -84,7 +84,7 @@ class AdapterRoot(ABC):
 
     @abstractmethod
     def is_deleted(self, relative: str, seen_at: float) -> bool:
-        """Whether an adapter is known to have gone since that `time.monotonic()`. Never waits."""
+        """Whether an adapter is known to have gone since that `time.monotonic()`."""
 
     def is_mentioned(self, text: str) -> bool:
         return self._location in text

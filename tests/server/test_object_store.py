@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from compiled_lora import ConfigError, SamplingParams
+from compiled_lora.adapters import object_store
 from compiled_lora.server import adapter_names, adapter_root
 from compiled_lora.server.adapter_names import AdapterNames
 from compiled_lora.server.config import ServingConfig
@@ -145,6 +146,13 @@ def test_an_outage_unloads_nothing(s3, root, caplog, status, code, refusal):
             assert root.names.paths() == paths == {"a": "a", "b": "b"}
     assert caplog.text.count("keeps its weights") == 1
     assert root.weights("a") == root.weights("b") != a
+
+
+def test_a_listing_that_hides_an_outage_unloads_nothing(s3, root, monkeypatch):
+    root.weights("a")
+    monkeypatch.setattr(object_store, "list_tree", lambda _: [])
+    with s3.failing(500, "InternalError"):
+        assert root.names.paths() == {"a": "a"}
 
 
 def test_a_store_that_hangs_holds_up_no_adapter_that_serves(s3, root, monkeypatch):

@@ -104,7 +104,12 @@ class RemoteRoot(AdapterRoot):
 
     def is_deleted(self, relative: str, seen_at: float) -> bool:
         listing = self._listing
-        return listing.began > seen_at and relative not in listing.names
+        if listing.began <= seen_at or relative in listing.names:
+            return False
+        try:
+            return self.recheck(relative) is None  # some drivers' `find` passes over failures
+        except FetchError:
+            return False
 
     def _url_of(self, relative: str) -> str:
         return self._location if relative == "." else f"{self._location}/{relative}"
