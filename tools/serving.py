@@ -4,23 +4,28 @@ import contextlib
 import re
 import subprocess
 import sys
+import threading
+import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from compiled_lora.cli import load_test
 from tools.workloads import Job, Workspace, mixed_jobs
 
 ADAPTERS = 32
+SCRAPE_SECONDS = 0.05
 
 
 def mixed_over_http(space: Workspace, settings: Mapping[str, Any]) -> float:
-    """Output tokens a second."""
+    """Output tokens a second, with the logs at their defaults and the metrics being read."""
     warm_up, jobs = mixed_jobs(space, ADAPTERS)
     loras = [space.adapter(index) for index in range(ADAPTERS)]
     modules = [f"{lora.lora_name}={lora.lora_path}" for lora in loras]
     with _server(space, {**settings, "lora_modules": modules, "port": 0}) as url:
         _send(url, warm_up)
-        return _send(url, jobs)
+        with _scraping(url):
+            return _send(url, jobs)
 
 
 def _send(url: str, jobs: Sequence[Job]) -> float:
@@ -41,11 +46,31 @@ def _server(space: Workspace, settings: Mapping[str, Any]) -> Iterator[str]:
         try:
             for line in process.stderr:
                 if found := re.search(r"listening on (\S+)", log := log + line):
+                    threading.Thread(target=process.stderr.read, daemon=True).start()
                     yield found[1]
                     return
             sys.exit(f"the server did not start:\n{log}")
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def _scraping(url: str) -> Iterator[None]:
+    """Read the metrics for the length of the block, as an inference gateway would."""
+    is_done = threading.Event()
+
+    def scrape() -> None:
+        while not is_done.wait(SCRAPE_SECONDS):
+            with urllib.request.urlopen(f"{url}/metrics") as response:
+                response.read()
+
+    with ThreadPoolExecutor(1) as thread:
+        scraping = thread.submit(scrape)
+        try:
+            yield
+        finally:
+            is_done.set()
+        scraping.result()
 
 
 def _flags(settings: Mapping[str, Any]) -> Iterator[str]:

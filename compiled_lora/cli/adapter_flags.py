@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 
 from ..api.vllm_options import accepts_field
@@ -16,7 +17,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME=PATH",
-        help='Adapters, each a folder or a Hub id. Also as {"name": NAME, "path": PATH}.',
+        help='Adapters, each a folder, a Hub id or a URL. Also as {"name": NAME, "path": PATH}.',
     )
 
 
@@ -28,12 +29,12 @@ def parse_adapters(entries: Sequence[str], taken: Sequence[str]) -> dict[str, st
             _from_json(entry) if entry.lstrip().startswith("{") else entry.partition("=")[::2]
         )
         if not (name and path and isinstance(name, str) and isinstance(path, str)):
-            raise ConfigError(f"--lora-modules takes NAME=PATH, not {quote(entry)}")
+            raise ConfigError(f"--lora-modules takes NAME=PATH, not {_shown(entry)}")
         try:
             name.encode()
             os.fsencode(path)
         except UnicodeError as error:
-            raise ConfigError(f"--lora-modules {quote(entry)}: {error}") from None
+            raise ConfigError(f"--lora-modules {_shown(entry)}: {error}") from None
         if name in adapters or name in taken:
             raise ConfigError(f"the name {quote(name)} in --lora-modules is taken")
         adapters[name] = path
@@ -44,7 +45,7 @@ def _from_json(entry: str) -> tuple[object, object]:
     try:
         fields = parse_json(entry)
     except ValueError as error:
-        raise ConfigError(f"--lora-modules {quote(entry)} is not JSON: {error}") from None
+        raise ConfigError(f"--lora-modules {_shown(entry)} is not JSON: {error}") from None
     assert isinstance(fields, dict)  # it starts with a brace
     # There is one base model, so its name says nothing.
     others = fields.keys() - {"name", "path", "base_model_name"}
@@ -52,3 +53,8 @@ def _from_json(entry: str) -> tuple[object, object]:
         listed = quote(sorted(unknown))
         raise ConfigError(f"--lora-modules has fields that are not supported: {listed}")
     return fields.get("name"), fields.get("path")
+
+
+def _shown(entry: str) -> str:
+    """An entry up to its URL, if it has one, which may hold credentials."""
+    return quote(re.sub(r"(?s)://.*", "://...", entry))

@@ -15,8 +15,8 @@ from compiled_lora.cli import run_batch as command
 from compiled_lora.server.batch import progress
 from compiled_lora.server.batch import run as batch
 from compiled_lora.server.batch.results import open_results
-from compiled_lora.server.body import MAX_BODY_BYTES
 from compiled_lora.server.messages import ApiError
+from compiled_lora.server.protocols.body import MAX_BODY_BYTES
 from tests.damaged_json import damaged
 from tests.processes import spawn
 from tests.server.conftest import offline, text_model, wait_for  # noqa: F401

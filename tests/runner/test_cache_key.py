@@ -167,7 +167,7 @@ SOURCES_NOT_IN_KEY = """
     __init__.py __main__.py llm.py async_llm.py errors.py api cli engine sampling scheduler server
     utils adapters/{__init__,adapter,loader,manager,mixing,sources,tokenizers}.py adapters/peft
     adapters/store/{__init__,host_cache,pinned_memory,pool_allocator,sharding,spill_file}.py
-    adapters/{hub,pins}.py adapters/store/copies.py
+    adapters/{failures,hub,object_store,pins,remote_folder}.py adapters/store/copies.py replies
     distributed/{__init__,backends,executor,group,launch,messages,worker}.py
     kv_cache/{__init__,manager,page_pool,page_table,states}.py
     runner/{__init__,cuda_graphs,executor,memory,models,startup,startup_errors,vocabulary}.py

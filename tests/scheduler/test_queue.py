@@ -31,8 +31,8 @@ def start(size=10**6, max_loras=None):
     return make_scheduler(dataclasses.replace(LIMITS, max_num_seqs=PLACES, pool=limits), pool), pool
 
 
-def submit(scheduler, mix, n=1, params=SamplingParams(temperature=0, max_tokens=4)):  # noqa: B008
-    sequences = [Sequence([1], params, mix, max_model_len=40) for _ in range(n)]
+def submit(scheduler, mix, n=1, params=SamplingParams(temperature=0, max_tokens=4), priority=0):  # noqa: B008
+    sequences = [Sequence([1], params, mix, max_model_len=40, priority=priority) for _ in range(n)]
     scheduler.add(*sequences)
     return sequences[0]
 
@@ -50,6 +50,32 @@ def test_mixes_take_turns_and_each_is_served_in_order():
     scheduler, _ = start()
     lanes = [[submit(scheduler, mix) for _ in range(20)] for mix in (BASE_MODEL, *mixes(2))]
     assert admissions(scheduler) == [s for turn in zip(*lanes, strict=True) for s in turn]
+
+
+@pytest.mark.parametrize("room", [{}, {"max_loras": 2}], ids=str)
+@pytest.mark.parametrize("seed", range(5))
+def test_the_most_urgent_requests_start_first(room, seed):
+    scheduler, _ = start(**room)
+    rng, every = random.Random(seed), mixes(40)
+    waiting = [
+        submit(scheduler, rng.choice(every), priority=rng.randint(-2, 2)) for _ in range(200)
+    ]
+    for sequence in waiting[::7]:
+        scheduler.finish(sequence, ABORTED)
+    priorities = [sequence.priority for sequence in admissions(scheduler)]
+    assert (len(priorities), priorities) == (171, sorted(priorities))
+
+
+@pytest.mark.parametrize("room", [{}, {"max_loras": 1}], ids=str)
+@pytest.mark.parametrize("is_same_adapter", [False, True])
+def test_an_urgent_request_passes_a_flood(room, is_same_adapter):
+    scheduler, _ = start(**room)
+    loud, other = mixes(2)
+    for _ in range(100):
+        submit(scheduler, loud)
+    run_step(scheduler)
+    urgent = submit(scheduler, loud if is_same_adapter else other, priority=-1)
+    assert admissions(scheduler).index(urgent) == PLACES
 
 
 @pytest.mark.parametrize("room", [{}, {"max_loras": 1}, {"size": 1}], ids=str)

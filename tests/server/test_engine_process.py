@@ -162,7 +162,7 @@ def test_a_fault_in_one_requests_report_ends_only_that_request(engine, fault, ca
 def test_a_reply_that_cannot_be_pickled_is_a_500(engine):
     with mock.patch.object(EngineProcess, "list_adapters", return_value=threading.Lock()):
         assert engine.call("list_adapters") == ApiError.internal()
-    assert engine.call("list_adapters") == {}
+    assert engine.call("list_adapters") == {"a": "a", "b": "b"}
 
 
 @pytest.mark.parametrize("slow", ["read", "read in mixes", "template"])

@@ -21,6 +21,8 @@ from .spill_file import SpillFile
 
 _DEFAULT_FRACTION = 0.25
 """The share of the free memory, and of the free disk, that adapters may take."""
+_MAX_FETCHES = 16
+"""At once. A few that wait for an object store must leave threads for those on disk."""
 
 
 class HostBudget(NamedTuple):
@@ -114,7 +116,7 @@ class HostCache:
     def _make_threads_and_locks(self) -> None:
         self._lock = threading.Lock()
         self._disk_lock = threading.Lock()
-        self._fetchers = ThreadPoolExecutor(2, "compiled_lora-fetch")
+        self._fetchers = ThreadPoolExecutor(_MAX_FETCHES, "compiled_lora-fetch")
 
     def _finish(self, future: "Future[Tensor]") -> None:
         """Give a fetch its weights, or an AdapterError, which ends only the adapter's requests."""

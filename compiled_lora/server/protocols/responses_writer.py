@@ -132,6 +132,7 @@ class ResponsesWriter(BlockWriter):
         if not (reply and reply.closing_ids):
             return 0
         closing = list(reply.closing_ids)
+        closing = closing[:1] if closing[0] in reply.marker_ids else closing
         ends = range(len(closing), len(self._token_ids) + 1)
         found = (end for end in ends if self._token_ids[end - len(closing) : end] == closing)
         is_unclosed = self._blocks and isinstance(self._blocks[-1].first, Reasoning)
