@@ -16,7 +16,7 @@ def register(commands: Subcommands) -> None:
     parser = commands.add_parser("verify", help=text, description=text + ending)
     parser.set_defaults(run=run)
     add_engine_flags(parser)
-    parser.add_argument("adapter", metavar="ADAPTER", help="A folder or a Hub id.")
+    parser.add_argument("adapter", metavar="ADAPTER", help="A folder, a Hub id or a URL.")
     parser.add_argument("--prompt", metavar="TEXT", help="The text to compare on.")
     parser.add_argument("--all-tensors", action="store_true", help="List each, not each kind.")
 

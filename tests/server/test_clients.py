@@ -12,9 +12,9 @@ from tests.models import REAL_MODEL
 from tests.server.conftest import KEY, serving
 from tests.server.scripted import ANSWER
 
-pytestmark = pytest.mark.slow
-
 BIN = Path(__file__).parents[2] / ".venv-clients" / "bin"
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BIN.exists(), reason="make test-clients")]
 
 LANGCHAIN = """
 import sys
@@ -42,11 +42,11 @@ for method in ("json_schema", "function_calling"):
 """
 
 AGENTS = """
-import asyncio, sys
+import asyncio, sys, typing
 import agents
 
-@agents.function_tool
-def weather(city: str) -> str:
+@agents.function_tool  # which is strict, so the schema decides what the script does not
+def weather(city: typing.Literal["Oslo"]) -> str:
     "Gives a city's weather."
     print("called with", city)
     return "sunny"

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from tests.replies.families import function
-from tests.server.conftest import KEY
+from tests.server.conftest import KEY, serving
 from tests.server.scripted import ANSWER, SCRIPTS, THOUGHT
 
 QUESTION = {"role": "user", "content": "How is Oslo?"}
@@ -241,3 +241,18 @@ def test_what_cannot_be_done_is_refused_by_name(scripted, route, fields, cause):
     assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True), (
         response.text
     )
+
+
+@pytest.mark.slow
+def test_a_trained_model_uses_its_tool():
+    flags = ["--max-model-len", 1024, "--kv-cache-memory-bytes", 2**29]
+    with serving("ibm-granite/granite-3.1-1b-a400m-instruct", *flags) as server:
+        question = {"role": "user", "content": "What is the weather in Oslo now?"}
+        request = {"model": "base", "tools": [WEATHER, CLOCK], "temperature": 0, "max_tokens": 60}
+        for choice in ("required", "auto"):
+            first = chat(server, True, messages=[question], tool_choice=choice, **request).message
+            (call,) = first.tool_calls
+            assert (call.function.name, call.function.arguments) == ("weather", '{"city": "Oslo"}')
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Snow, -7 degrees"}
+        second = chat(server, False, messages=[question, first, result], **request)
+        assert "-7" in second.message.content
