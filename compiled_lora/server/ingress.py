@@ -3,12 +3,10 @@
 import asyncio
 import time
 import weakref
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, cast
 
 from fastapi import FastAPI
-from prometheus_client import Metric, generate_latest
-from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
@@ -20,6 +18,7 @@ from .app import make_app
 from .backend import JobStream
 from .config import HttpConfig, ServingConfig
 from .messages import ApiError, Job, NamedAdapter, PromptInfo, Ready, TokenizerQuery
+from .monitoring.exposition import merge_pages
 from .replica import AdapterVersion
 from .roots import open_root
 from .saved_adapters import SavedAdapters
@@ -121,7 +120,7 @@ class Ingress:
         return named | {name: name for name in under_root if name not in taken}
 
     async def metrics(self) -> bytes:
-        return generate_latest(_MergedMetrics(await self._ask_all("metrics")))
+        return merge_pages(await self._ask_all("metrics"))
 
     def _holder_of(self, adapter: AdapterVersion | None = None) -> DeploymentHandle:
         return self._replicas.options(multiplexed_model_id=adapter.model_id if adapter else "")
@@ -182,21 +181,3 @@ def _as_api_error(fault: Exception) -> ApiError:
     if isinstance(fault, BackPressureError):
         return ApiError(429, "the queue is full: try again later")
     return ApiError(503, f"the request's replica was lost ({type(fault).__name__}): try again")
-
-
-class _MergedMetrics:
-    """Every replica's metrics as one collector's, under the label `replica`."""
-
-    def __init__(self, reports: Sequence[tuple[str, bytes]]) -> None:
-        self._reports = reports
-
-    def collect(self) -> Iterator[Metric]:
-        merged: dict[str, Metric] = {}
-        for replica, report in self._reports:
-            for family in text_string_to_metric_families(report.decode()):
-                samples = [
-                    s._replace(labels={**s.labels, "replica": replica}) for s in family.samples
-                ]
-                family.samples = []
-                merged.setdefault(family.name, family).samples += samples
-        yield from merged.values()

@@ -14,6 +14,7 @@ from .backend import JobStream
 from .config import ServingConfig
 from .engine_client import EngineClient
 from .messages import ApiError, Job, NamedAdapter, Progress, PromptInfo, Ready, TokenizerQuery
+from .monitoring.exposition import with_replica
 
 MAX_ADAPTERS: Final = 1024
 """Most adapters on one replica. Beyond that, the least recently used is unloaded."""
@@ -53,8 +54,9 @@ class Replica:
     async def describe(self) -> Ready:
         return Ready(self._engine.max_model_len, self._engine.sampling_defaults)
 
-    async def metrics(self) -> tuple[str, bytes]:
-        return serve.get_replica_context().replica_id.unique_id, await self._engine.metrics()
+    async def metrics(self) -> bytes:
+        replica = serve.get_replica_context().replica_id.unique_id
+        return with_replica(await self._engine.metrics(), replica)
 
     async def load(self, adapter: AdapterVersion) -> ApiError | None:
         try:

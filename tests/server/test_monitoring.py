@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import compiled_lora
+from compiled_lora.server.monitoring.exposition import merge_pages, with_replica
 from tests.server.conftest import KEY, serving, wait_for
 from tests.utils.test_logs import STAMP
 
@@ -81,6 +82,26 @@ def test_every_line_is_stamped_and_none_has_a_prompt_or_a_key(server):
     logged(server, rf"INFO 127.0.0.1 GET '/v1/models' 200 \d+ ms id={request_id}")
     assert [line for line in server.log if not re.match(f"{STAMP} [A-Z]+ |    ", line)] == []
     assert [line for line in server.log if "secret" in line or KEY in line] == []
+
+
+def test_a_route_gives_its_line_and_its_error_the_model(server):
+    logged(server, r"'/v1/completions' 200 .* model='a' prompt_tokens=\d+ output_tokens=6\n")
+    assert server.post("completions", model="a", prompt="a", temperature=-1).status_code == 400
+    errors = [s for s in scrape(server)["lora_request_errors_total"] if s.labels["status"] == "400"]
+    assert {s.labels["lora_name"]: s.value for s in errors}["a"] == 1
+
+
+def test_replicas_pages_are_merged_under_one_heading_for_each_metric(server):
+    def families(page):
+        return {each.name: each.samples for each in text_string_to_metric_families(page.decode())}
+
+    page = server.http.get("/metrics").content
+    merged = merge_pages(with_replica(page, replica) for replica in "xy")
+    assert merged.count(b"# TYPE") == page.count(b"# TYPE")
+    assert families(merged) == {
+        name: [s._replace(labels=s.labels | {"replica": r}) for r in "xy" for s in samples]
+        for name, samples in families(page).items()
+    }
 
 
 def test_counts_go_by_adapter_up_to_the_cap(server):

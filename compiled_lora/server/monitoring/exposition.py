@@ -1,10 +1,12 @@
 """Writes Prometheus's text format.
 
 An inference gateway scrapes twenty times a second, on the event loop that streams the answers.
-prometheus_client's writer escapes every label again for each bucket, which is too slow for that.
+prometheus_client's writer escapes every label again for each bucket, which is too slow for that,
+and its parser is slower still.
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -12,6 +14,7 @@ from .counts import BUCKETS, Latencies
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _BOUNDS = [f',le="{bound}"}} ' for bound in (*BUCKETS, "+Inf")]
+_HEADING = re.compile(rb"(# HELP .*\n# TYPE .*\n)")
 
 
 class Exposition:
@@ -48,3 +51,20 @@ class Exposition:
         name = self._prefix + name
         self._lines.append(f"# HELP {name} {text}\n# TYPE {name} {kind}\n")
         return name
+
+
+def with_replica(page: bytes, replica: str) -> bytes:
+    """A page with the label `replica` on each series."""
+    label = f'replica="{replica}"'.encode()
+    page = re.sub(rb"(\n[\w:]+)\{", rb"\1{" + label + b",", page)
+    return re.sub(rb"(\n[\w:]+) ", rb"\1{" + label + b"} ", page)
+
+
+def merge_pages(pages: Iterable[bytes]) -> bytes:
+    """One page, with each metric's series together under one heading, as the format demands."""
+    merged: dict[bytes, list[bytes]] = {}
+    for page in pages:
+        _, *parts = _HEADING.split(page)
+        for heading, series in zip(parts[::2], parts[1::2], strict=True):
+            merged.setdefault(heading, [heading]).append(series)
+    return b"".join(itertools.chain.from_iterable(merged.values()))

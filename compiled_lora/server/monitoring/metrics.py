@@ -56,7 +56,7 @@ def engine_metrics(snapshot: Snapshot, config: ServingConfig) -> bytes:
         for name, count in by_label.items()
     }
     page.add("lora_resident", "Adapters whose weights are in a tier of memory.", resident)
-    drafts = {page.labels(lora_name=name or ""): each for name, each in snapshot.acceptance.items()}
+    drafts = {page.labels(lora_name=name): each for name, each in snapshot.acceptance.items()}
     for field, text in _SPECULATION.items():
         page.add(f"spec_decode_{field}_total", text, _field(drafts, field))
     return page.encode()

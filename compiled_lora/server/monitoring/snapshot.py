@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ...api.stats import Acceptance, EngineStats
 from .counts import Counts
-from .labels import OTHER, ByAdapter
+from .labels import BASE, OTHER, ByAdapter
 
 if TYPE_CHECKING:
     from ...engine.core import EngineCore
@@ -18,7 +18,7 @@ class Snapshot(NamedTuple):
     stats: EngineStats
     total: Counts
     by_adapter: Mapping[str, Counts]
-    acceptance: Mapping[str | None, Acceptance]
+    acceptance: Mapping[str, Acceptance]
     running_adapters: Collection[str]
     waiting_adapters: Collection[str]
     max_loras: int
@@ -50,7 +50,7 @@ class Snapshot(NamedTuple):
             stats=core.stats(),
             total=total,
             by_adapter=by_adapter.values,
-            acceptance=core.acceptance,
+            acceptance=_capped(core.acceptance, by_adapter.max_labels),
             running_adapters=list(filter(None, running)),
             waiting_adapters=list(filter(None, waiting)),
             max_loras=limits.pool.max_loras or min(limits.max_num_seqs, limits.pool.max_step_tiles),
@@ -62,3 +62,14 @@ class Snapshot(NamedTuple):
 
 def _by_label(names: list[str], max_labels: int) -> dict[str, int]:
     return dict.fromkeys(names[:max_labels], 1) | {OTHER: len(names[max_labels:])}
+
+
+def _capped(by_name: Mapping[str | None, Acceptance], max_labels: int) -> dict[str, Acceptance]:
+    """By label. The adapters that drafted first keep theirs, so that no count ever falls."""
+    names = list(filter(None, by_name))
+    by_label = {name: by_name[name] for name in names[:max_labels]}
+    if rest := names[max_labels:]:
+        by_label[OTHER] = sum((by_name[name] for name in rest), Acceptance())
+    if None in by_name:
+        by_label[BASE] = by_name[None]
+    return by_label
