@@ -32,6 +32,8 @@ RECHECK_SECONDS: Final = 1
 """How long a folder under the root is taken not to have changed."""
 REMOTE_RECHECK_SECONDS: Final = 10
 """The same under a URL, where each look is a request that is paid for."""
+_RETRY_SECONDS = 1
+"""A first read that has taken longer to fail with a 503 is not tried again for so long."""
 _MAX_READS = 64
 """Adapters that may be read at once, since each needs its size in memory."""
 _STATUSES = {
@@ -62,6 +64,13 @@ class _Entry(NamedTuple):
         return time.monotonic() - self.checked_at < seconds
 
 
+class _Outage(NamedTuple):
+    """A 503 that was slow to come. The requests that have queued behind it get it too."""
+
+    message: str
+    expires_at: float
+
+
 class _ChangingError(ApiError):
     """An adapter's files changed as they were about to be read, or while they were."""
 
@@ -81,9 +90,8 @@ class AdapterNames:
         self._engine = engine
         self._base_names = config.model_names
         self._root = open_root(config.lora_root) if config.lora_root else None
-        if self._root:
-            self._root.check()
         self._entries: dict[str, _Entry] = {}
+        self._outages: dict[str, _Outage] = {}
         self._ids = itertools.count(1)
         self._references: Counter[int] = Counter()
         """By id: one for its name, and one for each job that is being prepared."""
@@ -107,6 +115,9 @@ class AdapterNames:
         loaded = {name: entry.shown_path for name, entry in self._entries.copy().items()}
         taken = {*loaded, *self._base_names}
         return loaded | {name: name for name in under_root if name not in taken}
+
+    def is_loaded(self, name: str) -> bool:
+        return self._key(name) in self._entries
 
     def load(self, name: str, path: str, inplace: bool) -> None:
         with self._lock_for(name):
@@ -194,7 +205,7 @@ class AdapterNames:
         """Bring a name into line with its folder. While that cannot be read, it stays as it is."""
         old = self._entries.get(name)
         try:
-            entry = self._entry_from_root(name, old, param)
+            entry = self._entry_from_root(name, old, param) if old else self._first(name, param)
         except ApiError as error:
             if old is None or error.status not in _PASSING_STATUSES:
                 self._drop(name, "its folder has gone" if error.status == 404 else error.message)
@@ -206,6 +217,20 @@ class AdapterNames:
             logger.info("%s the adapter %r under --lora-root", "re-read" if old else "read", name)
         self._replace(name, entry._replace(checked_at=time.monotonic()))
         return entry.lora
+
+    def _first(self, name: str, param: str) -> _Entry:
+        """Read a name that is not loaded. Its requests must not each wait out a hung store."""
+        began = time.monotonic()
+        if (outage := self._outages.get(name)) and began < outage.expires_at:
+            raise ApiError(503, outage.message, param)
+        try:
+            return self._entry_from_root(name, None, param)
+        except ApiError as error:
+            if error.status == 503 and (now := time.monotonic()) - began > _RETRY_SECONDS:
+                with self._lock:
+                    recent = {n: each for n, each in self._outages.items() if now < each.expires_at}
+                    self._outages = recent | {name: _Outage(error.message, now + _RETRY_SECONDS)}
+            raise
 
     def _entry_from_root(self, name: str, old: _Entry | None, param: str) -> _Entry:
         """What a name's folder holds now, which is read unless `old` is that."""

@@ -44,6 +44,7 @@ from .monitoring.snapshot import Snapshot
 from .monitoring.summary import log_summary
 from .monitoring.throughput import log_throughput
 from .pickling import Events, Message, pickled
+from .roots import open_root
 
 if TYPE_CHECKING:
     from ..engine.request_state import RequestState
@@ -96,12 +97,16 @@ class EngineProcess:
 
     def __init__(self, config: ServingConfig, connection: Connection) -> None:
         engine_config = EngineConfig.from_arguments(config.model, config.engine_settings)
+        if config.lora_root:
+            open_root(config.lora_root).check()  # before the model, which may take minutes
         core = start_core(engine_config, CompileStats())
         core.input_processor.start_sandboxes()
         self._loop = EngineLoop(core, self._report)
         self._connection = connection
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._lanes = Lanes(_LANE_WIDTH, _MAX_THREADS)
+        self._reading_lanes = Lanes(_LANE_WIDTH, _MAX_THREADS)
+        """For calls whose adapters are not loaded, so that a hung store takes no other's thread."""
         self._unsubmitted: dict[int, Job] = {}
         """By id, the jobs that have come, and have been neither submitted nor aborted."""
         self._open: dict[RequestState, _OpenRequest] = {}
@@ -252,13 +257,17 @@ class EngineProcess:
             case "generate", (int(job_id), Job() as job):
                 self._unsubmitted[job_id] = job
                 call = call._replace(arguments=(job_id, time.monotonic()))
+                names = [each.name for each in job.adapters]
                 lane = _lane_of(job)
                 subject = f"request {job.request_id or job_id!r}"
             case "ask_tokenizer", (TokenizerQuery() as query,):
-                lane = (call.method, *(canonical_name(each.name) for each in query.adapters))
+                names = [each.name for each in query.adapters]
+                lane = (call.method, *map(canonical_name, names))
             case method, arguments:
-                lane = (method, *arguments[:1])  # an adapter's name, if it takes one
-        self._lanes.submit(lane, self._answer, call, subject)
+                names = list(map(str, arguments[:1]))  # an adapter's, if it takes one
+                lane = (method, *names)
+        lanes = self._lanes if all(map(self._names.is_loaded, names)) else self._reading_lanes
+        lanes.submit(lane, self._answer, call, subject)
 
     def _answer(self, call: RemoteCall, subject: str) -> None:
         """Make a call and send its reply. `subject` names it in the log, if it fails."""

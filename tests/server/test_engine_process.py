@@ -11,9 +11,10 @@ from unittest import mock
 
 import pytest
 
-from compiled_lora import SamplingParams
+from compiled_lora import ConfigError, SamplingParams
 from compiled_lora.adapters.loader import AdapterLoader
 from compiled_lora.api.request import Chat
+from compiled_lora.api.stats import Acceptance
 from compiled_lora.engine.input_processor import InputProcessor
 from compiled_lora.engine.request_state import RequestState
 from compiled_lora.runner.executor import Executor
@@ -29,7 +30,10 @@ from compiled_lora.server.messages import (
     RemoteCall,
     Reply,
 )
-from compiled_lora.server.monitoring.labels import OTHER
+from compiled_lora.server.monitoring.counts import Counts
+from compiled_lora.server.monitoring.labels import BASE, OTHER, ByAdapter
+from compiled_lora.server.monitoring.snapshot import Snapshot
+from compiled_lora.server.roots.folder import FolderRoot
 from tests.conftest import CPU
 from tests.models import VOCAB, WEIGHTS
 from tests.server.conftest import wait_for
@@ -50,7 +54,7 @@ class Pipe:
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0, logprobs=0)
         prompt = prompt if isinstance(prompt, Chat) else {"prompt_token_ids": [prompt]}
         named, job_id = [NamedAdapter(name, 1, "model") for name in adapters], next(self.ids)
-        job = Job([prompt], params, "base", named, False, False, request_id)
+        job = Job([prompt], params, "base", named, request_id=request_id)
         self.connection.send(RemoteCall(job_id, "generate", (job_id, job)))
         return job_id
 
@@ -195,6 +199,20 @@ def test_requests_that_wait_for_one_slow_thing_hold_up_no_others(engine, slow, m
         assert (first.finish_reason, results[1].finish_reason) == ("length", "abort")
 
 
+def test_slow_first_reads_of_many_adapters_hold_up_none_that_is_loaded(engine):
+    engine.generate(5, ["a"])
+    release = threading.Event()
+    with before(FolderRoot, "snapshot", lambda name: name == "a" or release.wait(60)):
+        try:
+            waiting = [engine.start(5, [f"cold{index // 4}"]) for index in range(1100)]
+            assert engine.generate(5).finish_reason == "length"
+            assert engine.generate(5, ["./a"]).finish_reason == "length"
+            assert engine.snapshot().stats.lora_adapters == 1
+        finally:
+            release.set()
+        assert {engine.result(job_id).status for job_id in waiting} == {404}
+
+
 def test_files_that_change_while_they_are_read_are_not_served(engine, root):
     def score(name):
         result = engine.generate(5, [name])
@@ -243,6 +261,21 @@ def test_an_error_that_ends_an_answer_shows_no_path_and_no_other_name(engine, ro
     assert failed.finish_reason == "error"
     assert "'mine'" in failed.stop_reason
     assert [word for word in (str(root), "theirs", "twin") if word in failed.stop_reason] == []
+
+
+@pytest.mark.parametrize("num_adapters", [100, 103])
+def test_the_counts_of_speculation_keep_to_the_cap_on_labels(eager, monkeypatch, num_adapters):
+    core, one = eager().llm_engine.core, Acceptance(1, 2, 1)
+    names = [f"a{index}" for index in range(num_adapters)]
+    monkeypatch.setattr(core, "acceptance", dict.fromkeys([*names, None], one))
+    rest = {OTHER: Acceptance(3, 6, 3)} if num_adapters > 100 else {}
+    snapshot = Snapshot.take(core, [], Counts(), ByAdapter(100, Counts))
+    assert snapshot.acceptance == dict.fromkeys([*names[:100], BASE], one) | rest
+
+
+def test_a_root_that_is_missing_is_refused_before_the_model_loads(tmp_path):
+    with pytest.raises(ConfigError, match=r"--lora-root .* is not a folder"):
+        EngineProcess(ServingConfig("./nowhere", {}, ["base"], {}, str(tmp_path / "typo")), None)
 
 
 def test_a_faults_line_has_the_http_requests_id(engine, caplog):

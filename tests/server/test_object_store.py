@@ -169,6 +169,14 @@ def test_a_store_that_hangs_holds_up_no_adapter_that_serves(s3, root, monkeypatc
     wait_for(lambda: root.weights("a") == first_read.result() != a)
 
 
+def test_requests_that_queue_behind_a_hung_read_share_its_failure(s3, root, monkeypatch):
+    with monkeypatch.context() as patch, ThreadPoolExecutor(2) as lane, s3.hanging() as waiting:
+        patch.setattr(object_store, "ANSWER_SECONDS", 1.1)
+        assert list(lane.map(root.weights, "aaaaaa")) == [503] * 6
+        assert len(waiting) == 1
+    wait_for(lambda: root.weights("a") != 503)
+
+
 def test_polling_and_requests_reuse_what_the_store_has_said(s3, root, monkeypatch):
     monkeypatch.setattr(adapter_names, "REMOTE_RECHECK_SECONDS", 60)
     monkeypatch.setattr(remote, "LISTING_SECONDS", 60)
