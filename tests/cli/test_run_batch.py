@@ -8,18 +8,20 @@ from unittest import mock
 
 import psutil
 import pytest
+import yaml
 
 from compiled_lora import SamplingParams
-from compiled_lora.cli import main
-from compiled_lora.cli import run_batch as command
+from compiled_lora.cli import main, serving_flags
 from compiled_lora.server.batch import progress
 from compiled_lora.server.batch import run as batch
 from compiled_lora.server.batch.results import open_results
 from compiled_lora.server.messages import ApiError
 from compiled_lora.server.protocols.body import MAX_BODY_BYTES
+from compiled_lora.server.protocols.routes import GENERATION_ROUTES
 from tests.damaged_json import damaged
-from tests.processes import spawn
+from tests.processes import finish, spawn
 from tests.server.conftest import offline, text_model, wait_for  # noqa: F401
+from tests.server.scripted import CITY, SCRIPTS, make_scripted
 
 
 def request(custom_id, url="/v1/completions", **body):
@@ -109,6 +111,39 @@ def test_a_job_survives_kill_9_of_either_process(files, text_model, offline, lla
     assert texts == [output.outputs[0].text for output in expected]
 
 
+def test_every_route_is_answered_from_a_file_of_flags(files, tmp_path):
+    model, flags = make_scripted(tmp_path), tmp_path / "flags.yaml"
+    settings = {"input_file": str(files.source), "output-file": str(files.output), "device": "cpu"}
+    settings |= {"enforce-eager": True, "lora-root": str(tmp_path / "adapters")}
+    flags.write_text(yaml.safe_dump(settings | {"kv-cache-memory-bytes": "16M"}))
+    tool, chat = {"name": "weather"}, [{"role": "user", "content": "Weather?"}]
+    bodies = {
+        "/v1/completions": {"prompt": SCRIPTS["qwen3"][0][0], "max_tokens": 9},
+        "/v1/chat/completions": {
+            "messages": chat,
+            "tools": [{"type": "function", "function": tool}],
+        },
+        "/v1/responses": {"input": chat, "tools": [{"type": "function", **tool}]},
+        "/v1/messages": {
+            "messages": chat,
+            "max_tokens": 9,
+            "tools": [{"input_schema": {"type": "object"}, **tool}],
+        },
+    }
+    assert bodies.keys() == GENERATION_ROUTES.keys()
+    lines = [request(url, url, model="qwen3", **body) for url, body in bodies.items()]
+    files.write([*lines, request("a", "/v1/embeddings"), request("b", prompt="a", stream=True)])
+    finish(spawn("-m", "compiled_lora", "run-batch", "--config", flags, "--model", model))
+
+    responses = [row["response"] for row in files.rows()]
+    assert [each["status_code"] for each in responses] == [200] * 4 + [404, 400]
+    text, chatted, response, message = (each["body"] for each in responses[:4])
+    assert CITY in text["choices"][0]["text"]
+    assert chatted["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] == CITY
+    assert response["output"][-1]["arguments"] == CITY
+    assert message["content"][-1]["input"] == json.loads(CITY)
+
+
 # With a stand-in, which answers with the body that it is given.
 
 
@@ -127,7 +162,7 @@ def engine(monkeypatch):
         engine.num_starts += 1
         return engine
 
-    monkeypatch.setattr(command, "start_logging", lambda _: None)
+    monkeypatch.setattr(serving_flags, "start_logging", lambda _: None)
     monkeypatch.setattr(batch, "WaitingEngineClient", start)
     monkeypatch.setattr(batch, "answer", answer)
     return engine
@@ -194,7 +229,13 @@ def test_an_output_that_was_cut_anywhere_is_finished(engine, files):
 
 
 @pytest.mark.parametrize(
-    "fault", [ApiError(503, "the Hub is down"), ApiError(409, "written"), KeyError("ours")]
+    "fault",
+    [
+        ApiError(503, "the Hub is down"),
+        ApiError(409, "written"),
+        ApiError(403, "the store's token has expired"),
+        KeyError("ours"),
+    ],
 )
 def test_a_failure_that_may_pass_is_left_for_the_next_run(engine, files, fault, caplog):
     files.write([*THREE, THREE[1]])

@@ -21,7 +21,8 @@ _BATCHES_IN_FLIGHT = 4
 """So that the engine has lines at hand to fill its batch with, whichever adapters have room."""
 _MIN_QUEUE = 4096
 """In answers. With the server's default, a line may ask for as many as a request may."""
-_TRANSIENT_STATUSES = (408, 409, 429, 499)
+_TRANSIENT_STATUSES = (403, 409)
+"""A store has denied access, or an adapter is being written. Neither is the line's fault."""
 
 
 def run_batch(config: ServingConfig, source: Path, output: Path, max_num_seqs: int) -> None:
