@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from ..api.adapter_url import url_fault
 from ..api.vllm_options import accepts_field
 from ..errors import ConfigError, quote
 from ..utils.strict_json import parse_json
@@ -35,6 +36,8 @@ def parse_adapters(entries: Sequence[str], taken: Sequence[str]) -> dict[str, st
             os.fsencode(path)
         except UnicodeError as error:
             raise ConfigError(f"--lora-modules {_shown(entry)}: {error}") from None
+        if fault := url_fault(path):
+            raise ConfigError(f"the URL of {quote(name)} in --lora-modules is refused: {fault}")
         if name in adapters or name in taken:
             raise ConfigError(f"the name {quote(name)} in --lora-modules is taken")
         adapters[name] = path

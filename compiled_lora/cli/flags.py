@@ -9,8 +9,7 @@ from typing import Any, Protocol
 from ..api.config import EngineConfig, own_settings
 from ..llm import LLM
 from .parser import VLLM_OPTIONS, VLLM_TABLE, flag_of
-from .values import json_argument as json_argument
-from .values import size_argument
+from .values import json_argument, size_argument
 
 _FIELDS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
 

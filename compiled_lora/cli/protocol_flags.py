@@ -7,7 +7,7 @@ from ..api.parser_names import AUTO, REASONING_PARSERS, TOOL_CALL_PARSERS
 from ..errors import ConfigError, quote
 from ..server.protocols.config import ProtocolConfig
 from ..utils.checks import Checker
-from .flags import json_argument
+from .values import json_argument
 
 _check = Checker(ConfigError)
 

@@ -2,7 +2,9 @@
 
 import argparse
 
+from ..api.adapter_url import url_fault
 from ..api.config import EngineConfig
+from ..errors import ConfigError
 from ..server.config import ServingConfig
 from ..server.monitoring.logs import start_logging
 from .adapter_flags import add_adapter_flags, parse_adapters
@@ -23,6 +25,8 @@ def add_serving_flags(parser: argparse.ArgumentParser) -> None:
 
 def serving_config(options: argparse.Namespace) -> ServingConfig:
     names = options.served_model_name or [options.model]
+    if fault := url_fault(options.lora_root or ""):  # before Ray has it, and may log it
+        raise ConfigError(f"--lora-root is refused: {fault}")
     return ServingConfig(
         model=options.model,
         engine_settings=engine_settings(options),

@@ -5,9 +5,9 @@ import logging
 import os
 import secrets
 import signal
+import sys
 from types import ModuleType
 
-from ..api.adapter_url import check_url
 from ..api.config import EngineConfig
 from ..errors import ConfigError
 from .config import HttpConfig, ServingConfig
@@ -21,8 +21,7 @@ _NAME = "compiled_lora"
 
 def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> None:
     """Serve several engines, on the cluster that RAY_ADDRESS names or else on one of our own."""
-    for location in (config.lora_root or "", *config.adapters.values()):
-        check_url(location)  # before Ray has it, and may log it
+    _keep_logs_whole()
     port = http.port
     if not (address := os.environ.get("RAY_ADDRESS")):
         _keep_ray_private()
@@ -75,6 +74,13 @@ def serve_replicas(config: ServingConfig, http: HttpConfig, replicas: int) -> No
             serve.delete(_NAME)
         saved.clear()
         ray.shutdown()
+
+
+def _keep_logs_whole() -> None:
+    """Ray would fold replicas' lines that differ only in words with digits, such as `sql-v2`."""
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
 
 
 def _keep_ray_private() -> None:

@@ -211,3 +211,10 @@ def test_a_bad_config_file(tmp_path, text, message):
     with pytest.raises(ConfigError, match=message) as refusal:
         configs(f"serve m --config {tmp_path / 'c.yaml'}")
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("flag", ["--lora-root ", "--lora-modules a="])
+def test_a_url_with_a_password_is_refused_before_anything_starts(flag):
+    with pytest.raises(ConfigError, match=f"{flag.split()[0]} is refused: .*password") as refusal:
+        configs(f"serve model {flag}s3://me:hunter2@bucket/a")
+    assert "hunter2" not in str(refusal.value)

@@ -21,6 +21,7 @@ from compiled_lora.server.run import bind
 from tests.distributed.conftest import is_running
 from tests.processes import spawn
 from tests.server.conftest import serving, wait_for
+from tests.server.scripted import CITY, make_scripted
 
 pytest.importorskip("ray")
 pytestmark = pytest.mark.filterwarnings(r"ignore::DeprecationWarning:ray\..*")
@@ -93,7 +94,7 @@ def test_requests_go_to_the_replica_that_holds_their_adapter(server, expected):
     assert sum(by_replica(server, "lora_adapters").values()) == 2 * len(MODULES) + 4
 
 
-def test_the_routes_are_those_of_one_server(server, expected):
+def test_the_routes_are_those_of_one_server(server, expected, offline):
     def load(path, **options):
         return server.post("load_lora_adapter", lora_name="x", lora_path=path, **options)
 
@@ -109,6 +110,8 @@ def test_the_routes_are_those_of_one_server(server, expected):
     with pytest.raises(openai.NotFoundError):
         text(server, "x")
     assert server.post("completions", model="base", prompt=[999]).status_code == 400
+    tokens = server.http.post("/tokenize", json={"model": "r8", "prompt": "hi"}).json()["tokens"]
+    assert tokens == offline.get_tokenizer().encode("hi")
     assert server.http.get("/v1/models", headers={"Authorization": ""}).status_code == 401
 
     with answer(server, "r8", stream=True, max_tokens=500, n=16, temperature=1) as stream:
@@ -155,6 +158,11 @@ def test_loads_and_unloads_outlive_the_ingress(server, expected):
     for name in ("dropped", "unloaded"):
         assert server.post("completions", model=name, prompt=PROMPT).status_code == 404
     assert server.post("load_lora_adapter", lora_name="kept", lora_path="r8").status_code == 400
+
+
+def test_the_log_has_each_replicas_lines_and_no_colours(server):
+    log = "".join(server.log)
+    assert (log.count("INFO device: cpu"), "\x1b[36m" in log) == (2, False)
 
 
 def test_a_password_in_a_url_goes_no_further_than_the_ingress(server):
@@ -244,6 +252,21 @@ def test_a_lost_replica_is_replaced_warm_while_the_other_serves(text_model, root
         assert len(by_replica(server, "lora_adapters").keys() & before) == 1
         assert {name: text(server, name) for name in expected} == expected
         assert "".join(server.log).count("compile cache miss") <= 1
+
+
+@pytest.mark.slow
+def test_a_tool_is_called_under_a_root_path(tmp_path):
+    flags = ["--replicas", 1, "--lora-root", tmp_path / "adapters", "--root-path", "/llm"]
+    with serving(make_scripted(tmp_path), *flags, "--allowed-origins", "*") as server:
+        body = {"model": "qwen3", "messages": [{"role": "user", "content": "Weather?"}]}
+        body["tools"] = [{"type": "function", "function": {"name": "weather"}}]
+        for prefix in ("", "/llm"):
+            route, origin = f"{prefix}/v1/chat/completions", {"Origin": "https://example.com"}
+            response = server.http.post(route, json=body, headers=origin)
+            (call,) = response.json()["choices"][0]["message"]["tool_calls"]
+            assert call["function"] == {"name": "weather", "arguments": CITY}
+            assert response.headers["access-control-allow-origin"] == "*"
+            assert len(response.headers.get_list("x-request-id")) == 1
 
 
 @pytest.mark.slow
