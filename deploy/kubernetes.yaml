@@ -33,6 +33,7 @@ spec:
           args:
             - Qwen/Qwen3-8B
             - --port=8000
+            - --disable-access-log-for-endpoints=/health,/metrics
             - --lora-root=s3://my-bucket/adapters
             - --lora-disk-bytes=20000000000  # by default it follows the node's disk, not sizeLimit
           envFrom:
