@@ -130,8 +130,9 @@ def test_lm_eval_gets_the_engines_numbers(real, tmp_path, tokenizer):
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/responses"])
 def test_guidellm_has_no_errors(real, tmp_path, route):
+    target = f"target={real.url},model=pirate,api_key={KEY}"
     options = {
-        "backend": f"openai_http,target={real.url},model=pirate,api_key={KEY},request_format={route}",
+        "backend": f"openai_http,{target},request_format={route}",
         "profile": "concurrent,streams=2",
         "constraint": "max_requests,count=6",
         "tokenizer": f"huggingface_auto,model={REAL_MODEL}",

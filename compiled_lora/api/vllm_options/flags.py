@@ -22,7 +22,7 @@ ALIASES: Final = {
 FLAGS: Final[Table] = {
     # Chats.
     **accepted(enable_reasoning=False),
-    **refused(
+    **logged(
         "a template gets content in the shape that it can show", chat_template_content_format="auto"
     ),
     **refused("a reply is the assistant's", response_role="assistant"),
