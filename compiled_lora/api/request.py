@@ -38,11 +38,14 @@ class ReplyOptions(NamedTuple):
     reasoning_parser: str | None = None
     """None leaves reasoning in the content, if its tags are ordinary text."""
     thinking_token_budget: int | None = None
+    has_other_tools: bool = False
+    """Whether the prompt shows tools that it may not call."""
 
     @property
     def holds_calls(self) -> bool:
         """Whether calls are written under a grammar."""
-        return self.is_call_forced or any(tool.is_strict for tool in self.tools)
+        is_strict = any(tool.is_strict for tool in self.tools)
+        return self.is_call_forced or is_strict or self.has_other_tools
 
 
 class Chat(NamedTuple):

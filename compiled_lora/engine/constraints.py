@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from ..api.sampling_params import SamplingParams
 from ..errors import RequestError, quote
@@ -12,10 +12,13 @@ from ..sampling.token_rules import AllowedTokens, BadWords, RuleSet, ThinkingBud
 from ..scheduler.sequence import Grammar
 from ..utils.imports import needing_extra
 from .prompts import Vocabulary, token_ids_of
+from .token_text import token_texts
 
 if TYPE_CHECKING:
     from ..sampling.grammar import GrammarMatcher
     from ..sampling.grammar_check import GrammarChecker
+
+MAX_BAD_WORD_TOKENS: Final = 64
 
 
 class Constraints:
@@ -88,9 +91,11 @@ def _token_rules(
 ) -> Iterator[TokenRule]:
     def encode(word: str) -> list[int]:
         tokenizer = vocabulary.require_tokenizer("bad_words")
-        if token_ids := token_ids_of(word, tokenizer, add_special_tokens=False):
-            return token_ids
-        raise RequestError(f"the bad word {quote(word)} makes no token", "bad_words")
+        token_ids = token_ids_of(word, tokenizer, add_special_tokens=False)
+        if not 1 <= len(token_ids) <= MAX_BAD_WORD_TOKENS:
+            problem = f"makes {len(token_ids)} tokens, and may have 1 to {MAX_BAD_WORD_TOKENS}"
+            raise RequestError(f"the bad word {quote(word)} {problem}", "bad_words")
+        return token_ids
 
     if params.allowed_token_ids:
         yield AllowedTokens.of(vocabulary.check_ids("allowed_token_ids", params.allowed_token_ids))
@@ -100,8 +105,15 @@ def _token_rules(
     budget = reply.options.thinking_token_budget if reply else None
     can_run_out = budget is not None and budget < (params.max_tokens or math.inf)
     if reply and reply.reasoning and reply.reasoning_state != "over" and can_run_out:
-        if not reply.closing_ids:
+        if not (reply.closing_ids and reply.reasoning.opening):
             message = "a budget needs a response_template whose reasoning has literal tags"
             raise RequestError(message, "thinking_token_budget")
-        is_open = reply.reasoning_state == "open"
-        yield ThinkingBudget(reply.opening_ids, reply.closing_ids, budget or 0, is_open)
+        texts = token_texts(vocabulary.require_tokenizer("thinking_token_budget"))
+        yield ThinkingBudget(
+            reply.reasoning.opening.encode(),
+            reply.reasoning.closing.encode(),
+            reply.closing_ids,
+            bytes_of=lambda token_id: token.data if (token := texts[token_id]) else b"",
+            num_left=budget or 0,
+            is_open=reply.reasoning_state == "open",
+        )

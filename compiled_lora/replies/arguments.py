@@ -4,99 +4,120 @@ A schema that a dialect cannot hold exactly is written as JSON, which every form
 """
 
 import contextlib
+import json
 import re
 from typing import Final
 
 from ..api.structured_outputs import JsonSchema
+from .formats import GEMMA_KEY, GEMMA_QUOTE
 from .lark import Lark, any_of
-from .schemas import alternatives_of, properties_of, types_of
+from .schemas import alternatives_of, constraints_of, properties_of, types_of
 
-_ANNOTATIONS: Final = {"type", "title", "description", "default", "examples", "deprecated"}
-_ANNOTATIONS_AT_THE_ROOT: Final = _ANNOTATIONS | {"$defs", "definitions", "$schema"}
-_OBJECT: Final = _ANNOTATIONS_AT_THE_ROOT | {"properties", "required", "additionalProperties"}
+_DEFINITIONS: Final = ("$defs", "definitions")
+_OBJECT: Final = {*_DEFINITIONS, "$schema", "properties", "required", "additionalProperties"}
 _SCALARS: Final = {"integer", "number", "boolean", "null"}
-_GEMMA_QUOTE: Final = '<|"|>'
+_OTHER_REFERENCE: Final = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_MAX_SCHEMA_CHARACTERS: Final = 2**15
+"""For a dialect, which follows `$ref`s in this process, at a cost that is more than linear."""
+_XML_CLOSING: Final = "\n</parameter>"
 
 
 class _NeedsJsonError(Exception):
     """The dialect cannot hold this schema."""
 
 
-def arguments_grammar(lark: Lark, dialect: str, schema: JsonSchema) -> str:
+def held_arguments(lark: Lark, dialect: str, schema: JsonSchema) -> str:
     """An expression for arguments that fit a schema."""
-    with contextlib.suppress(_NeedsJsonError, RecursionError):
-        if dialect == "xml":
-            return _xml(lark, schema)
-        if dialect == "gemma":
-            return _Gemma(lark, schema).members(schema)
     closed: JsonSchema = {}
-    with contextlib.suppress(_NeedsJsonError):
+    with contextlib.suppress(_NeedsJsonError, RecursionError):
         _members(schema)
         closed = {"additionalProperties": False}  # a function takes no argument that it lacks
-    return lark.json({"type": "object", **closed, **schema})
+        if dialect != "json" and len(json.dumps(schema)) <= _MAX_SCHEMA_CHARACTERS:
+            return _xml(lark, schema) if dialect == "xml" else _Gemma(lark, schema).members(schema)
+    return lark.json({**closed, **schema, "type": "object"})
+
+
+def any_arguments(lark: Lark, dialect: str) -> str:
+    """An expression for arguments that need only be well-formed."""
+    if dialect == "json":
+        return lark.json({"type": "object"})
+    if dialect == "xml":
+        opening = lark.terminal(r"/<parameter=[^>\n]+>\n/")
+        return f'({opening} {lark.text_until(_XML_CLOSING)} "\\n")*'
+    value = lark.rule('""')
+    members = f'"{{" {_separated(f"/{GEMMA_KEY}:/ {value}")} "}}"'
+    text = f"{lark.literal(GEMMA_QUOTE)} {lark.text_until(GEMMA_QUOTE)}"
+    scalar = lark.json({"type": sorted(_SCALARS)})
+    lark.rule(any_of([scalar, text, members, f'"[" {_separated(value)} "]"']), value)
+    return members
+
+
+def _separated(item: str) -> str:
+    return f'({item} ("," {item})*)?'
 
 
 def _members(schema: JsonSchema) -> dict[str, bool]:
     """For an object that has only the properties which it lists: whether each is required."""
     properties = properties_of(schema)
     required = schema.get("required", [])
-    is_plain = schema.keys() <= _OBJECT and not schema.get("additionalProperties")
-    is_plain &= schema.get("type", "object") == "object" and properties == schema.get(
-        "properties", {}
-    )
-    if not (is_plain and isinstance(required, list) and {*map(str, required)} <= properties.keys()):
+    if not (
+        constraints_of(schema).keys() <= _OBJECT
+        and properties == schema.get("properties")
+        and not schema.get("additionalProperties")
+        and isinstance(required, list)
+        and (wanted := set(map(str, required))) <= properties.keys()
+    ):
         raise _NeedsJsonError
-    wanted = set(map(str, required))
     return {name: name in wanted for name in properties}
 
 
 def _text(lark: Lark, schema: JsonSchema, closing: str) -> str:
     """A string without its quotes or escapes, and then what closes it."""
-    constraints = {name: value for name, value in schema.items() if name not in _ANNOTATIONS}
+    constraints = constraints_of(schema)
     if not constraints:
         return lark.text_until(closing)
     values = constraints.get("enum", [constraints.get("const")])
-    is_listed = isinstance(values, list) and values and all(isinstance(v, str) for v in values)
-    if len(constraints) > 1 or not (isinstance(values, list) and is_listed):
+    if not (len(constraints) == 1 and isinstance(values, list) and {*map(type, values)} == {str}):
         raise _NeedsJsonError
     return any_of(lark.literal(value + closing) for value in values)
 
 
 def _xml(lark: Lark, root: JsonSchema) -> str:
     """`<parameter=KEY>`, a string as it is or another value in JSON, and `</parameter>`."""
-    closing = "\n</parameter>"
-    definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
+    properties = properties_of(root)
     parameters = []
     for name, is_required in _members(root).items():
-        schema = properties_of(root)[name]
-        types = types_of(schema, root)
-        if not re.fullmatch(r"[^>\n]+", name) or "'#'" in repr(schema):
+        if not re.fullmatch(r"[^>\n]+", name):
             raise _NeedsJsonError
-        if "string" not in types:
-            value = f"{lark.json({**schema, **definitions})} {lark.literal(closing)}"
-        elif types <= {"string", "null"}:
-            value = any_of(
-                lark.literal(f"null{closing}")
-                if types_of(each, root) == {"null"}
-                else _text(lark, each, closing)
-                for each in _plain_alternatives(schema, root)
-            )
-        else:
-            raise _NeedsJsonError
-        parameter = " ".join([lark.literal(f"<parameter={name}>\n"), value, lark.literal("\n")])
-        parameters.append(parameter if is_required else f"({parameter})?")
+        opening = lark.literal(f"<parameter={name}>\n")
+        parameter = f'{opening} {_xml_value(lark, properties[name], root)} "\\n"'
+        parameters.append(lark.rule(parameter) + ("" if is_required else "?"))
     return " ".join(parameters)
 
 
-def _plain_alternatives(schema: JsonSchema, root: JsonSchema) -> list[JsonSchema]:
-    """Those of a schema, if nothing beside them constrains the value further."""
-    alternatives = alternatives_of(schema, root)
-    if alternatives is None:
-        return [schema]
-    is_only_a_choice = len(schema.keys() - _ANNOTATIONS) == 1 and "oneOf" not in schema
-    if not (is_only_a_choice or isinstance(schema.get("type"), list)):
+def _xml_value(lark: Lark, schema: JsonSchema, root: JsonSchema) -> str:
+    types = types_of(schema, root)
+    if "string" not in types:
+        if '"$ref"' in json.dumps(schema):
+            schema = {**schema, **{name: root[name] for name in _DEFINITIONS if name in root}}
+        if _OTHER_REFERENCE.search(json.dumps(schema)):  # which means nothing out of its root
+            raise _NeedsJsonError
+        return f"{lark.json(schema)} {lark.literal(_XML_CLOSING)}"
+    if not types <= {"string", "null"}:
         raise _NeedsJsonError
-    return [plain for each in alternatives for plain in _plain_alternatives(each, root)]
+    return any_of(
+        lark.literal(f"null{_XML_CLOSING}")
+        if types_of(each, root) == {"null"}
+        else _text(lark, each, _XML_CLOSING)
+        for each in _exact_alternatives(schema, root)
+    )
+
+
+def _exact_alternatives(schema: JsonSchema, root: JsonSchema) -> list[JsonSchema]:
+    schemas, is_exact = alternatives_of(schema, root)
+    if not is_exact:
+        raise _NeedsJsonError
+    return schemas
 
 
 class _Gemma:
@@ -110,13 +131,14 @@ class _Gemma:
 
     def members(self, schema: JsonSchema) -> str:
         lark = self._lark
+        properties = properties_of(schema)
         # What may still come: as the object's first member, and after another.
         first = rest = lark.literal("")
         members = sorted(_members(schema).items(), key=lambda member: member[0].lower())
         for name, is_required in reversed(members):
-            if not re.fullmatch(r"\w+", name):
+            if not re.fullmatch(GEMMA_KEY, name):
                 raise _NeedsJsonError
-            value = self._value(properties_of(schema)[name])
+            value = self._value(properties[name])
             onwards = lark.rule(f"{lark.literal(f'{name}:')} {value} {rest}")
             first = lark.rule(onwards if is_required else f"{onwards} | {first}")
             rest = lark.rule(f'"," {onwards}' if is_required else f'"," {onwards} | {rest}')
@@ -126,7 +148,7 @@ class _Gemma:
         if id(schema) not in self._rule_of:
             name = self._lark.rule('""')
             self._rule_of[id(schema)] = (schema, name)
-            alternatives = _plain_alternatives(schema, self._root)
+            alternatives = _exact_alternatives(schema, self._root)
             is_plain = alternatives == [schema]
             body = self._plain(schema) if is_plain else any_of(map(self._value, alternatives))
             self._lark.rule(body, name)
@@ -138,15 +160,10 @@ class _Gemma:
         if types <= _SCALARS:
             return lark.json(schema)
         if types == {"string"}:
-            return f"{lark.literal(_GEMMA_QUOTE)} {_text(lark, schema, _GEMMA_QUOTE)}"
-        if types == {"object"} and "properties" in schema:
+            return f"{lark.literal(GEMMA_QUOTE)} {_text(lark, schema, GEMMA_QUOTE)}"
+        if types == {"object"}:
             return self.members(schema)
-        items = schema.get("items")
-        if (
-            types == {"array"}
-            and isinstance(items, dict)
-            and schema.keys() <= {*_ANNOTATIONS, "items"}
-        ):
-            item = self._value(items)
-            return f'"[" ({item} ("," {item})*)? "]"'
+        match constraints_of(schema):
+            case {"items": dict(item), **others} if types == {"array"} and not others:
+                return f'"[" {_separated(self._value(item))} "]"'
         raise _NeedsJsonError

@@ -10,6 +10,8 @@ Field: TypeAlias = Mapping[str, object]
 
 NAME: Final = "\0"
 """Stands for the tool's name in a `CallSyntax`."""
+GEMMA_QUOTE: Final = '<|"|>'
+GEMMA_KEY: Final = r'[^\s,:"<{}\[\]]+'
 
 
 class ReasoningFormat(NamedTuple):
@@ -31,7 +33,7 @@ class ReasoningFormat(NamedTuple):
 class CallSyntax(NamedTuple):
     """How calls are written, for a grammar to force and for a history to show.
 
-    They are an opening; a head, arguments and a tail for each, with separators; and the closing.
+    They are an opening, and then a head, arguments and a tail for each, with separators.
     """
 
     openings: tuple[str, ...]
@@ -40,18 +42,24 @@ class CallSyntax(NamedTuple):
     tail: str = ""
     separator: str | None = None
     """None if a reply has only one call."""
-    closing: str = ""
+    is_list: bool = False
+    """Whether they are in square brackets."""
     arguments: Literal["json", "xml", "gemma"] = "json"
+    other_heads: tuple[str, ...] = ()
+    sign: str = ""
+    """If the opening may be empty, the pattern by which a call is told from content."""
 
 
 class ToolFormat(NamedTuple):
-    """How a model calls tools. `parser_names`, `signs` and `framing` are as for reasoning."""
+    """How a model calls tools. `parser_names` and `signs` are as for reasoning."""
 
     parser_names: tuple[str, ...]
     signs: tuple[str, ...]
     field: Field
     syntax: CallSyntax | None
-    framing: tuple[str, ...] = ()
+    end: str = ""
+    """If arguments may hold the closing tag, a pattern for the place where a call really ends.
+    The field's `close_pattern` then only takes the tag off."""
     endings: tuple[str, ...] = ()
     """Tokens that end a reply with calls, which a generation config may not list."""
     id_length: int | None = None
@@ -103,11 +111,12 @@ REASONING_FORMATS: Final = (
 _NAMED: Final = {"function": {"name": "{name}", "arguments": "{content}"}}
 """The `transform` of a field whose opening has the name."""
 _JSON_HEAD: Final = f'{{"name": "{NAME}", "arguments": '
-_LLAMA_CALL: Final = r'\s{0,8}(?=\{\s{0,8}"(?:name|type)")'
+_LLAMA_HEAD: Final = f'"name": "{NAME}", "parameters": '
+_LLAMA_SIGN: Final = r'\s{0,8}\{\s{0,8}(?:"name"|"type": ?"function")'
 
 
 def _json_list(*openings: str) -> CallSyntax:
-    return CallSyntax(openings, _JSON_HEAD, tail="}", separator=", ", closing="]")
+    return CallSyntax(openings, _JSON_HEAD, tail="}", separator=", ", is_list=True)
 
 
 TOOL_FORMATS: Final = (
@@ -133,7 +142,7 @@ TOOL_FORMATS: Final = (
             "open_pattern": r"<\|tool_call>call:(?P<name>[^{<]{1,128})(?=\{)",
             "close": "<tool_call|>",
             "content": "json",
-            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+            "content_args": {"unquoted_keys": True, "string_delims": [[GEMMA_QUOTE] * 2]},
             "transform": _NAMED,
         },
         syntax=CallSyntax(
@@ -146,10 +155,11 @@ TOOL_FORMATS: Final = (
         signs=("<tool_call>", "<function="),
         field={
             "open_pattern": r"<tool_call>\s{0,8}<function=(?P<name>[^>\n]{1,128})>",
-            "close": "</function>",
+            "close_pattern": r"</function>\s*(?:</tool_call>)?\Z",
             "content": "xml-inline",
             "content_args": {
-                "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+                "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)"
+                r"\n?(?:</parameter>(?=\s*(?:<parameter=|\Z))|\Z)"
             },
             "transform": _NAMED,
         },
@@ -160,13 +170,15 @@ TOOL_FORMATS: Final = (
             separator="\n<tool_call>",
             arguments="xml",
         ),
-        framing=("</tool_call>",),
+        # With the lookahead outside, `regex` would take a whole call for a partial match.
+        end=r"(?<=</function>\s{0,8}(?:</tool_call>|(?=<tool_call>|<function=)))",
     ),
     ToolFormat(
         parser_names=("hermes", "granite4"),
         signs=("<tool_call>", '"arguments": '),
-        field={"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+        field={"open": "<tool_call>", "close_pattern": r"</tool_call>\Z", "content": "json"},
         syntax=CallSyntax(("<tool_call>",), f"\n{_JSON_HEAD}", "}\n</tool_call>", "\n<tool_call>"),
+        end=r"(?<=[]}\n]\s{0,8}</tool_call>)",
     ),
     ToolFormat(
         parser_names=("mistral",),
@@ -184,25 +196,32 @@ TOOL_FORMATS: Final = (
         parser_names=("mistral",),
         signs=("[TOOL_CALLS]",),
         field={"open": "[TOOL_CALLS]", "content": "json"},
-        syntax=_json_list("[TOOL_CALLS][", "[TOOL_CALLS] ["),
+        syntax=_json_list("[TOOL_CALLS]"),
         id_length=9,
     ),
     ToolFormat(
         parser_names=("llama3_json", "llama4_json"),
         signs=("ipython", '"parameters": '),
         field={
-            "open_pattern": rf"<\|python_tag\|>|(?:\A|;){_LLAMA_CALL}",
-            "close_pattern": rf"(?=;{_LLAMA_CALL})",
+            "open_pattern": rf"<\|python_tag\|>|(?:\A|;)(?={_LLAMA_SIGN})",
+            "close_pattern": rf"(?=;{_LLAMA_SIGN})",
             "content": "json",
         },
-        syntax=CallSyntax(("", "<|python_tag|>"), f'{{"name": "{NAME}", "parameters": ', "}"),
+        syntax=CallSyntax(
+            ("", "<|python_tag|>"),
+            head="{" + _LLAMA_HEAD,
+            tail="}",
+            other_heads=('{"type": "function", ' + _LLAMA_HEAD,),
+            sign=_LLAMA_SIGN,
+        ),
         endings=("<|eom_id|>",),
     ),
     ToolFormat(
         parser_names=("granite",),
         signs=("<|start_of_role|>", "tools"),
-        field={"open": "<|tool_call|>", "content": "json"},
-        syntax=_json_list("<|tool_call|>["),
+        # Granite 3.1 writes the second, although its prompt asks for the first.
+        field={"open": ["<|tool_call|>", "<tool_call>"], "content": "json"},
+        syntax=_json_list("<|tool_call|>", "<tool_call>"),
     ),
 )
 """Where a template has the signs of two, the earlier is meant."""
@@ -211,6 +230,6 @@ PLAIN_JSON: Final = ToolFormat(
     parser_names=(),
     signs=(),
     field={"open_pattern": r'(?=\[\{"name": )', "content": "json"},
-    syntax=_json_list("["),
+    syntax=_json_list(""),
 )
 """For a call that is forced on a model whose own syntax we do not know."""

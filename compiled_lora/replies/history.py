@@ -42,18 +42,27 @@ def _adapted(message: _Message, template: str, tools: ToolFormat) -> _Message:
             adapted["tool_calls"] = [_for_template(call, tools) for call in given]
         elif tools.syntax:  # the template would drop them
             text = _written(list(map(_call_of, given)), tools.syntax)
-            content = adapted["content"]
-            if isinstance(content, list | tuple):
-                adapted["content"] = [*content, {"type": "text", "text": text}]
-            else:
-                adapted["content"] = f"{content}{text}"
+            adapted["content"] = _joined(adapted["content"], text)
             del adapted["tool_calls"]
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         adapted |= {"reasoning_content": reasoning, "reasoning": reasoning}
-        # gpt-oss has its own name for it, and takes the content beside a call as reasoning.
-        if "message.thinking" in template and not (given and adapted["content"]):
+        if "message.thinking" in template:  # gpt-oss, which takes a call's content as reasoning
             adapted.setdefault("thinking", reasoning)
+            if given and adapted["content"]:  # and refuses to have both
+                adapted["content"] = _joined(f"{reasoning}\n\n", adapted["content"])
+                del adapted["reasoning_content"], adapted["reasoning"], adapted["thinking"]
     return adapted
+
+
+def _joined(*contents: object) -> object:
+    """Texts or lists of parts, one after another."""
+    if not any(isinstance(each, list | tuple) for each in contents):
+        return "".join(map(str, contents))
+    return [
+        part
+        for each in contents
+        for part in (each if isinstance(each, list | tuple) else [{"type": "text", "text": each}])
+    ]
 
 
 def _call_of(given: object) -> _Call:
@@ -94,7 +103,8 @@ def _written(calls: Sequence[_Call], syntax: CallSyntax) -> str:
         + syntax.tail
         for call in calls
     )
-    return syntax.openings[0] + (syntax.separator or "\n").join(each) + syntax.closing
+    text = (syntax.separator or "\n").join(each)
+    return syntax.openings[0] + (f"[{text}]" if syntax.is_list else text)
 
 
 def _one_call_a_message(messages: Sequence[_Message]) -> Iterator[_Message]:

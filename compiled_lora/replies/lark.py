@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 from ..api.structured_outputs import JsonSchema
-from ..sampling.grammar_check import ON_ONE_LINE
+from ..sampling.grammar_check import MAX_GRAMMAR_CHARACTERS, ON_ONE_LINE, TOOL_SCHEMA
 
 TEXT: Final = "TEXT"
 """Any text, even none. No special token is text, nor two characters that the parser reserves."""
@@ -20,6 +20,7 @@ class Lark:
         self._special_ids = special_ids
         self._special = re.compile(f"({'|'.join(map(re.escape, special_ids)) or '(?!)'})")
         self._rules: dict[str, str] = {TEXT: r"/[^\x01\x02]*/"}
+        self._num_characters = 0
 
     def source(self, start: str) -> str:
         return "\n".join(
@@ -28,6 +29,10 @@ class Lark:
 
     def rule(self, body: str, name: str | None = None) -> str:
         """Give an expression a name, or give another body to one that has been declared."""
+        self._num_characters += len(body)
+        if self._num_characters > MAX_GRAMMAR_CHARACTERS:  # a schema's parts may be written often
+            reason = f"the tools' grammar exceeds {MAX_GRAMMAR_CHARACTERS:,} characters"
+            raise TOOL_SCHEMA.refusal(reason)
         name = name or f"rule{len(self._rules)}"
         self._rules[name] = body
         return name

@@ -6,27 +6,24 @@ that is malformed or cut short spoils nothing, and is handed on as content.
 
 import contextlib
 import json
+import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
-from ..api.request import Tool
+from ..api.structured_outputs import JsonSchema
 from ..errors import RequestError, shorten
 from ..model.hf.response_parser import RegionEvent, RegionParser, TimeBudget
-from .formats import Field, ToolFormat
+from .formats import GEMMA_KEY, GEMMA_QUOTE, Field, ToolFormat
 from .parts import Content, Part, Reasoning, ToolCall
 from .recognition import ReplyFormat, delimiter_pattern
 from .schemas import properties_of, types_of
 
-_BESIDE_THE_NAME = {"arguments", "parameters", "id", "type"}
-
-
-class _Reading(NamedTuple):
-    """One way to parse a call's region."""
-
-    field: Field
-    tools: list[dict[str, object]]
-    """By which arguments that are bare text are cast."""
+_ARGUMENTS = {"arguments", "parameters"}
+_BESIDE_THE_NAME = {*_ARGUMENTS, "id", "type"}
+_GEMMA_STRING_OR_KEY = re.compile(
+    rf'({re.escape(GEMMA_QUOTE)}).*?(?:\1|\Z)|"(?:\\.|[^"\\])*"?|(?<=[{{,])(?P<key>{GEMMA_KEY}):',
+    re.DOTALL,
+)
 
 
 class ReplyParser:
@@ -38,6 +35,7 @@ class ReplyParser:
     def __init__(self, reply: ReplyFormat) -> None:
         self.num_calls = 0
         self._reply = reply
+        self._schemas = {tool.name: tool.parameters for tool in reply.options.tools}
         self._budget = TimeBudget()
         self._held_space = ""
         """The whitespace that the text ends with, which is dropped if a marker follows."""
@@ -87,11 +85,15 @@ class ReplyParser:
     def _calls_or_content(self, opening: str, body: str, *, is_last: bool) -> Iterator[Part]:
         tools = self._reply.tools
         assert tools is not None
-        calls = self._read_calls(tools, opening + body, is_closed=not is_last)
-        if not calls:
-            closing = tools.field.get("close")
-            closing = closing if isinstance(closing, str) and not is_last else ""
-            yield from map(Content, self._trimmed(opening + body + closing))
+        text = written = opening + body
+        is_closed = not is_last
+        if tools.end:
+            text = re.sub(delimiter_pattern(tools.field, "close"), "", written)
+            is_closed = text != written
+        elif is_closed and isinstance(closing := tools.field.get("close"), str):
+            written += closing
+        if not (calls := self._read_calls(tools, text, is_closed=is_closed)):
+            yield from map(Content, self._trimmed(written))
             return
         self._pass_marker()
         for call in calls:
@@ -102,17 +104,30 @@ class ReplyParser:
     def _read_calls(self, tools: ToolFormat, text: str, *, is_closed: bool) -> list[ToolCall]:
         """None, unless the region is well-formed."""
         field = {k: v for k, v in tools.field.items() if k not in ("close", "close_pattern")}
-        is_json = field.get("content") == "json"
-        typed_tools = [] if is_json else list(map(_with_plain_types, self._reply.options.tools))
-        readings = [_Reading(field | {"content": "json", "content_args": {}}, tools=[])]
-        if is_json or is_closed or field == tools.field:  # only JSON shows that it is whole
-            readings.append(_Reading(field, typed_tools))
-        for each, described in readings:
-            with contextlib.suppress(ValueError, KeyError, RecursionError):
-                parser = RegionParser({"call": each}, self._budget, described)
-                events = [*parser.feed(text), *parser.finish()]
-                return [call for event in events if event.value for call in _calls_in(event.value)]
-        return []
+        if calls := self._parse(field | {"content": "json", "content_args": {}}, text):
+            return calls
+        if tools.syntax and tools.syntax.arguments == "gemma":
+            text = _GEMMA_STRING_OR_KEY.sub(_with_key_quoted, text)
+        if field.get("content") == "json":
+            return self._parse(field, text)
+        if not (is_closed or field == tools.field):  # only JSON shows that it is whole
+            return []
+        # Only the arguments that are there get their types looked up, since tools may be many.
+        names: dict[str, set[str]] = {}
+        for call in self._parse(field, text):
+            names.setdefault(call.name, set()).update(json.loads(call.arguments))
+        typed = [_typed(tool, self._schemas.get(tool, {}), own) for tool, own in names.items()]
+        return self._parse(field, text, typed)
+
+    def _parse(self, field: Field, text: str, typed: Sequence[Field] = ()) -> list[ToolCall]:
+        """Arguments that are bare text are cast by the schemas of the tools in `typed`."""
+        try:
+            parser = RegionParser({"call": field}, self._budget, typed)
+            events = [*parser.feed(text), *parser.finish()]
+            values = (event.value for event in events if event.value)
+            return [call for value in values for call in _calls_in(value, self._schemas)]
+        except (ValueError, KeyError, RecursionError):
+            return []
 
 
 @contextlib.contextmanager
@@ -140,6 +155,7 @@ def _region_fields(reply: ReplyFormat) -> dict[str, Field]:
         fields["reasoning"] = delimiters(reply.reasoning.field) | {"transform": "{content}"}
     if reply.tools:
         closing = {k: v for k, v in delimiters(reply.tools.field).items() if "close" in k}
+        closing = {"close_pattern": reply.tools.end} if reply.tools.end else closing
         fields["call"] = closing | {
             "open_pattern": f"(?P<opening>{delimiter_pattern(reply.tools.field, 'open')})",
             "content_args": {"strip": False},
@@ -148,28 +164,36 @@ def _region_fields(reply: ReplyFormat) -> dict[str, Field]:
     return fields
 
 
-def _with_plain_types(tool: Tool) -> dict[str, object]:
-    """A tool with each parameter's types spelt out, since the parser follows no `$ref`."""
+def _with_key_quoted(found: re.Match[str]) -> str:
+    """The parser quotes only those that are words, and not `-n` or `file.path`."""
+    return f"{json.dumps(found['key'])}:" if found["key"] else found[0]
+
+
+def _typed(tool_name: str, schema: JsonSchema, names: set[str]) -> Field:
+    """A tool with these parameters' types spelt out, since the parser follows no `$ref`."""
     properties = {
-        name: {"type": sorted(types_of(schema, tool.parameters), key=_order_of_casts)}
-        for name, schema in properties_of(tool.parameters).items()
+        name: {"type": sorted(types_of(each, schema), key=_order_of_casts)}
+        for name, each in properties_of(schema).items()
+        if name in names
     }
-    return {"name": tool.name, "parameters": {"properties": properties}}
+    return {"name": tool_name, "parameters": {"properties": properties}}
 
 
 def _order_of_casts(type_name: str) -> tuple[bool, str]:
     return type_name == "boolean", type_name  # or "1" would be true where it may be a number
 
 
-def _calls_in(value: object) -> Iterator[ToolCall]:
+def _calls_in(value: object, tool_names: Container[str]) -> Iterator[ToolCall]:
     """Raises ValueError for anything but calls."""
     match value:
         case [_, *_]:
             for item in value:
-                yield from _calls_in(item)
+                yield from _calls_in(item, tool_names)
         case {"function": dict(function)}:
-            yield from _calls_in(function)
+            yield from _calls_in(function, tool_names)
         case {"name": str(name), **others} if others.keys() <= _BESIDE_THE_NAME:
+            if name not in tool_names and not others.keys() & _ARGUMENTS:
+                raise ValueError("it only has a name")
             arguments = others.get("arguments", others.get("parameters")) or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if not isinstance(arguments, dict):

@@ -40,9 +40,8 @@ class ReplyFormat(NamedTuple):
     marker_ids: frozenset[int]
     """The tokens that the parser must see, even if they are special."""
     ending_ids: frozenset[int]
-    opening_ids: tuple[int, ...]
     closing_ids: tuple[int, ...]
-    """The tokens round its reasoning."""
+    """The tokens that close its reasoning."""
 
 
 class Formats:
@@ -66,7 +65,7 @@ class Formats:
         if not (reasoning or tools):
             return None
         parts = [part for part in (reasoning, tools) if part]
-        framing = [pattern for part in parts for pattern in part.framing]
+        framing = list(reasoning.framing if reasoning else ())
         if any(not part.parser_names for part in parts):
             framing += _delimiters(saved.get("content", {}))
         return ReplyFormat(
@@ -77,7 +76,6 @@ class Formats:
             framing,
             marker_ids=self._marker_ids([parts, framing]),
             ending_ids=self._marker_ids(tools.endings if tools else ()),
-            opening_ids=self._encode(reasoning.opening if reasoning else ""),
             closing_ids=self._encode(reasoning.closing if reasoning else ""),
         )
 
@@ -114,7 +112,7 @@ class Formats:
 
     def _tools(self, options: ReplyOptions, saved: Mapping[str, Field]) -> ToolFormat:
         found = self.of_calls(options.tool_call_parser)
-        opening = found.syntax.openings[-1] if found and found.syntax else None
+        opening = "".join(found.syntax.openings) if found and found.syntax else None
         field = saved.get("tool_calls")
         if field and self._prefers_saved(field, opening, options.tool_call_parser):
             found = ToolFormat((), (), field, syntax=None)
@@ -127,8 +125,8 @@ class Formats:
                 "tools",
             )
         if options.holds_calls and found.syntax is None:
-            message = "a strict tool needs a built-in --tool-call-parser, unless its call is forced"
-            raise RequestError(message, "tools")
+            needed = "a built-in --tool-call-parser, unless the call is forced"
+            raise RequestError(f"a strict tool or allowed_tools needs {needed}", "tools")
         return found
 
     def _encode(self, text: str) -> tuple[int, ...]:

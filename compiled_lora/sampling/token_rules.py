@@ -3,9 +3,7 @@
 A set of tokens is an integer with a bit for each, in which -1 is all of them.
 """
 
-import functools
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Final, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -46,49 +44,56 @@ class BadWords(NamedTuple):
     """Bans the token that would complete any of some sequences."""
 
     endings: Mapping[TokenIds, list[int]]
-    """For the start of a sequence, however short, the tokens that would complete one at once."""
+    """For each sequence less its last token, the tokens that would complete one."""
     never: int
     """The set of those that are a sequence by themselves."""
-    begun: tuple[TokenIds, ...] = ()
-    """The starts with which the answer now ends."""
+    longest: int
+    recent: TokenIds = ()
 
     @classmethod
     def of(cls, sequences: Iterable[Sequence[int]]) -> Self:
         endings: dict[TokenIds, list[int]] = {(): []}
         for *start, last in sequences:
-            for length in range(1, len(start) + 1):
-                endings.setdefault(tuple(start[:length]), [])
-            endings[tuple(start)].append(last)
-        return cls(endings, _set_of(endings[()]))
+            endings.setdefault(tuple(start), []).append(last)
+        return cls(endings, _set_of(endings[()]), longest=max(map(len, endings)) + 1)
 
     def allowed(self) -> int:
-        return ~(self.never | _set_of([t for start in self.begun for t in self.endings[start]]))
+        starts = (self.recent[index:] for index in range(len(self.recent)))
+        return ~(self.never | _set_of([t for start in starts for t in self.endings.get(start, ())]))
 
     def after(self, token_id: int) -> Self:
-        longer = ((*start, token_id) for start in ((), *self.begun))
-        return self._replace(begun=tuple(start for start in longer if start in self.endings))
+        return self._replace(recent=(*self.recent, token_id)[-self.longest :])
 
 
 class ThinkingBudget(NamedTuple):
-    """Closes an answer's reasoning once it has had so many tokens."""
+    """Closes an answer's reasoning once it has had so many tokens.
 
-    opening: TokenIds
-    closing: TokenIds
+    It reads the tags as bytes, since one that is not a token of its own has many spellings.
+    """
+
+    opening: bytes
+    closing: bytes
+    closing_ids: TokenIds
+    bytes_of: Callable[[int], bytes]
     num_left: int
     is_open: bool
-    recent: TokenIds = ()
+    recent: bytes = b""
+    num_closing: int = 0
+    """How many of `closing_ids` the answer ends with."""
 
     def allowed(self) -> int:
         is_spent = self.is_open and self.num_left <= 0
-        return 1 << self.closing[-self.num_left % len(self.closing)] if is_spent else _ALL
+        return 1 << self.closing_ids[self.num_closing] if is_spent else _ALL
 
     def after(self, token_id: int) -> Self:
-        recent = (*self.recent, token_id)[-max(len(self.opening), len(self.closing)) :]
         awaited = self.closing if self.is_open else self.opening
+        recent = self.recent + self.bytes_of(token_id)
+        is_next = token_id == self.closing_ids[self.num_closing]
         return self._replace(
-            num_left=self.num_left - 1 if self.is_open else max(self.num_left, 0),
-            is_open=self.is_open != (recent[-len(awaited) :] == awaited),
-            recent=recent,
+            num_left=self.num_left - self.is_open,
+            is_open=self.is_open != (awaited in recent),
+            recent=recent.rpartition(awaited)[2][-len(awaited) :],
+            num_closing=(self.num_closing + 1) % len(self.closing_ids) if is_next else 0,
         )
 
 
@@ -102,16 +107,16 @@ class RuleSet:
 
     def bitmasks(self, draft_token_ids: Iterable[int] = ()) -> list[bytes]:
         drafts = list(draft_token_ids)
+        by_grammar = [_ALL] * (len(drafts) + 1)
+        if self._grammar:
+            by_grammar = [int.from_bytes(mask, "little") for mask in self._grammar.bitmasks(drafts)]
         rules = self._rules
-        sets = [_allowed_by(rules)]
-        for token_id in drafts:
+        sets = [_narrowed(by_grammar[0], rules)]
+        for token_id, token_set in zip(drafts, by_grammar[1:], strict=False):
             if not sets[-1] >> token_id & 1:
                 break
             rules = [rule.after(token_id) for rule in rules]
-            sets.append(_allowed_by(rules))
-        if self._grammar:
-            pairs = zip(sets, self._grammar.bitmasks(drafts), strict=False)
-            sets = [own & int.from_bytes(bitmask, "little") for own, bitmask in pairs]
+            sets.append(_narrowed(token_set, rules))
         return list(map(self._as_bitmask, sets))
 
     def accept(self, token_id: int) -> str | None:
@@ -126,8 +131,13 @@ class RuleSet:
         )
 
 
-def _allowed_by(rules: Iterable[TokenRule]) -> int:
-    return functools.reduce(operator.and_, (rule.allowed() for rule in rules), _ALL)
+def _narrowed(token_set: int, rules: Iterable[TokenRule]) -> int:
+    for rule in rules:
+        narrowed = token_set & rule.allowed()
+        # A budget waits while its tag may not come, as when a grammar is in mid-character.
+        if narrowed or not isinstance(rule, ThinkingBudget):
+            token_set = narrowed
+    return token_set
 
 
 def _set_of(token_ids: Sequence[int]) -> int:

@@ -8,9 +8,9 @@ from compiled_lora.engine.prompts import PromptTokenizer, Vocabulary
 from compiled_lora.replies.parser import ReplyParser
 from compiled_lora.replies.parts import Content, Reasoning, ToolCall
 from compiled_lora.server.config import ServingConfig
-from compiled_lora.server.protocols.chat import ChatCompletionRequest
 from compiled_lora.server.protocols.config import ProtocolConfig
 from compiled_lora.server.protocols.generation import Served
+from compiled_lora.server.protocols.routes import GENERATION_ROUTES
 from tests.replies.families import real_template, tokenizer_with_markers
 from tests.tiny_tokenizers import byte_level
 
@@ -20,7 +20,7 @@ CLOSINGS += ["\n</parameter>", "</s>"]
 
 
 class Prepared:
-    """A chat completion's request, as far as it gets without a model."""
+    """A conversation's request, as far as it gets without a model."""
 
     def __init__(self, job, prompt, vocabulary, constraints):
         self.prompt, self.tokenizer = prompt, vocabulary.tokenizer
@@ -71,7 +71,10 @@ class Prepared:
 
 @pytest.fixture(scope="package")
 def prepare():
-    """prepare(family, **body). `flags` are the server's, and `saved` is a response template."""
+    """prepare(family, **body). `flags` are the server's, and `saved` is a response template.
+
+    A body with `input` is for Responses, and one with `system` for Messages.
+    """
     prompts, constraints = PromptTokenizer(2**16), Constraints()
     tokenizers = {True: tokenizer_with_markers(), False: byte_level()}
 
@@ -80,7 +83,10 @@ def prepare():
         tokenizer.chat_template = family if "{" in family else real_template(family)
         tokenizer.response_template = saved
         config = ServingConfig("m", {}, ["m"], {}, protocol=ProtocolConfig(**flags or {}))
-        request = ChatCompletionRequest.parse(json.dumps({"messages": QUESTION} | body).encode())
+        route = "responses" if "input" in body else "chat/completions"
+        route = "messages" if "system" in body else route
+        body = body if "input" in body else {"messages": QUESTION, "max_tokens": 999} | body
+        request = GENERATION_ROUTES[f"/v1/{route}"].parse(json.dumps(body).encode())
         job = request.job(Served(config))
         vocabulary = Vocabulary(len(tokenizer), tokenizer, is_adapters)
         return Prepared(job, prompts.tokenize(job.prompts[0], vocabulary), vocabulary, constraints)

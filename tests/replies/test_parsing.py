@@ -27,6 +27,7 @@ CALLS = [
     ),
     ("now", {}),
 ]
+GRANITE = "<|start_of_role|>{{ tools }}"
 ONE_CALL_A_REPLY = ("llama", "gptoss")
 ENDINGS = r"<\|im_end\|>|<\|eot_id\|>|</s>|<\|tool_response>|<\|call\|>|<\|return\|>|<turn\|>"
 
@@ -107,6 +108,13 @@ def test_a_call_that_is_cut_short_anywhere_is_content(prepare, family):
         ),
         ("qwen2_5", '<tool_call>{"name": "now", "arguments": "{}"}', ("", "", [("now", {})])),
         ("llama3_1", '{"name": "Ada", "age": 3}', ("", '{"name": "Ada", "age": 3}', [])),
+        ("llama3_1", '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
+        (GRANITE, '<tool_call>[{"arguments": {}, "name": "now"}]', ("", "", [("now", {})])),
+        (
+            "qwen3_coder",
+            "<tool_call><function=f><parameter=a>\nb\n</function><tool_call><function=g></function>",
+            ("", "", [("f", {"a": "b"}), ("g", {})]),
+        ),
         ("llama3_1", 'As in {"name": "now"}; ok', ("", 'As in {"name": "now"}; ok', [])),
         (
             "llama3_1",
@@ -137,6 +145,41 @@ def test_a_reply_is_split(prepare, family, text, parsed):
 def test_arguments_that_no_client_could_read_stay_content(prepare, arguments):
     text = f'<tool_call>{{"name": "now", "arguments": {arguments}}}</tool_call>'
     assert prepare("qwen2_5", tools=TOOLS).parse(text) == ("", text, [])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "gemma4", "llama3_1", "gptoss"])
+def test_arguments_may_have_any_name_and_quote_the_tags(prepare, family):
+    code = 'if "</tool_call>" in x:\n    y = "<a></parameter></function>"  # {b: 1, -c: 2}'
+    calls = [("now", {"-n": code, "file.path": "a"})]
+    assert prepare(family, tools=TOOLS).parse(as_written(prepare, family, calls))[2] == calls
+
+
+def test_a_call_costs_nothing_for_the_tools_that_it_leaves_alone(prepare):
+    tool = function("f", **{f"p{index}": {"$ref": "#/$defs/A"} for index in range(3000)})
+    tool["function"]["parameters"]["$defs"] = {"A": {"anyOf": [{"$ref": "#/$defs/A"}] * 3000}}
+    request = prepare(TEMPLATE, {"tool_call_parser": "qwen3_coder"}, tools=[tool])
+    start = time.thread_time()
+    *_, calls = request.parse("<tool_call><function=f><parameter=p1>2</parameter></function>")
+    assert (calls, time.thread_time() - start < 0.5) == ([("f", {"p1": 2})], True)
+
+
+def test_gpt_oss_keeps_what_it_thought_and_said_before_a_call(prepare):
+    for content in "Wait.", [{"type": "text", "text": "Wait."}]:
+        messages = history(CALLS, reasoning="Hm.", content=content)
+        assert re.search(r"Hm\.\s+Wait\.", prepare("gptoss", messages=messages).prompt.text)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_coding_agents_opening_messages_all_reach_the_model(prepare, family):
+    def said(role, text):
+        return {"role": role, "content": [{"type": "text", "text": text}]}
+
+    later = [said("user", "Where"), said("system", "Reminder"), said("user", "What")]
+    codex = prepare(family, instructions="First", input=[said("developer", "Second"), *later])
+    system = ["x-anthropic-billing-header: cch=1;", "First", "Second"]
+    claude = prepare(family, system=[{"type": "text", "text": t} for t in system], messages=later)
+    assert re.search("First.*Second.*Where.*Reminder.*What", codex.prompt.text, re.DOTALL)
+    assert claude.prompt.text == codex.prompt.text
 
 
 def test_bare_arguments_are_cast_through_references(prepare):
@@ -257,3 +300,10 @@ def test_a_harmful_response_template_costs_little(prepare, field, cause):
 def test_a_long_reply_stays_within_the_time_limit(prepare, family, piece):
     reasoning, content, _ = prepare(family, tools=TOOLS).parse(f"a{piece * 10_000}b")
     assert reasoning + content == f"a{piece * 10_000}b"
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_coder", "gemma4", "llama3_1", "gptoss"])
+def test_a_long_call_stays_within_the_time_limit(prepare, family):
+    calls = [("now", {"text": "<b> ; {\n" * 2500})]
+    text = as_written(prepare, family, calls)
+    assert prepare(family, tools=TOOLS).parse(text)[2] == calls

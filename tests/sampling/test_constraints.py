@@ -109,6 +109,11 @@ def test_allowed_tokens_and_bad_words_hold_together(llm):
     assert {a.text for a in answers(llm, structured_outputs=choice, bad_words=["a"])} == {"cb"}
 
 
+def test_a_bad_word_may_have_only_so_many_tokens(llm):
+    with pytest.raises(RequestError, match="makes 1024 tokens, and may have 1 to 64"):
+        llm.generate("a", SamplingParams(bad_words=["😀" * 256]))
+
+
 def test_rules_that_leave_no_token_end_the_request_with_their_cause(llm):
     (answer,) = answers(llm, n=1, allowed_token_ids=ids("a"), bad_words=["aaa"])
     assert (answer.text, answer.finish_reason) == ("aa", "error")

@@ -21,12 +21,15 @@ from .conversation import (
     Function,
     ToolChoice,
     ToolName,
-    merged_replies,
+    as_turns,
     text_parts,
     tool_call,
 )
 from .generation import GenerationRequest, Served, Stops, json_formats
 from .writer import ERROR_TYPES, Writer, typed_event
+
+_BILLING_HEADER = "x-anthropic-billing-header"
+"""Claude Code starts its system prompt with one that varies, so no prefix would ever be cached."""
 
 
 class _Text(Body):
@@ -47,6 +50,13 @@ class _Thinking(Body):
     type: str
     thinking: str
     signature: str | None = None
+
+
+class _RedactedThinking(Body):
+    """What another model has thought, which only its own server can read."""
+
+    type: str
+    data: str
 
 
 class _ToolUse(Body):
@@ -71,9 +81,10 @@ class _ToolResult(Body):
 _Block: TypeAlias = Annotated[
     Annotated[_Text, Tag("<text>")]
     | Annotated[_Thinking, Tag("<thinking>")]
+    | Annotated[_RedactedThinking, Tag("<redacted_thinking>")]
     | Annotated[_ToolUse, Tag("<tool_use>")]
     | Annotated[_ToolResult, Tag("<tool_result>")],
-    by_type("text", "thinking", "tool_use", "tool_result"),
+    by_type("text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
 ]
 
 
@@ -92,11 +103,8 @@ class _Message(Body):
             match block:
                 case _ToolResult(tool_use_id=call_id, content=content):
                     result = {"tool_call_id": call_id, "content": text_parts(content or "")}
-                    yield {
-                        "role": "tool",
-                        **result,
-                        **({"is_error": True} if block.is_error else {}),
-                    }
+                    failure = {"is_error": True} if block.is_error else {}
+                    yield {"role": "tool", **result, **failure}
                 case _Thinking(thinking=text):
                     yield {"role": "assistant", "reasoning_content": text}
                 case _ToolUse(id=call_id, name=name, input=arguments):
@@ -135,7 +143,7 @@ class _ThinkingOptions(Body):
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
-    display: Literal["summarized", "omitted"] | None = None
+    display: Literal["summarized", "omitted", "updates"] | None = None
 
 
 class _Format(Body):
@@ -165,10 +173,11 @@ class MessagesFields(ConversationFields):
     output_config: _OutputConfig | None = None
 
     def conversation(self) -> Conversation:
-        messages: list[Json] = []
-        if self.system:
-            messages.append({"role": "system", "content": text_parts(self.system)})
-        messages += merged_replies(each for message in self.messages for each in message.plain())
+        system = self.system
+        if isinstance(system, list):
+            system = [block for block in system if not block.text.startswith(_BILLING_HEADER)]
+        pieces: list[Json] = [{"role": "system", "content": text_parts(system)}] if system else []
+        messages = as_turns(pieces + [each for given in self.messages for each in given.plain()])
         if not messages:
             raise ApiError(400, "the messages have no content", "messages")
         return Conversation(

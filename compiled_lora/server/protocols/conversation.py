@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Final, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from pydantic import AfterValidator, Field
@@ -116,7 +116,9 @@ class ConversationFields(Body):
         if self.chat_template is None:
             return config.chat_template
         if not config.trust_request_chat_template:
-            message = "the field 'chat_template' needs --trust-request-chat-template"
+            message = (
+                "the field 'chat_template' is not supported without --trust-request-chat-template"
+            )
             raise ApiError(400, message, "chat_template")
         if not is_jinja(self.chat_template):  # or it would be read as a path
             raise ApiError(400, "chat_template holds no Jinja", "chat_template")
@@ -138,26 +140,39 @@ def text_parts(content: str | Iterable[_HasText]) -> str | list[Json]:
     """A message's content, as chat completions have it."""
     if isinstance(content, str):
         return content
-    return [{"type": "text", "text": part.text} for part in content]
+    return [{"type": "text", "text": part.text} for part in content] or ""
 
 
-def merged_replies(messages: Iterable[Json]) -> Iterator[Json]:
-    """Join the assistant's consecutive reasoning, content and calls, each run into one message."""
-    for role, run in itertools.groupby(messages, key=lambda message: message["role"]):
-        if role != "assistant":
-            yield from run
-            continue
-        parts: list[Json] = []
-        calls: list[Json] = []
-        thoughts: list[str] = []
-        for piece in run:
-            content = cast(str | list[Json], piece.get("content") or [])
-            parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
-            calls += cast(list[Json], piece.get("tool_calls", []))
-            thoughts += filter(None, [cast(str | None, piece.get("reasoning_content"))])
-        optional = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-        text = "\n".join(str(part["text"]) for part in parts)
-        yield {"role": role, "content": text, **{k: v for k, v in optional.items() if v}}
+def as_turns(messages: Iterable[Json]) -> list[Json]:
+    """Join each speaker's consecutive messages, as many templates need.
+
+    Many also drop or refuse a system message that is not the first, so that becomes the user's.
+    """
+    pieces: list[Json] = []
+    is_leading = True
+    for message in messages:
+        is_system = message["role"] in ("system", "developer")
+        is_leading &= is_system
+        own_role = ("system" if is_leading else "user") if is_system else message["role"]
+        pieces.append(message | {"role": own_role})
+    turns: list[Json] = []
+    for role, group in itertools.groupby(pieces, key=lambda piece: piece["role"]):
+        run = list(group)
+        turns += run if role == "tool" else [_joined(role, run)]
+    return turns
+
+
+def _joined(role: object, run: Sequence[Json]) -> Json:
+    parts: list[Json] = []
+    calls: list[Json] = []
+    for piece in run:
+        content = cast(str | list[Json], piece.get("content") or [])
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+        calls += cast(list[Json], piece.get("tool_calls", []))
+    thoughts = filter(None, (piece.get("reasoning_content") for piece in run))
+    optional = {"reasoning_content": "\n".join(map(str, thoughts)), "tool_calls": calls}
+    text = "\n".join(str(part["text"]) for part in parts)
+    return {"role": role, "content": text, **{k: v for k, v in optional.items() if v}}
 
 
 def _reply_options(own: Conversation, config: ProtocolConfig) -> ReplyOptions:
@@ -178,4 +193,5 @@ def _reply_options(own: Conversation, config: ProtocolConfig) -> ReplyOptions:
         tool_call_parser=config.tool_call_parser,
         reasoning_parser=config.reasoning_parser or (AUTO if own.knows_reasoning else None),
         thinking_token_budget=own.thinking_token_budget,
+        has_other_tools=0 < len(callable_names) < len(by_name),
     )

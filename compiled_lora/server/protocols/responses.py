@@ -1,5 +1,6 @@
 """The body of OpenAI's /v1/responses. Nothing is stored, so each has its whole conversation."""
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Literal, TypeAlias
 
@@ -19,7 +20,7 @@ from .conversation import (
     Function,
     ToolChoice,
     ToolName,
-    merged_replies,
+    as_turns,
     text_parts,
     tool_call,
 )
@@ -89,6 +90,7 @@ class _Result(_Item):
     """What a call has returned."""
 
     call_id: str
+    name: str | None = None
     output: TextOr[_Part]
 
     def plain(self) -> Json:
@@ -155,6 +157,7 @@ class _ReasoningOptions(Body):
 
     effort: Effort | None = None
     summary: str | None = None
+    generate_summary: str | None = None
 
 
 class ResponsesRequest(GenerationRequest, ConversationFields):
@@ -178,7 +181,7 @@ class ResponsesRequest(GenerationRequest, ConversationFields):
 
     def conversation(self) -> Conversation:
         return Conversation(
-            list(merged_replies(self._messages())),
+            as_turns(self._messages()),
             [Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()],
             self._tool_choice(),
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
@@ -200,6 +203,7 @@ class ResponsesRequest(GenerationRequest, ConversationFields):
             "reasoning": plain(self.reasoning),
             "text": plain(self.text) or {"format": {"type": "text"}},
         }
+        echoed = json.loads(json.dumps(echoed), parse_constant=lambda _: None)  # JSON has no NaN
         return ResponsesWriter(answers, echoed, shows_reasoning=self.include_reasoning is not False)
 
     def _job(self, served: Served) -> Job:
