@@ -37,11 +37,13 @@ class InputProcessor:
             eos_token_ids |= prompt.reply.ending_ids
         grammars = self._constraints.for_answers(params, prompt.reply, vocabulary, eos_token_ids)
         seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
+        unscored = params  # the first answer scores the prompt for all
+        if params.n > 1:
+            unscored = dataclasses.replace(params, prompt_logprobs=None)
         sequences = [
             Sequence(
                 prompt.token_ids,
-                # The first answer scores the prompt for all.
-                dataclasses.replace(params, prompt_logprobs=None) if index else params,
+                unscored if index else params,
                 lease.mix,
                 max_model_len=self.max_model_len,
                 eos_token_ids=eos_token_ids,

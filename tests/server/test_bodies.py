@@ -66,6 +66,9 @@ LARGE = {
     "a long key": lambda: f'"prompt": "a", "logit_bias": {{"{"1" * 4_000_000}": 1}}',
     "a long number": lambda: f'"prompt": "a", "seed": {"9" * 4_000_000}',
     "a long number as text": lambda: f'"prompt": "a", "seed": "{"9" * 4_000_000}"',
+    "allowed ids for many prompts": lambda: (
+        f'"prompt": {many("[1]", 4096)}, "allowed_token_ids": {many("1", 100_000)}'
+    ),
     "a deep list": lambda: f'"prompt": "a", "metadata": {"[" * 50_000}{"]" * 50_000}',
 }
 
@@ -100,6 +103,7 @@ def test_large_good_bodies_pass():
         ('"messages": [{"role": "a", "content": [1]}]', "messages", "messages.0.content.0: "),
         ('"messages": [{"role": "a", "content": null}]', "messages", "text or a list of parts"),
         (f'{MESSAGES}, "chat_template_kwargs": {{"a": []}}', "chat_template_kwargs", "a number, a"),
+        (f'{MESSAGES}, "logprobs": true, "top_logprobs": 21', "top_logprobs", "between 0 and 20"),
         ('"prompt": "\\ud800"', None, "not valid JSON"),
         ('"prompt": "a", "\\udc00": 1', None, "not valid JSON"),
     ],

@@ -209,7 +209,7 @@ class _ChatWriter(ChoicesWriter):
         """By choice."""
 
     def _beside_choices(self, event: AnswerEvent) -> Json:
-        return self._about_the_prompt(event)
+        return self._about_the_prompt(event) if self._job.stream or not event.choice else {}
 
     def _content(self, event: AnswerEvent) -> Json:
         logprobs = None

@@ -1,7 +1,7 @@
 """OpenAI's /v1/completions."""
 
 from collections.abc import Sequence
-from typing import Annotated, TypeAlias
+from typing import Annotated, Final, TypeAlias
 
 from pydantic import Field, StrictInt, Tag
 
@@ -9,11 +9,14 @@ from ...api.outputs import Logprob, ScoredToken
 from ...api.request import Prompt
 from ..answers import AnswerEvent, Answers
 from ..config import ServingConfig
-from ..messages import Job
+from ..messages import ApiError, Job
 from .body import Json, ListOf, chosen_by
 from .choices import ChoicesRequest, ChoicesWriter
 from .generation import Served
 from .writer import Writer, finite
+
+MAX_RULES: Final = 2**20
+"""Allowed ids and bad words' characters, over all prompts, since each has its own copy."""
 
 
 def _form_of_prompt(value: object) -> str | None:
@@ -54,6 +57,10 @@ class CompletionRequest(ChoicesRequest):
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         each: Sequence[object] = [self.prompt] if is_one else self.prompt
         prompts: list[Prompt] = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in each]
+        size = len(self.allowed_token_ids or ()) + sum(map(len, self.bad_words or ()))
+        if size * len(prompts) > MAX_RULES:
+            counted = "allowed_token_ids and the characters of bad_words, times the prompts,"
+            raise ApiError(400, f"{counted} may come to {MAX_RULES:,}", "prompt")
         prompt_logprobs = self.prompt_logprobs
         if prompt_logprobs is None and self.echo:
             prompt_logprobs = self.logprobs

@@ -168,7 +168,15 @@ class GenerationRequest(ModelRequest, _SamplingFields):
             priority=self.priority or 0,
         )
 
+    def _check_logprobs(self, own: Mapping[str, object], limit: int) -> None:
+        top = "top_logprobs" if "top_logprobs" in type(self).model_fields else "logprobs"
+        counts = {top: own.get("logprobs"), "prompt_logprobs": own.get("prompt_logprobs")}
+        for name, count in counts.items():
+            if isinstance(count, int) and limit != -1 and not 0 <= count <= limit:
+                raise ApiError(400, f"{name} must be between 0 and {limit} (--max-logprobs)", name)
+
     def _sampling_params(self, served: Served, own: Mapping[str, object]) -> SamplingParams:
+        self._check_logprobs(own, served.config.protocol.max_logprobs)
         formats = self._formats()
         formats += [self.structured_outputs.params()] if self.structured_outputs else []
         if len(formats) > 1:
@@ -182,11 +190,6 @@ class GenerationRequest(ModelRequest, _SamplingFields):
         }
         fields: dict[str, Any] = {"max_tokens": None, **served.sampling_defaults}
         params = SamplingParams(**fields | {k: v for k, v in given.items() if v is not None})
-        limit = served.config.protocol.max_logprobs
-        for name in ("logprobs", "prompt_logprobs"):
-            count = getattr(params, name) or 0
-            if limit != -1 and not 0 <= count <= limit:
-                raise ApiError(400, f"{name} must be between 0 and {limit} (--max-logprobs)", name)
         # As in vLLM, a generation config's max_new_tokens is a cap as well.
         if (most := fields["max_tokens"]) and params.max_tokens and params.max_tokens > most:
             params = dataclasses.replace(params, max_tokens=most)

@@ -1,6 +1,7 @@
 """What a protocol must do to write a response, and the parts that all of them share."""
 
 import abc
+import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Final
@@ -11,6 +12,7 @@ from ..messages import ApiError
 from .body import Json
 
 ERROR_TYPES: Final = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_CHARACTERS_AT_ONCE = 2**16
 _MIN_LOGPROB = -9999.0
 """JSON has no infinity."""
 
@@ -31,7 +33,14 @@ class Writer(abc.ABC):
             yield opening
         try:
             async for events in self._answers.events():
-                yield "".join([chunk for event in events for chunk in self._chunks(event)])
+                text = ""
+                for event in events:
+                    text += "".join(self._chunks(event))
+                    if len(text) > _CHARACTERS_AT_ONCE:  # each answer may repeat a scored prompt
+                        yield text
+                        text = ""
+                        await asyncio.sleep(0)
+                yield text
         except ApiError as error:
             yield self._failure(error)
         else:
