@@ -3,9 +3,10 @@
 import json
 
 import anthropic
-import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.responses import Response
 
 from tests.replies.families import function
 from tests.server.conftest import KEY, serving
@@ -33,7 +34,7 @@ def claude(scripted):
 def chat(server, stream, **request):
     if not stream:
         return server.client.chat.completions.create(**request).choices[0]
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in server.client.chat.completions.create(**request, stream=True):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot.choices[0]
@@ -47,7 +48,7 @@ def respond(server, stream, **request):
     assert [event.sequence_number for event in seen] == list(range(len(seen)))
     response = seen[-1].response
     done = [event.item for event in seen if event.type == "response.output_item.done"]
-    assert [item.id for item in done] == [item.id for item in response.output]
+    assert [(i.id, i.status) for i in done] == [(i.id, i.status) for i in response.output]
     deltas = (event.delta for event in seen if event.type == "response.output_text.delta")
     assert "".join(deltas) == response.output_text
     return response
@@ -206,6 +207,37 @@ def test_anthropics_stops_prefill_and_errors(scripted, claude):
     )
     with pytest.raises(anthropic.AuthenticationError):
         message(claude.with_options(api_key="other"), False, model="base", messages=[QUESTION])
+
+
+def test_what_other_clients_add_to_a_body_is_passed_over(scripted):
+    litellm = {"provider_specific_fields": {"refusal": None}, "thinking_blocks": [], "images": []}
+    said = {"role": "assistant", "content": "Fine."}
+    redacted = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "a"}]}
+    bodies = {
+        "chat/completions": {"messages": [QUESTION, said | litellm, QUESTION]},
+        "messages": {"messages": [QUESTION, redacted, said, QUESTION], "max_tokens": 1},
+        "responses": {
+            "input": "Hi",
+            "client_metadata": {"x-codex-installation-id": "a"},
+            "stream_options": {"include_obfuscation": False},
+        },
+    }
+    assert [scripted.post(route, **body).status_code for route, body in bodies.items()] == [200] * 3
+
+
+def test_a_response_has_all_that_its_client_requires_and_only_json(scripted):
+    body = json.dumps({"input": "Hi", "tools": [FLAT_WEATHER], "model": "qwen3"})
+    headers = {"Content-Type": "application/json"}
+    body = body.replace('"required"', '"default": 1e999, "required"')
+    Response.model_validate_json(
+        scripted.http.post("/v1/responses", content=body, headers=headers).text
+    )
+
+
+def test_only_the_last_item_of_a_response_is_incomplete(scripted):
+    request = {"model": "qwen3_5_think", "input": [QUESTION], "max_output_tokens": 4}
+    response = respond(scripted, True, tools=[FLAT_WEATHER], **request)
+    assert [item.status for item in response.output] == ["completed", "incomplete"]
 
 
 IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}

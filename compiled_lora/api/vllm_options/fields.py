@@ -13,8 +13,11 @@ FIELDS: Final[Table] = {
     **accepted(
         user=None, metadata=None, store=None, service_tier=None, safety_identifier=None,
         prompt_cache_key=None, prompt_cache_retention=None, prompt_cache_options=None,
-        cache_control=None,
+        cache_control=None, prompt_cache_breakpoint=None, client_metadata=None, inference_geo=None,
+        user_profile_id=None, workspace_id=None,
     ),
+    # LiteLLM's own copies of what a message has.
+    **accepted(provider_specific_fields=None, thinking_blocks=None),
     # About what is decided here without being told, or never arises.
     **accepted(
         spaces_between_special_tokens=None, parallel_tool_calls=None, max_tool_calls=None,
@@ -28,7 +31,8 @@ FIELDS: Final[Table] = {
         add_special_tokens=False, echo=False, n=1, stream=False, logprobs=False, top_logprobs=0,
         response_format={"type": "text"}, return_token_ids=False, return_token_strs=False,
         return_tokens_as_token_ids=False, priority=0, include=[], annotations=[], citations=[],
-        thinking_token_budget=None,
+        thinking_token_budget=None, images=[], reasoning_details=[], allowed_callers=["direct"],
+        stream_options={"include_obfuscation": False},
     ),
     **logged(
         "the engine schedules, caches and streams in one way",

@@ -58,9 +58,9 @@ class BlockWriter(Writer):
                 continue
             block = self._blocks[-1] if self._blocks else None
             if block is None or isinstance(part, ToolCall) or type(block.first) is not type(part):
-                yield from self._end(block) if block else ()
-                block = Block(len(self._blocks), part)
-                self._blocks.append(block)
+                previous, block = block, Block(len(self._blocks), part)
+                self._blocks.append(block)  # first, since only the last can have been cut short
+                yield from self._end(previous) if previous else ()
                 yield from self._start(block)
             block.pieces.append(part.arguments if isinstance(part, ToolCall) else part.text)
             yield from self._grow(block, block.pieces[-1])

@@ -120,7 +120,10 @@ class ResponsesWriter(BlockWriter):
         answers = self._answers
         return {
             "input_tokens": answers.num_prompt_tokens,
-            "input_tokens_details": {"cached_tokens": answers.num_cached_tokens},
+            "input_tokens_details": {
+                "cached_tokens": answers.num_cached_tokens,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": answers.num_output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens()},
             "total_tokens": answers.num_prompt_tokens + answers.num_output_tokens,
