@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compiled_lora import SamplingParams
-from compiled_lora.engine.input_processor import InputProcessor
+from compiled_lora.engine.constraints import Constraints
 from compiled_lora.kv_cache.storage import page_bytes
 from compiled_lora.runner import warmup
 from compiled_lora.runner.executor import Executor
@@ -130,7 +130,7 @@ class Rising:
 @pytest.mark.parametrize("num_ranks", [1, 2])
 def test_a_grammar_and_penalties_gain_a_token_on_every_step(llama, eager, num_ranks):
     params = [SamplingParams(seed=1, top_k=4, **PENALTIES, **LONG), PARAMS[3]]
-    grammars = mock.patch.object(InputProcessor, "_grammars", side_effect=[[Rising()], [None]])
+    grammars = mock.patch.object(Constraints, "for_answers", side_effect=[[Rising()], [None]])
     with (
         eager(tensor_parallel_size=num_ranks) as llm,
         grammars,
