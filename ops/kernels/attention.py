@@ -12,7 +12,7 @@ from ..layout import LOG2_E, PAGE_SIZE, SEGMENT_TOKENS, Softmax
 from . import split_kv
 from .columns import load_segment
 from .fp8 import widen_e4m3
-from .gpu import Gpu, launch
+from .gpu import Gpu, launch, next_power_of_2
 from .hopper import attention as hopper
 from .split_k import Workspace, is_last_to_arrive
 from .split_kv import Split, blocks_of_split, merge, part_width
@@ -386,7 +386,7 @@ def attend(
     gpu = Gpu.of(q.device)
     _, heads, dim = q.shape
     _, kv_heads, value_dim = values.shape
-    block_d, block_v = (max(16, triton.next_power_of_2(size)) for size in (dim, value_dim))
+    block_d, block_v = (max(16, next_power_of_2(size)) for size in (dim, value_dim))
     row_bytes = (block_d + block_v) // 2 * q.element_size()
     shape = {
         "HEADS": heads,
@@ -415,7 +415,7 @@ def attend(
     if not len(decodes):
         return
 
-    rows = max(16, triton.next_power_of_2(heads // kv_heads))
+    rows = max(16, next_power_of_2(heads // kv_heads))
     splits, fewest_blocks, workspace = split_kv.plan(gpu, q, values, len(decodes))
     blocks = _decode_blocks(gpu, row_bytes, rows, are_few=workspace is not None)
     follows_prefill = min(len(prefills), 1)

@@ -58,6 +58,11 @@ class Gpu:
         )
 
 
+def next_power_of_2(number: int) -> int:
+    """For launches outside CUDA graphs: on the host, a call of Triton's own takes microseconds."""
+    return 1 << (number - 1).bit_length()
+
+
 @functools.cache
 def prepare_in_background() -> None:
     """Get Triton ready for its first kernel: it hashes its own compiler, which takes a second."""

@@ -15,6 +15,8 @@ from .gpu import Gpu
 from .split_k import Workspace
 
 _MAX_SPLITS = 32
+_FEW_SPLITS = 16
+"""More are slower to merge, which pays only while processors would otherwise stand idle."""
 
 
 class Plan(NamedTuple):
@@ -43,7 +45,8 @@ def plan(gpu: Gpu, q: Tensor, values: Tensor, num_decodes: int) -> Plan:
     _, heads, _ = q.shape
     _, kv_heads, value_dim = values.shape
     programs = num_decodes * kv_heads
-    splits = min(2 * gpu.processors // programs, _MAX_SPLITS)
+    most = max(_FEW_SPLITS, min(gpu.processors // programs, _MAX_SPLITS))
+    splits = min(2 * gpu.processors // programs, most)
     if not splits:
         return Plan(splits=1, fewest_blocks=1, workspace=None)
     # A merge costs as much as several blocks, unless most of the GPU would stand idle without it.
@@ -83,25 +86,36 @@ def part_width(value_dim: int) -> int:
 def merge(
     out: tl.tensor, parts: tl.tensor, used_splits: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr
 ) -> None:
-    """Merge the splits of a group of heads, each weighted by its softmax's denominator."""
+    """Merge the splits of a group of heads, each weighted by its softmax's denominator.
+
+    Several splits are loaded at once, each into a tile of its own: to sum over an axis of splits,
+    threads would have to wait for each other in every round.
+    """
     BLOCK_H: tl.constexpr = triton.next_power_of_2(GROUP)
     BLOCK_V: tl.constexpr = triton.next_power_of_2(DIM)
-    BLOCK_S: tl.constexpr = min(max(8192 // (BLOCK_H * BLOCK_V), 1), 8)
-    s = tl.arange(0, BLOCK_S)[:, None, None]
-    h = tl.arange(0, BLOCK_H)[None, :, None]
-    e = tl.arange(0, BLOCK_V)[None, None, :]
-    total = tl.zeros((1, BLOCK_H, BLOCK_V), tl.float32)
-    lse_max = tl.full((1, BLOCK_H, 1), -1e30, tl.float32)
-    weight_sum = tl.zeros((1, BLOCK_H, 1), tl.float32)
-    for first in range(0, used_splits, BLOCK_S):
-        own = parts + (h * tl.num_programs(1) + first + s) * part_width(DIM)
-        exists = (h < GROUP) & (first + s < used_splits)
-        lse = tl.load(own + DIM, exists, float("-inf"), cache_modifier=".cg")
-        partial = tl.load(own + e, exists & (e < DIM), 0.0, cache_modifier=".cg")
-        new_max = tl.maximum(lse_max, tl.max(lse, 0, keep_dims=True))
-        weights, decay = tl.exp2(lse - new_max), tl.exp2(lse_max - new_max)
-        total = total * decay + tl.sum(partial * weights, 0, keep_dims=True)
-        weight_sum = weight_sum * decay + tl.sum(weights, 0, keep_dims=True)
+    AT_ONCE: tl.constexpr = min(max(4096 // (BLOCK_H * BLOCK_V), 1), 8)
+    h = tl.arange(0, BLOCK_H)[:, None]
+    e = tl.arange(0, BLOCK_V)[None, :]
+    total = tl.zeros((BLOCK_H, BLOCK_V), tl.float32)
+    lse_max = tl.full((BLOCK_H, 1), -1e30, tl.float32)
+    weight_sum = tl.zeros((BLOCK_H, 1), tl.float32)
+    for first in range(0, used_splits, AT_ONCE):
+        lses, partials = (), ()
+        for step in tl.static_range(AT_ONCE):
+            own = parts + (h * tl.num_programs(1) + first + step) * part_width(DIM)
+            exists = (h < GROUP) & (first + step < used_splits)
+            lses += (tl.load(own + DIM, exists, float("-inf"), cache_modifier=".cg"),)
+            partials += (tl.load(own + e, exists & (e < DIM), 0.0, cache_modifier=".cg"),)
+        new_max = lse_max
+        for step in tl.static_range(AT_ONCE):
+            new_max = tl.maximum(new_max, lses[step])
+        decay = tl.exp2(lse_max - new_max)
+        total *= decay
+        weight_sum *= decay
+        for step in tl.static_range(AT_ONCE):
+            weight = tl.exp2(lses[step] - new_max)
+            total += partials[step] * weight
+            weight_sum += weight
         lse_max = new_max
     result = (total / weight_sum).to(out.dtype.element_ty)
     tl.store(out + h * DIM + e, result, (h < GROUP) & (e < DIM))

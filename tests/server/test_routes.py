@@ -150,7 +150,7 @@ def test_a_chats_template_options(server, offline, fields, prompt):
         ({"chat_template_kwargs": {"tools": [{}]}}, "chat_template_kwargs.tools"),
         ({"chat_template_kwargs": {"messages": "x"}}, "messages"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "not compatible"),
-        ({"chat_template": "{{ 1 }}"}, "'chat_template' needs --trust-request-chat-template"),
+        ({"chat_template": "{{ 1 }}"}, "'chat_template' is not supported"),
     ],
 )
 def test_template_options_that_are_refused(server, fields, cause):

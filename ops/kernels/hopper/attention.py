@@ -4,7 +4,6 @@ One warp draws tasks and loads their pages, and two warp groups each attend for 
 rows.
 """
 
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...layout import LOG2_E, PAGE_SIZE, Segment, Softmax
 from ..counters import Counters
-from ..gpu import Gpu, launch
+from ..gpu import Gpu, launch, next_power_of_2
 from .attention_retry import attend_again
 from .attention_softmax import as_operand, by_row, nothing_seen, start_scores, store, weigh
 from .attention_tasks import Operands, Shape, Shared, load, pages_seen, segment_of
@@ -212,7 +211,7 @@ def attend(
     """The prefills of `paged_attention`."""
     _, heads, key_dim = q.shape
     _, kv_heads, value_dim = values.shape
-    block_d, block_v = (max(64, triton.next_power_of_2(size)) for size in (key_dim, value_dim))
+    block_d, block_v = (max(64, next_power_of_2(size)) for size in (key_dim, value_dim))
     shape = Shape(
         heads, kv_heads, key_dim, value_dim, keys.stride(0), values.stride(0), pages.shape[1],
         softmax.window, softmax.softcap * LOG2_E,

@@ -1,5 +1,6 @@
 """A ring of stages in shared memory, which a loader fills and consumers empty."""
 
+import functools
 from typing import NamedTuple
 
 from torch import Tensor
@@ -151,7 +152,13 @@ def row_major_layout(columns: int, warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 8], [32 // threads, threads], [warps, 1], [1, 0])
 
 
+@functools.cache
+def _described_layout(columns: int, rank: int) -> gl.NVMMASharedLayout:
+    """Remembered, since attention describes three tensors in each layer of a step with prompts."""
+    return matrix_layout(columns, rank)
+
+
 def describe(tensor: Tensor, *block: int) -> TensorDescriptor:
     """A 16-bit tensor as the copy engine takes it, in blocks that tensor cores can read."""
-    layout = matrix_layout(block[-1], len(block))
+    layout = _described_layout(block[-1], len(block))
     return TensorDescriptor.from_tensor(tensor, list(block), layout)
