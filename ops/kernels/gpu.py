@@ -21,6 +21,7 @@ from triton.runtime import JITFunction, _async_compile, cache, driver
 from ...utils.gc_control import gc_paused
 from ...utils.process import count_cores
 from .. import dependent_launch
+from . import launchers
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ def load(kernels: Sequence[CompiledKernel], device: torch.device) -> None:
             torch.cuda.synchronize()  # gives this thread the device's context
             return kernel.run
 
+    launchers.keep_apart()
     with _threads() as threads:
         list(threads.map(load_one, kernels))
 

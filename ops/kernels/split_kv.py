@@ -104,8 +104,10 @@ def merge(
         for step in tl.static_range(AT_ONCE):
             own = parts + (h * tl.num_programs(1) + first + step) * part_width(DIM)
             exists = (h < GROUP) & (first + step < used_splits)
-            lses += (tl.load(own + DIM, exists, float("-inf"), cache_modifier=".cg"),)
-            partials += (tl.load(own + e, exists & (e < DIM), 0.0, cache_modifier=".cg"),)
+            lse = tl.load(own + DIM, exists, float("-inf"), cache_modifier=".cg")
+            partial = tl.load(own + e, exists & (e < DIM), 0.0, cache_modifier=".cg")
+            lses += (lse,)  # type: ignore[assignment]
+            partials += (partial,)  # type: ignore[assignment]
         new_max = lse_max
         for step in tl.static_range(AT_ONCE):
             new_max = tl.maximum(new_max, lses[step])
