@@ -10,6 +10,8 @@ from tests.models import Oracle, adapters_for, make_model, make_requests
 
 # Small enough that ordinary prompts are split into chunks.
 CPU = {"device": "cpu", "skip_tokenizer_init": True, "max_num_batched_tokens": 100}
+# An engine reserves a quarter of the free RAM. Linux refuses to fork a process that holds several.
+LONG_LIVED = {"gpu_memory_utilization": 0.01}
 
 
 def pytest_collection_modifyitems(items):
@@ -41,7 +43,7 @@ def tiny(tmp_path_factory):
 
             def engine(compile=False):
                 if compile not in engines:
-                    engines[compile] = LLM(model, compile=compile, **CPU)
+                    engines[compile] = LLM(model, compile=compile, **CPU, **LONG_LIVED)
                 return engines[compile]
 
             loras = make_requests(model, folder, adapters_for(family))

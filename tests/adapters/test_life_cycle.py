@@ -1,6 +1,7 @@
 """Loading, reloading, pinning and removing adapters, and the tiers that hold them."""
 
 import errno
+import gc
 import os
 import shutil
 import signal
@@ -183,6 +184,7 @@ def test_a_read_that_fails_in_any_way_ends_only_its_request(
 
 def in_a_child(work):
     """Fork, and return a function that lets the child work and gives its exit code."""
+    gc.collect()  # what earlier tests' engines have reserved counts against a fork
     reader, writer = os.pipe()
     if not (child := os.fork()):
         code = 1

@@ -13,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from compiled_lora import LLM
+from tests.conftest import LONG_LIVED
 from tests.processes import spawn
 from tests.server.scripted import make_scripted
 from tests.tiny_tokenizers import byte_level
@@ -30,7 +31,7 @@ def text_model(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def offline(text_model):
-    return LLM(text_model, compile=False, device="cpu")
+    return LLM(text_model, compile=False, device="cpu", **LONG_LIVED)
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,7 @@ import dataclasses
 import pytest
 import torch
 
-from compiled_lora import LLM, LoRAMix, SamplingParams
-from compiled_lora.api.request import Request
+from compiled_lora import LLM, LoRAMix, SamplingParams, StructuredOutputsParams
 from compiled_lora.kv_cache.storage import page_bytes
 from compiled_lora.sampling.sampler import Sampler
 from compiled_lora.speculation.ngram import NgramProposer
@@ -119,10 +118,9 @@ def test_stop_strings_and_schemas(text_model):  # noqa: F811
 
     def with_schema(engine):
         schema = {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 3}
-        each = [SamplingParams(temperature=t, seed=1, max_tokens=60) for t in (0, 0, 0.3, 1)]
-        requests = [Request(str(i), f"p{i}", p, None, schema) for i, p in enumerate(each)]
-        outputs = engine.llm_engine.run_to_completion(requests)
-        return sorted(outputs, key=lambda output: output.request_id)
+        held = {"seed": 1, "max_tokens": 60, "structured_outputs": StructuredOutputsParams(schema)}
+        each = [SamplingParams(temperature=t, **held) for t in (0, 0, 0.3, 1)]
+        return engine.generate([f"p{i}" for i in range(4)], each, use_tqdm=False)
 
     before = accepted(llm)
     assert answers(with_schema(llm)) == answers(with_schema(plain))
