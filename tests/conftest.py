@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from types import SimpleNamespace
@@ -70,3 +71,11 @@ def eager(llama):
 def adapter_copy(llama, tmp_path):
     """A copy of the rank-8 adapter, to damage."""
     return shutil.copytree(llama.loras[0].lora_path, tmp_path / "adapter")
+
+
+@pytest.fixture
+def frozen_heap():
+    """For a test that is timed: collections visit its own objects, and not earlier tests'."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

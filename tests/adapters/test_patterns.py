@@ -22,6 +22,7 @@ def test_the_first_match_is_pefts(seed):
         assert overrides.get([module], -1) == numbers.get(get_pattern_key(numbers, module), -1)
 
 
+@pytest.mark.usefixtures("frozen_heap")
 def test_a_pattern_for_each_module_costs_linear_time():
     def seconds(num_layers):
         layers = (f"model.layers.{layer}.mlp" for layer in range(num_layers))

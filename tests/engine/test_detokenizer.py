@@ -165,6 +165,7 @@ def test_a_stop_that_comes_too_early_is_passed_over():
         (byte_level, ["<pad>", "â"]),
     ],
 )
+@pytest.mark.usefixtures("frozen_heap")
 def test_the_cost_is_linear(make, names):
     tokenizer = make()
 
@@ -181,6 +182,7 @@ def test_the_cost_is_linear(make, names):
     assert seconds(40_000) < 20 * 3 * seconds(2000)
 
 
+@pytest.mark.usefixtures("frozen_heap")
 def test_text_that_one_stop_holds_back_costs_the_others_nothing():
     def seconds(stops):
         watcher, start = StopStrings(stops), time.thread_time()

@@ -191,6 +191,7 @@ LONG = {"d0": {"type": "integer", "description": "a" * 15_000}}
     ("definitions", "num_properties", "num_tools"),
     [(DOUBLING | {"d40": {"const": 1}}, 1, 1), (LONG, 15_000, 1), (LONG, 400, 40)],
 )
+@pytest.mark.usefixtures("frozen_heap")
 def test_references_cannot_make_a_grammar_costly(
     prepare, family, definitions, num_properties, num_tools
 ):

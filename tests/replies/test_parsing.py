@@ -154,6 +154,7 @@ def test_arguments_may_have_any_name_and_quote_the_tags(prepare, family):
     assert prepare(family, tools=TOOLS).parse(as_written(prepare, family, calls))[2] == calls
 
 
+@pytest.mark.usefixtures("frozen_heap")
 def test_a_call_costs_nothing_for_the_tools_that_it_leaves_alone(prepare):
     tool = function("f", **{f"p{index}": {"$ref": "#/$defs/A"} for index in range(3000)})
     tool["function"]["parameters"]["$defs"] = {"A": {"anyOf": [{"$ref": "#/$defs/A"}] * 3000}}
@@ -286,6 +287,7 @@ def test_a_tokenizers_own_response_template_is_followed(prepare):
         ({"open_pattern": "("}, "response_template is invalid"),
     ],
 )
+@pytest.mark.usefixtures("frozen_heap")
 def test_a_harmful_response_template_costs_little(prepare, field, cause):
     start = time.thread_time()
     with pytest.raises(RequestError, match=cause):

@@ -74,6 +74,7 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.usefixtures("frozen_heap")
 def test_a_large_bad_body_is_refused_quickly_and_briefly(name):
     fields = LARGE[name]()
     start = time.thread_time()
