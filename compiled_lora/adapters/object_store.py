@@ -10,7 +10,7 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from http import HTTPStatus
-from typing import Any, BinaryIO, Final, NamedTuple
+from typing import Any, BinaryIO, Final, NamedTuple, TypeAlias, cast
 
 from .failures import (
     AccessDeniedError,
@@ -31,6 +31,9 @@ _S3_CONNECTIONS = 256
 # Each driver has its own names for these.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id")
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "created")
+
+_Details: TypeAlias = Mapping[str, Any]
+"""What a driver lists of one file or folder."""
 
 
 class StoredFile(NamedTuple):
@@ -53,7 +56,7 @@ class Listing(NamedTuple):
 def list_folder(url: str) -> Listing:
     """Ask the store what a folder holds now. Raises NoSuchAdapterError if it is not there."""
     listing = Listing({}, [])
-    for details in _ask(url, "ls", detail=True):
+    for details in cast(list[_Details], _ask(url, "ls", detail=True)):
         name = posixpath.basename(details["name"].rstrip("/"))
         if details["type"] == "file":
             listing.files[name] = _stored_file(f"{url}/{name}", details)
@@ -66,7 +69,8 @@ def list_tree(url: str) -> list[str]:
     """The relative path of each file below a folder. S3 gives a thousand for each request."""
     _, folder = _connect(url)
     prefix = f"{folder.rstrip('/')}/"
-    return [path.removeprefix(prefix) for path in _ask(url, "find") if path.startswith(prefix)]
+    paths = cast(list[str], _ask(url, "find"))
+    return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
 
 
 def is_missing(url: str) -> bool:
@@ -86,7 +90,7 @@ def download(file: StoredFile, target: BinaryIO) -> None:
         size = min(_PIECE_BYTES, file.size - start)
         seconds = size // _MIN_BYTES_PER_SECOND
         try:
-            piece = _ask(file.url, "cat_file", seconds, start=start, end=start + size)
+            piece = cast(bytes, _ask(file.url, "cat_file", seconds, start=start, end=start + size))
         except NoSuchAdapterError as error:
             raise ChangedError(file.url) from error
         if len(piece) != size:
@@ -94,7 +98,7 @@ def download(file: StoredFile, target: BinaryIO) -> None:
         target.write(piece)
 
 
-def _stored_file(url: str, details: Mapping[str, Any]) -> StoredFile:
+def _stored_file(url: str, details: _Details) -> StoredFile:
     version = repr([details.get(field) for field in (*_VERSION_FIELDS, *_TIME_FIELDS)])
     match next(filter(None, map(details.get, _TIME_FIELDS)), None):
         case datetime() as moment:
@@ -106,7 +110,7 @@ def _stored_file(url: str, details: Mapping[str, Any]) -> StoredFile:
     return StoredFile(url, details["size"], version, modified)
 
 
-def _ask(url: str, method: str, extra_seconds: int = 0, **options: object) -> Any:
+def _ask(url: str, method: str, extra_seconds: int = 0, **options: object) -> object:
     """Call a method of fsspec's on a URL, on fsspec's own loop, which can give up on it."""
     import fsspec.asyn
 

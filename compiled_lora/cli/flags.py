@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from ..api.config import EngineConfig, own_settings
@@ -20,6 +20,11 @@ class Subcommands(Protocol):
     def add_parser(
         self, name: str, *, help: str | None, description: str | None
     ) -> argparse.ArgumentParser: ...
+
+
+def add_switch(add_argument: Callable[..., object], flag: str, text: str) -> None:
+    """Add a flag that is off by default, with its `--no-` form."""
+    add_argument(flag, action=argparse.BooleanOptionalAction, default=False, help=text)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """The flags of the server's HTTP side: where it listens, and who may call it."""
 
 import argparse
+import functools
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ import re
 from ..errors import ConfigError, quote
 from ..server.config import Cors, HttpConfig, Tls
 from ..utils.checks import Checker
+from .flags import add_switch
 from .values import json_argument
 
 logger = logging.getLogger(__name__)
@@ -21,10 +23,7 @@ _ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://[^/*,\s]+")
 
 def add_http_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("HTTP").add_argument
-
-    def switch(flag: str, text: str) -> None:
-        add(flag, action=argparse.BooleanOptionalAction, default=False, help=text)
-
+    switch = functools.partial(add_switch, add)
     add("--host", default=_HOST, help=f"Default: {_HOST}.")
     add("--port", type=int, default=_PORT, help=f"Default: {_PORT}. 0 takes a free one.")
     add("--uds", metavar="PATH", help="Listen on this Unix socket instead.")

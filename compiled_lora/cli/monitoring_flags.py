@@ -1,6 +1,7 @@
 """The flags of the server's logs and metrics."""
 
 import argparse
+import functools
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ import re
 from ..errors import ConfigError, quote
 from ..server.monitoring.config import MonitoringConfig
 from ..utils.checks import Checker
+from .flags import add_switch
 
 _check = Checker(ConfigError)
 
@@ -20,10 +22,7 @@ _STATS_SECONDS = (0.01, 86_400)
 
 def add_monitoring_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("logs and metrics").add_argument
-
-    def switch(flag: str, text: str) -> None:
-        add(flag, action=argparse.BooleanOptionalAction, default=False, help=text)
-
+    switch = functools.partial(add_switch, add)
     add(
         "--log-level",
         metavar="LEVEL",

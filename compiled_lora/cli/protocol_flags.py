@@ -1,12 +1,14 @@
 """The flags that say how requests are read: chat templates, tools, reasoning and limits."""
 
 import argparse
+import functools
 
 from ..api.chat_template import read_chat_template
 from ..api.parser_names import AUTO, REASONING_PARSERS, TOOL_CALL_PARSERS
 from ..errors import ConfigError, quote
 from ..server.protocols.config import ProtocolConfig
 from ..utils.checks import Checker
+from .flags import add_switch
 from .values import json_argument
 
 _check = Checker(ConfigError)
@@ -14,10 +16,7 @@ _check = Checker(ConfigError)
 
 def add_protocol_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("chats and responses").add_argument
-
-    def switch(flag: str, text: str) -> None:
-        add(flag, action=argparse.BooleanOptionalAction, default=False, help=text)
-
+    switch = functools.partial(add_switch, add)
     add("--chat-template", metavar="FILE", help="A Jinja file, or its text, for every chat.")
     add(
         "--default-chat-template-kwargs",

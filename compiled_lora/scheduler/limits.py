@@ -41,6 +41,11 @@ class Limits:
         return Paging(self.page_size, self.windows, self.max_num_batched_tokens)
 
     @property
+    def pages_per_group(self) -> int:
+        """Times `page_size`, the tokens that the KV cache holds if no window frees any."""
+        return self.num_pages // len(self.windows)
+
+    @property
     def max_num_samples(self) -> int:
         """Most rows of one step that a token is drawn from."""
         with_all_drafts = self.max_num_seqs * (self.num_speculative_tokens + 1)

@@ -6,7 +6,6 @@ from .config import ServingConfig
 from .messages import ApiError
 from .protocols.generation import Served
 from .protocols.routes import GENERATION_ROUTES
-from .protocols.writer import error_body
 
 
 async def answer(
@@ -24,8 +23,3 @@ async def answer(
         return await body.writer(Answers(stream), config).whole()
     finally:
         engine.close(stream)
-
-
-def error_json(error: ApiError) -> dict[str, object]:
-    """The body that a route would refuse with."""
-    return error_body(error)

@@ -56,7 +56,7 @@ class Snapshot(NamedTuple):
             max_loras=limits.pool.max_loras or min(limits.max_num_seqs, limits.pool.max_step_tiles),
             resident={tier: _by_label(tiers[tier], by_adapter.max_labels) for tier in tiers},
             page_size=limits.page_size,
-            num_pages=limits.num_pages // len(limits.windows),
+            num_pages=limits.pages_per_group,
         )
 
 

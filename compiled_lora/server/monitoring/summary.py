@@ -44,7 +44,7 @@ def log_summary(core: "EngineCore", engine: EngineConfig, config: ServingConfig)
         "memory of a rank: weights %s; adapter pool %s; KV cache %s tokens; max_model_len %s",
         gib(count_weight_bytes(decoder.model)),
         gib(limits.pool.size * decoder.dtype.itemsize),
-        f"{limits.num_pages // len(limits.windows) * limits.page_size:,}",
+        f"{limits.pages_per_group * limits.page_size:,}",
         f"{limits.max_model_len:,}",
     )
     under_root = "; more under --lora-root" if config.lora_root else ""

@@ -1,9 +1,9 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections import Counter
-from typing import Annotated, Literal, TypeAlias
+from typing import Literal
 
-from pydantic import Field, Tag
+from pydantic import Field
 
 from ...api.vllm_options import accepts_field
 from ...replies.parts import Content, Reasoning, ToolCall
@@ -15,12 +15,12 @@ from .choices import ChoicesRequest, ChoicesWriter
 from .config import ProtocolConfig
 from .conversation import (
     MAX_TOOLS,
-    TOOL_CHOICE_FORMS,
     Conversation,
     ConversationFields,
     Effort,
     Function,
     ToolChoice,
+    ToolChoiceOf,
     ToolName,
     tool_call,
 )
@@ -114,20 +114,12 @@ class _Subset(Body):
     allowed_tools: _AllowedTools
 
 
-_ToolChoice: TypeAlias = Annotated[
-    Annotated[Literal["auto", "none", "required"], Tag("<mode>")]
-    | Annotated[_Tool, Tag("<named>")]
-    | Annotated[_Subset, Tag("<subset>")],
-    TOOL_CHOICE_FORMS,
-]
-
-
 class ChatFields(ConversationFields):
     """A conversation as chat completions spell it."""
 
     messages: ListOf[ChatMessage] = Field(min_length=1)
     tools: ListOf[_Tool] | None = Field(None, max_length=MAX_TOOLS)
-    tool_choice: _ToolChoice | None = None
+    tool_choice: ToolChoiceOf[_Tool, _Subset] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     include_reasoning: bool | None = None

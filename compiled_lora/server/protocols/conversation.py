@@ -3,9 +3,9 @@
 import abc
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Final, Literal, NamedTuple, Protocol, TypeAlias, cast
+from typing import Annotated, Final, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, Tag
 from pydantic_core import PydanticCustomError
 
 from ...api.chat_template import is_jinja
@@ -36,9 +36,15 @@ def _form_of_choice(value: object) -> str | None:
     return "<mode>" if isinstance(value, str) else None
 
 
-TOOL_CHOICE_FORMS: Final = chosen_by(
-    _form_of_choice, "auto, none, required, or an object that names a function"
-)
+_Named = TypeVar("_Named")
+_Subset = TypeVar("_Subset")
+ToolChoiceOf: TypeAlias = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("<mode>")]
+    | Annotated[_Named, Tag("<named>")]
+    | Annotated[_Subset, Tag("<subset>")],
+    chosen_by(_form_of_choice, "auto, none, required, or an object that names a function"),
+]
+"""OpenAI's `tool_choice`, given a route's own forms for one tool and for some."""
 _TemplateVariables: TypeAlias = Annotated[
     dict[str, Annotated[object, AfterValidator(_check_scalar)]], at_most(MAX_ENTRIES)
 ]

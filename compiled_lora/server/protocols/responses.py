@@ -13,12 +13,12 @@ from ..messages import ApiError, Job
 from .body import Body, Json, ListOf, TextOr, by_type, of_type
 from .conversation import (
     MAX_TOOLS,
-    TOOL_CHOICE_FORMS,
     Conversation,
     ConversationFields,
     Effort,
     Function,
     ToolChoice,
+    ToolChoiceOf,
     ToolName,
     as_turns,
     text_parts,
@@ -127,14 +127,6 @@ class _Subset(Body):
     tools: ListOf[_Tool]
 
 
-_ToolChoice: TypeAlias = Annotated[
-    Annotated[Literal["auto", "none", "required"], Tag("<mode>")]
-    | Annotated[_Tool, Tag("<named>")]
-    | Annotated[_Subset, Tag("<subset>")],
-    TOOL_CHOICE_FORMS,
-]
-
-
 class _Format(Body):
     """The field `text.format`."""
 
@@ -167,7 +159,7 @@ class ResponsesRequest(GenerationRequest, ConversationFields):
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: ListOf[_Tool] | None = Field(None, max_length=MAX_TOOLS)
-    tool_choice: _ToolChoice | None = None
+    tool_choice: ToolChoiceOf[_Tool, _Subset] | None = None
     parallel_tool_calls: bool | None = None
     reasoning: _ReasoningOptions | None = None
     include_reasoning: bool | None = None
