@@ -38,6 +38,8 @@ QUANTIZATIONS: Final = (
 KV_CACHE_DTYPES: Final = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 """From each accepted spelling to the one that the config then holds."""
 
+LOGPROBS_MODES: Final = ("raw_logprobs", "processed_logprobs")
+
 MAX_STEP_TOKENS: Final = 32_768
 """Compiled kernels index activations with 32 bits."""
 
@@ -85,6 +87,13 @@ class EngineConfig:
     override_generation_config: Mapping[str, Any] | None = _setting(
         None, "Sampling defaults, such as temperature or max_new_tokens, over those."
     )
+    logprobs_mode: str = _setting(
+        "raw_logprobs", "'processed_logprobs' gives those of the distribution that is drawn from."
+    )
+    batch_invariant: bool = _setting(
+        False, "Give a request the same bits, whatever runs beside it. Needs a GPU."
+    )
+    enable_sleep_mode: bool = _setting(False, "Let `sleep` give the GPU's memory back.")
 
     compile: bool = _setting(True, "Compile the model and, on a GPU, capture CUDA graphs.")
     cuda_graphs: bool = _setting(True, "Capture CUDA graphs when compiling for a GPU.")
@@ -146,6 +155,8 @@ class EngineConfig:
                 settings[name] = str(settings[name]).removeprefix("torch.")
         if settings.pop("enforce_eager", False) and settings.setdefault("compile", False):
             raise ConfigError("enforce_eager=True contradicts compile=True", "enforce_eager")
+        if os.environ.get("VLLM_BATCH_INVARIANT") == "1":
+            settings.setdefault("batch_invariant", True)
         if (speculative := settings.get("speculative_config")) is not None:
             settings["speculative_config"] = SpeculativeConfig.from_mapping(speculative)
         return cls(**settings)
@@ -175,6 +186,7 @@ class EngineConfig:
             ("dtype", DTYPES),
             ("quantization", QUANTIZATIONS),
             ("kv_cache_dtype", KV_CACHE_DTYPES),
+            ("logprobs_mode", LOGPROBS_MODES),
         ):
             if (value := getattr(self, name)) is not None and value not in choices:
                 message = f"{name} must be one of {', '.join(choices)}, not {quote(value)}"

@@ -38,8 +38,8 @@ class Captured(NamedTuple):
 class GraphRecorder:
     """Captures graphs that share one memory pool. Capture the largest first, to keep it small."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+    def __init__(self, device: torch.device, pool: tuple[int, int]) -> None:
+        self._pool = pool
         self._stream = torch.cuda.Stream(device)
 
     @contextlib.contextmanager

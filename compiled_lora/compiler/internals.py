@@ -1,6 +1,7 @@
 """The private torch APIs that compiling and capturing need, each with its reason."""
 
 import contextlib
+import ctypes
 import hashlib
 import importlib
 import re
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import CodeType, SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 from unittest import mock
 
 import torch
@@ -20,6 +21,8 @@ from torch import SymInt, Tensor, fx
 from ..errors import UnsupportedModelError
 from ..utils.imports import LazyModule
 from .program import CompiledPiece
+
+CudaAllocator: TypeAlias = "torch._C._cuda_CUDAAllocator"
 
 _LATE_IMPORTS = (
     "torch._inductor.compile_fx",
@@ -320,3 +323,14 @@ def borrow(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(
         borrowed, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
+
+
+def cuda_allocator(allocate: object, free: object) -> CudaAllocator:
+    """An allocator for a `torch.cuda.MemPool`, from two C function pointers.
+
+    torch's public class takes only the names of functions in a shared library.
+    """
+    addresses = (ctypes.cast(cast(Any, each), ctypes.c_void_p).value for each in (allocate, free))
+    allocator = cast(Any, torch._C)._cuda_customAllocator(*addresses)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(allocator))  # its blocks may outlive their pool
+    return cast(CudaAllocator, allocator)

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from ..adapters.adapter import Placement, Upload
 from ..api.config import EngineConfig
 from ..api.stats import CompileStats
-from ..errors import ConfigError, RankError
+from ..errors import ConfigError, RankError, RequestError
 from ..model.device import choose_device, on_device
 from ..model.hf.config import PreTrainedConfig, load_hf_config
 from ..runner.executor import Executor
@@ -47,7 +48,9 @@ class ParallelExecutor(Executor):
             run_worker(config, self.group)
             raise SystemExit(0)
         with _starting_together(config, self.group):
-            super().__init__(_start_rank(config, hf_config, device, stats, self.group))
+            started = _start_rank(config, hf_config, device, stats, self.group)
+        super().__init__(started)
+        self._own = Executor(started)
         # This also runs when the executor is dropped, or Python exits.
         self._stop = weakref.finalize(self, _stop_rank, self.runner, self.group)
 
@@ -67,6 +70,20 @@ class ParallelExecutor(Executor):
 
         return sample_together
 
+    def sleep(self) -> None:
+        self._on_every_rank(operator.methodcaller("sleep"))
+
+    def wake_up(self, tags: Collection[str]) -> None:
+        self._on_every_rank(operator.methodcaller("wake_up", tuple(tags)))
+
+    def _on_every_rank(self, call: "operator.methodcaller") -> None:
+        """Have each rank's own `Executor` take a call. One that is refused leaves them in step."""
+        with self.group.waiting():
+            self.group.send(call)
+            refusals = _call_together(call, self._own, self.group)
+        if refusal := next(filter(None, refusals), None):
+            raise refusal
+
     def check_ranks(self) -> None:
         with self.group.waiting():
             pass
@@ -83,12 +100,12 @@ def run_worker(config: EngineConfig, group: Group) -> None:
     """Be one of the ranks after the first: start, and run rank 0's plans until it stops."""
     with gc_paused_for_startup(), _starting_together(config, group):
         device = _device_of(config, group.place.local_rank)
-        runner = _start_rank(config, load_hf_config(config), device, CompileStats(), group).runner
+        own = Executor(_start_rank(config, load_hf_config(config), device, CompileStats(), group))
     try:
         with on_device(device):
-            _follow_plans(runner, group)
+            _follow_plans(own, group)
     finally:
-        _stop_rank(runner, group)
+        _stop_rank(own.runner, group)
 
 
 class _WatchedResult(NamedTuple):
@@ -102,12 +119,28 @@ class _WatchedResult(NamedTuple):
             return self.pending.wait()
 
 
-def _follow_plans(runner: ModelRunner, group: Group) -> None:
+def _call_together(
+    call: "operator.methodcaller", own: Executor, group: Group
+) -> list[Exception | None]:
+    """Make a call that every rank makes. Returns what each has raised for want of memory."""
+    refusal: Exception | None = None
+    try:
+        call(own)
+    except (RequestError, torch.OutOfMemoryError) as error:
+        refusal = type(error)(f"rank {group.rank}: {error}")
+    return group.exchange(refusal)
+
+
+def _follow_plans(own: Executor, group: Group) -> None:
+    runner = own.runner
     pool = runner.pool.storage
     resident: dict[int, Placement] = {}
     while True:
         with gc_paused():
             message = group.receive()
+            if isinstance(message, operator.methodcaller):
+                _call_together(message, own, group)
+                continue
             if not isinstance(message, PlanMessage):
                 return
             uploads = []

@@ -69,7 +69,7 @@ class Group:
         self._stopping = threading.RLock()
 
     def exchange(self, value: _T) -> list[_T]:
-        """Every rank's value. For start-up, in which any rank may `report_failed_start` instead."""
+        """Every rank's value, slowly. In start-up, any rank may `report_failed_start` instead."""
         self._num_exchanges += 1
         keys = [f"{self._num_exchanges}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], pickle.dumps(value))

@@ -51,6 +51,7 @@ SETTINGS_IN_KEY: Final = frozenset(
         "enable_lora",
         "disabled_passes",
         "tensor_parallel_size",
+        "batch_invariant",
         # These count by what they resolve to, and not as they are spelt.
         "model",
         "revision",
@@ -74,12 +75,14 @@ SETTINGS_NOT_IN_KEY: Final = frozenset(
         "seed",
         "generation_config",
         "override_generation_config",
+        "logprobs_mode",
         # What is done with compiled code.
         "compile",
         "cuda_graphs",
         "cache_dir",
         "debug_dump_dir",
         "enable_prefix_caching",
+        "enable_sleep_mode",
         "distributed_timeout_seconds",
         # Sizes, which are dynamic in it.
         "max_model_len",
@@ -129,6 +132,7 @@ def ingredients(
         "kv_cache_dtype": config.kv_cache_dtype,
         "device": describe_device(device),
         "enable_lora": str(config.enable_lora),
+        "batch_invariant": str(config.batch_invariant),
         "tensor_parallel_size": str(config.tensor_parallel_size if config.is_parallel else None),
         "aux hidden layers": str(list(aux_layers)),
         "is a draft": str(is_draft),

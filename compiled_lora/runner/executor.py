@@ -1,7 +1,7 @@
 """What the engine's core asks of its devices."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ..model.device import on_device
 from ..scheduler.plan import Bitmasks, PendingResult, StepPlan
@@ -16,6 +16,7 @@ class Executor:
         self.draft_runner = started.draft_runner
         self.targets = started.targets
         self.eos_token_ids = started.eos_token_ids
+        self._memory = started.memory
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
         """Call `execute`, and run the draft model, inside this."""
@@ -41,6 +42,17 @@ class Executor:
     def finish_uploads(self) -> None:
         """Wait for the adapters that are on their way to the device."""
         self.runner.pool.finish_uploads()
+
+    def sleep(self) -> None:
+        """Give the device's memory back. All but the weights lose their contents."""
+        self.finish_uploads()
+        with self.on_device():
+            self._memory.sleep()
+
+    def wake_up(self, tags: Collection[str]) -> None:
+        """Take back "weights", "kv_cache" or both. It may be retried after an OutOfMemoryError."""
+        with self.on_device():
+            self._memory.wake_up(tags)
 
     def check_ranks(self) -> None:
         """Raise if another rank has died. It leaves the device alone, which others may be using."""

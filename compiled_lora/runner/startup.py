@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from ..adapters.adapter import PoolLimits
 from ..adapters.store.packing import blank_adapter
@@ -29,6 +30,7 @@ from .compilation import CacheEntry
 from .memory import plan_memory
 from .model_runner import ModelRunner, Programs, RankCommunicator
 from .models import DraftModel, ServedModel, load_models
+from .sleep import DeviceMemory, ReleasableMemory
 from .startup_errors import explaining_startup_errors
 
 _T = TypeVar("_T")
@@ -49,6 +51,7 @@ class Started(NamedTuple):
     draft_runner: ModelRunner | None
     targets: AdapterTargets
     eos_token_ids: frozenset[int]
+    memory: DeviceMemory
 
 
 class _Prepared(NamedTuple):
@@ -75,7 +78,9 @@ def start(
     limits = _initial_limits(config, device, hf_config)
     with on_device(device):
         prepare_in_background(device.type)
-        recorder = GraphRecorder(device) if device.type == "cuda" else None
+        on_gpu = device.type == "cuda"
+        memory = ReleasableMemory(device) if on_gpu and config.enable_sleep_mode else DeviceMemory()
+        recorder = GraphRecorder(device, memory.graph_pool()) if on_gpu else None
         with stats.phase("load weights"):
             models = load_models(config, hf_config, device, draft, sharding)
         prepared = [_prepare(model, limits, cache, recorder, stats) for model in models]
@@ -83,7 +88,7 @@ def start(
             with stats.phase("connect ranks"):
                 group.connect(device)
         with stats.phase("allocate"):
-            runners = _allocate(config, prepared, limits, group)
+            runners = _allocate(config, prepared, limits, memory, group)
         if recorder and config.compile and config.cuda_graphs:
             for runner in runners:
                 plan = warmup.dummy_plan(runner, 1, 1, has_lora=False)
@@ -96,7 +101,7 @@ def start(
     runner, *draft_runners = runners
     loaded = models[0].loaded
     targets = AdapterTargets(loaded, runner.decoder.spec)
-    return Started(runner, next(iter(draft_runners), None), targets, loaded.eos_token_ids)
+    return Started(runner, next(iter(draft_runners), None), targets, loaded.eos_token_ids, memory)
 
 
 def _prepare(
@@ -136,25 +141,41 @@ def _prepare(
 
 
 def _allocate(
-    config: EngineConfig, prepared: Sequence[_Prepared], limits: Limits, group: RankGroup | None
+    config: EngineConfig,
+    prepared: Sequence[_Prepared],
+    limits: Limits,
+    memory: DeviceMemory,
+    group: RankGroup | None,
 ) -> list[ModelRunner]:
     """Give each model its runner, with what memory is left. Only the first is sharded."""
+    decoders = [each.decoder for each in prepared]
+    memory.preserve(_constants(decoders))  # while there is room to move them
     activation_bytes = sum(each.activation_bytes for each in prepared)
     limits = _limits_for(prepared[0].decoder, limits)
     if config.speculative_config and config.speculative_config.model:
         # A draft model's layers are in the first group's pages, and may see further back.
         limits = dataclasses.replace(limits, windows=(0, *limits.windows[1:]))
-    limits = plan_memory(config, [each.decoder for each in prepared], limits, activation_bytes)
+    limits = plan_memory(config, decoders, limits, activation_bytes)
     if group:
         limits = _smallest(group.exchange(limits))
     target, *drafts = prepared
-    return [
-        ModelRunner(target.decoder, limits, target.programs, group),
-        *(
-            ModelRunner(d.decoder, _limits_for(d.decoder, limits), d.programs, is_draft=True)
-            for d in drafts
-        ),
-    ]
+    with memory.disposable():
+        runners = [
+            ModelRunner(target.decoder, limits, target.programs, group),
+            *(
+                ModelRunner(d.decoder, _limits_for(d.decoder, limits), d.programs, is_draft=True)
+                for d in drafts
+            ),
+        ]
+    memory.preserve(_constants(decoders))  # the runners have bound a few more
+    return runners
+
+
+def _constants(decoders: Sequence[Decoder]) -> Iterator[Tensor]:
+    """All that these decoders read, but for their KV caches and their adapter pools."""
+    for decoder in decoders:
+        caches = decoder.resizable_state()
+        yield from (tensor for name, tensor in decoder.state().items() if name not in caches)
 
 
 def _initial_limits(

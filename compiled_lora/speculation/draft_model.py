@@ -30,6 +30,7 @@ def find_draft_model(config: EngineConfig, hf_config: PreTrainedConfig) -> Draft
         tokenizer_revision=None,
         debug_dump_dir=dump_dir,
         enable_lora=False,
+        batch_invariant=False,  # a draft changes no answer
         tensor_parallel_size=1,
         **unset,
     )

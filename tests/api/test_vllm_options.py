@@ -95,7 +95,7 @@ def test_a_hint_is_accepted_with_one_line(name, value, caplog):
     [
         ("data_parallel_size", 2, "other than 1 is not supported: use serve's --replicas"),
         ("task", "embed", "other than 'auto' or 'generate' is not supported"),
-        ("logprobs_mode", "processed_logprobs", "other than 'raw_logprobs'"),
+        ("logprobs_mode", "raw_logits", "one of raw_logprobs, processed_logprobs"),
         ("disable_sliding_window", True, "is not supported: change the config with hf_overrides"),
         ("distributed_executor_backend", "external_launcher", "is not supported"),
         ("hf_token", "secret", "is not supported: set HF_TOKEN$"),

@@ -133,8 +133,8 @@ SETTINGS: Final[Table] = {
         kv_transfer_config=None, ec_transfer_config=None, weight_transfer_config=None,
     ),
     **refused(
-        "an engine cannot sleep",
-        enable_sleep_mode=False, sleep_mode_backend="cumem", sleep_mode_offload_cudagraph=False,
+        "there is one kind of sleep, which keeps the weights and frees all else",
+        sleep_mode_backend="cumem", sleep_mode_offload_cudagraph=(False, True),
         sleep_preserve_parameter_names=[], enable_nccl_comm_suspend=False,
         checkpoint_prepare_on_startup=False,
     ),
@@ -212,8 +212,6 @@ SETTINGS: Final[Table] = {
 
     # Answers.
     **logged("only the server limits log-probabilities", max_logprobs=(20, -1)),
-    **refused("log-probabilities are the model's own", logprobs_mode="raw_logprobs"),
-    **refused("kernels change with the size of a step", batch_invariant=False),
     **refused("use a request's logit_bias or bad_words", masked_token_ids=[]),
     **refused("answers carry no watermark", watermark_config=None),
     **refused(
