@@ -184,11 +184,36 @@ def make_adapter(model, folder, seed=0, strength=0.05, device="cpu", vocab=None,
     torch.manual_seed(seed)
     config = peft.LoraConfig(task_type="CAUSAL_LM", **copy.deepcopy(settings))  # it edits lists
     adapted = peft.get_peft_model(resize(load_base(model, device=device), vocab), config)
+    perturb(adapted, strength)
+    adapted.save_pretrained(folder, save_embedding_layers=True if vocab else "auto")
+    return folder
+
+
+def load_for_task(model, task_type, num_labels=3, device="cpu"):
+    """The model that PEFT's SEQ_CLS or FEATURE_EXTRACTION adapters are trained on."""
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if task_type == "FEATURE_EXTRACTION":
+        return transformers.AutoModel.from_pretrained(model, **options).to(device)
+    auto_class = transformers.AutoModelForSequenceClassification
+    return auto_class.from_pretrained(model, num_labels=num_labels, **options).to(device)
+
+
+def make_task_adapter(model, folder, task_type, num_labels=3, seed=0, vocab=None, **settings):
+    """Save a SEQ_CLS or FEATURE_EXTRACTION adapter, and return PEFT's model as its oracle."""
+    torch.manual_seed(seed)
+    base = resize(load_for_task(model, task_type, num_labels), vocab)
+    settings = {"target_modules": "all-linear"} | copy.deepcopy(settings)
+    adapted = perturb(peft.get_peft_model(base, peft.LoraConfig(task_type=task_type, **settings)))
+    adapted.save_pretrained(folder, save_embedding_layers=True if vocab else "auto")
+    return adapted.eval()
+
+
+def perturb(adapted, strength=0.05):
+    """Change what is trainable, as training would."""
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data += torch.randn_like(parameter) * strength
-    adapted.save_pretrained(folder, save_embedding_layers=True if vocab else "auto")
-    return folder
+    return adapted
 
 
 def make_requests(model, folder, adapters=ADAPTERS, **options):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Final, Literal, NamedTuple
+from typing import TYPE_CHECKING, Final, Literal, NamedTuple, TypeAlias
 
 from ..utils.arena import Region
 
@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
+
+Task: TypeAlias = Literal["generate", "classify", "embed"]
+"""What an adapter was trained for."""
 
 
 class PackedTensor(NamedTuple):
@@ -28,6 +31,8 @@ class AdapterLayout(NamedTuple):
     """[tiles, sites, TileColumn]; -1 where a site has no such part."""
     vocabulary: Mapping[str, PackedTensor]
     """By the name of their field in `VocabularyDeltas`."""
+    classifier_weight: PackedTensor | None = None
+    classifier_bias: PackedTensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +52,18 @@ class Adapter:
     exclusive_kind: Literal["DoRA", "activated LoRA"] | None = None
     """Its kind, if that kind cannot be mixed with others."""
     replaced: frozenset[str] = frozenset()
-    """The model's parameters for which it has whole values of its own."""
+    """The model's parameters for which it has whole values of its own. A classifier counts."""
     adapted: frozenset[str] = frozenset()
     """Those to which it adds LoRA."""
+    task: Task = "generate"
+    labels: tuple[str, ...] = ()
+    """The names of its classifier's labels, if its folder gives them."""
+
+    @property
+    def num_labels(self) -> int:
+        """0 unless it classifies."""
+        weight = self.layout.classifier_weight
+        return weight.shape[0] if weight else 0
 
 
 class ScaledAdapter(NamedTuple):
@@ -60,7 +74,10 @@ class ScaledAdapter(NamedTuple):
 
 
 class Mix(tuple[ScaledAdapter, ...]):
-    """The adapters of one request, with their scales. One that replaces weights comes first."""
+    """The adapters of one request, with their scales.
+
+    One that replaces weights comes first, as one that classifies always does.
+    """
 
     __slots__ = ()
 
@@ -76,6 +93,14 @@ class Mix(tuple[ScaledAdapter, ...]):
     def vocab_size(self) -> int | None:
         """None if the model's own holds."""
         return self[0].adapter.vocab_size if self else None
+
+    @property
+    def task(self) -> Task:
+        """That of the adapters that do not generate, if there are any."""
+        for adapter, _ in self:
+            if adapter.task != "generate":
+                return adapter.task
+        return "generate"
 
     @property
     def invocation_tokens(self) -> tuple[int, ...]:

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ..api.lora_request import LoRARequest
 from ..errors import AdapterError
-from ..model.targets import AdapterTargets
+from ..model.targets import AdapterTargets, AsleepError
 from ..utils.parallel import parallel_map, pieces
 from .adapter import Adapter, AdapterLayout
 from .failures import UnreadableError
+from .gate import Gate
 from .mixing import too_large
+from .peft.classifier import label_names
 from .peft.config import PeftConfig, parse_config
 from .peft.deltas import Deltas
 from .peft.keys import OUTSIDE_TEXT_MODEL, MatchReport
@@ -55,7 +57,7 @@ def refusing_failures(request: LoRARequest) -> Iterator[None]:
         yield
     except AdapterError:
         raise
-    except UnreadableError as error:
+    except (UnreadableError, AsleepError) as error:
         raise refusal(request, str(error)) from error
     except Exception as error:
         if not isinstance(error, MemoryError | OSError):
@@ -67,6 +69,8 @@ class AdapterLoader:
     """Reads adapters for one model. Safe on any thread."""
 
     def __init__(self, targets: AdapterTargets, pool_size: int) -> None:
+        self.gate = Gate()
+        """Every read is inside it."""
         self._targets = targets
         self._pool_size = pool_size
         self._stream = torch.cuda.Stream(targets.device) if targets.device.type == "cuda" else None
@@ -77,7 +81,7 @@ class AdapterLoader:
 
     def load(self, request: LoRARequest, source: AdapterSource | None = None) -> LoadedAdapter:
         """Read an adapter, by default from where the request says. Raises only AdapterError."""
-        with refusing_failures(request), torch.no_grad():
+        with self.gate.entered(), refusing_failures(request), torch.no_grad():
             return self._load(request, source or open_source(request.lora_path))
 
     def reload(self, request: LoRARequest, source: AdapterSource, adapter: Adapter) -> Tensor:
@@ -104,14 +108,15 @@ class AdapterLoader:
                 deltas = match_tensors(tensors, config, self._targets, report)
         except (UnreadableError, SlowPatternError) as error:
             raise refusal(request, *reasons, str(error)) from error
-        reasons += report.reasons() + _activation_faults(config, deltas)
+        reasons += report.reasons() + _activation_faults(config, deltas) + _task_faults(deltas)
         if not tensors:
             reasons.append("it holds no tensors")
         if reasons:
             raise refusal(request, *reasons)
         layout, values = self._pack(request, deltas)
-        adapter = self._describe(config, deltas, layout, values)
         warnings = _warnings(config, report)
+        labels = _read_labels(source, deltas, warnings)
+        adapter = self._describe(config, deltas, layout, values, labels)
         return LoadedAdapter(adapter, values, source, report.destinations, warnings)
 
     def _pack(self, request: LoRARequest, deltas: Deltas) -> tuple[AdapterLayout, Tensor]:
@@ -132,10 +137,17 @@ class AdapterLoader:
         return first.layout, values
 
     def _describe(
-        self, config: PeftConfig, deltas: Deltas, layout: AdapterLayout, values: Tensor
+        self,
+        config: PeftConfig,
+        deltas: Deltas,
+        layout: AdapterLayout,
+        values: Tensor,
+        labels: tuple[str, ...],
     ) -> Adapter:
         traits = (deltas.vocab_size, config.invocation_tokens, config.exclusive_kind)
-        digest = hashlib.sha256(repr((traits, sorted(deltas.replaced), layout.vocabulary)).encode())
+        classifier = (layout.classifier_weight, layout.classifier_bias, labels)
+        described = (traits, deltas.task, classifier, sorted(deltas.replaced), layout.vocabulary)
+        digest = hashlib.sha256(repr(described).encode())
         digest.update(layout.tile_table.data)
         digest.update(_hash_pieces(pinned_memory.as_bytes(values)))
         has_vocabulary = layout.vocabulary or deltas.vocab_size != self._targets.vocab_size
@@ -149,6 +161,8 @@ class AdapterLoader:
             exclusive_kind=config.exclusive_kind,
             replaced=frozenset(deltas.replaced),
             adapted=frozenset(deltas.adapted),
+            task=deltas.task,
+            labels=labels,
         )
 
 
@@ -163,11 +177,36 @@ def _activation_faults(config: PeftConfig, deltas: Deltas) -> list[str]:
     if not config.invocation_tokens:
         return []
     reasons = []
-    if config.use_dora or deltas.replaced or deltas.vocabulary.tensors():
+    if deltas.task != "generate":
+        reasons.append("alora_invocation_tokens goes only with the task_type CAUSAL_LM, as in PEFT")
+    elif config.use_dora or deltas.replaced or deltas.vocabulary.tensors():
         reasons.append("alora_invocation_tokens goes only with plain LoRA on linears")
     if max(config.invocation_tokens) >= deltas.vocab_size:
         reasons.append(f"alora_invocation_tokens exceed the vocabulary of {deltas.vocab_size}")
     return reasons
+
+
+def _task_faults(deltas: Deltas) -> list[str]:
+    if deltas.task == "classify" and not deltas.classifier:
+        return [
+            "task_type is SEQ_CLS, but it has no score.weight: train it on "
+            "AutoModelForSequenceClassification, with 'score' in modules_to_save"
+        ]
+    if deltas.classifier and deltas.task != "classify":
+        return ["it has a classifier, which its task_type does not use: set that to 'SEQ_CLS'"]
+    return []
+
+
+def _read_labels(source: AdapterSource, deltas: Deltas, warnings: list[str]) -> tuple[str, ...]:
+    """The names of a classifier's labels. If they cannot be its own, `warnings` says so."""
+    if deltas.classifier is None:
+        return ()
+    num_labels = len(deltas.classifier.weight)
+    model_config = source.read_model_config()
+    labels = label_names(model_config, num_labels)
+    if model_config.get("id2label") and not labels:
+        warnings.append(f"id2label does not number its {num_labels} labels, so they have no names")
+    return labels
 
 
 def _warnings(config: PeftConfig, report: MatchReport) -> list[str]:

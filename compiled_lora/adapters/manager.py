@@ -18,6 +18,7 @@ from ..errors import AdapterError, RequestError
 from ..model.hf.tokenizer import Tokenizer, TokenizerLoader
 from ..model.targets import AdapterTargets
 from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
+from .gate import Gate
 from .loader import AdapterLoader, refusing_failures
 from .mixing import check_fits, make_mix
 from .pins import Pins
@@ -59,8 +60,8 @@ class ResidentNames(NamedTuple):
 class AdapterManager:
     """Loads adapters, and keeps each for as long as an id or a lease refers to it.
 
-    Any thread may call it, but `pool`, `sync` and `reset_pool` belong to the thread that steps.
-    Other threads only change the accounts; `sync` then frees and pins memory to match.
+    Any thread may call it, but `pool`, `sync`, `reset_pool`, `sleep` and `wake_up` belong to the
+    thread that steps. Others only change the accounts; `sync` then frees and pins memory to match.
     """
 
     def __init__(
@@ -72,7 +73,8 @@ class AdapterManager:
     ) -> None:
         self._is_enabled = config.enable_lora
         self._limits = limits
-        self._vocab_size = targets.vocab_size
+        self._targets = targets
+        self._is_pool_asleep = False
         self._loader = AdapterLoader(targets, limits.size)
         self._tokenizers = AdapterTokenizers(tokenizers)
 
@@ -179,12 +181,31 @@ class AdapterManager:
         if pinned is not None:
             self._never_evict &= pinned
             self._never_evict |= pinned
-            self.pool.place_pinned()
+            self._place_pinned()
 
     def reset_pool(self) -> None:
         """Take the device pool as empty, as it must be taken after a step has failed."""
         self.pool = PoolAllocator(self._limits, self.host_cache.fetch, self._never_evict)
-        self.pool.place_pinned()
+        self._place_pinned()
+
+    def sleep(self) -> None:
+        """Stop using the device: wait for the reads in progress, and take the pool as empty.
+
+        Until `wake_up`, adapters load to the host, and one that needs the base weights is refused.
+        """
+        self.sync()
+        with self._loader.gate.shut():
+            self._targets.is_asleep = True
+        self._is_pool_asleep = True
+        self.pool.clear()
+
+    def wake_up(self, *, with_pool: bool = True) -> None:
+        """The base weights are back and, unless told otherwise, so is the pool's memory."""
+        self._targets.is_asleep = False
+        if with_pool and self._is_pool_asleep:
+            self.sync()
+            self._is_pool_asleep = False
+            self.pool.refill()
 
     def close(self) -> None:
         self.host_cache.close()
@@ -193,7 +214,12 @@ class AdapterManager:
         """In a forked child, let go of what the parent's other threads held: they are not here."""
         self._lock = threading.Condition(threading.Lock())
         self._ids_being_read.clear()
+        self._loader.gate = Gate()
         self.host_cache.after_fork()
+
+    def _place_pinned(self) -> None:
+        if not self._is_pool_asleep:
+            self.pool.place_pinned()
 
     @contextlib.contextmanager
     def _registering(self, requests: Iterable[LoRARequest]) -> Iterator[dict[int, Registration]]:
@@ -234,7 +260,7 @@ class AdapterManager:
         loaded = self._loader.load(request)
         path = os.fspath(request.lora_path)
         with refusing_failures(request):
-            adds_tokens = (loaded.adapter.vocab_size or 0) > self._vocab_size
+            adds_tokens = (loaded.adapter.vocab_size or 0) > self._targets.vocab_size
             tokenizer = self._tokenizers.find(loaded.source, is_required=adds_tokens)
             with self._lock:
                 adapter = self._by_hash.setdefault(loaded.adapter.content_hash, loaded.adapter)

@@ -23,6 +23,8 @@ def make_mix(parts: Sequence[ScaledAdapter], names: Sequence[str]) -> Mix:
     replacing = [name for name, part in zip(names, parts, strict=True) if part.adapter.replaced]
     if len(replacing) > 1:
         reasons.append(f"only one may replace whole weights, and {' and '.join(replacing)} do")
+    if {"classify", "embed"} <= {part.adapter.task for part in parts}:
+        reasons.append("one classifies and another embeds")
     if reasons:
         raise AdapterError.refusing(" + ".join(names), reasons)
     return Mix(sorted(parts, key=lambda part: not part.adapter.replaced))

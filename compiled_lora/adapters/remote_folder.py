@@ -10,7 +10,7 @@ import posixpath
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -41,6 +41,8 @@ class RemoteFolder:
     weights: Mapping[str, StoredFile]
     """One form of them: a file, or an index and its shards."""
     tokenizer: Mapping[str, StoredFile]
+    model_config: StoredFile | None = field(default=None, compare=False)
+    """Only a classifier reads it, so a change to it alone makes no new version."""
 
     @classmethod
     def find(cls, url: str) -> Self:
@@ -53,7 +55,13 @@ class RemoteFolder:
             with contextlib.suppress(NoSuchAdapterError):  # it has just been removed
                 inner = object_store.list_folder(f"{url}/{folder}").files
                 stored |= {f"{folder}/{name}": file for name, file in inner.items()}
-        return cls(url, stored[files.CONFIG], _weights(url, stored), _tokenizer(stored))
+        return cls(
+            url,
+            stored[files.CONFIG],
+            _weights(url, stored),
+            _tokenizer(stored),
+            stored.get(files.MODEL_CONFIG),
+        )
 
     def all_files(self) -> list[StoredFile]:
         return [self.config, *self.weights.values(), *self.tokenizer.values()]
@@ -69,6 +77,13 @@ class RemoteFolder:
         files.check_size(self.config.url, self.config.size, files.MAX_CONFIG_BYTES)
         with _local_copy(self.url, {files.CONFIG: self.config}) as folder:
             return files.read_config(folder)
+
+    def read_model_config(self) -> Mapping[str, object]:
+        if self.model_config is None:
+            return {}
+        files.check_size(self.model_config.url, self.model_config.size, files.MAX_CONFIG_BYTES)
+        with _local_copy(self.url, {files.MODEL_CONFIG: self.model_config}) as folder:
+            return files.read_model_config(folder)
 
     def read_tensors(self) -> Mapping[str, Tensor]:
         files.check_room(self.url, (file.size for file in self.weights.values()))

@@ -39,6 +39,10 @@ class AdapterSource(ABC):
         """Those of a tokenizer or a chat template of its own, by path. Raises UnreadableError."""
         return {}
 
+    def read_model_config(self) -> Mapping[str, object]:
+        """The config of the model that was trained, if it was saved. Raises UnreadableError."""
+        return {}
+
     def unchanged(self) -> contextlib.AbstractContextManager[None]:
         """A block that raises UnreadableError unless all that it reads is of one version."""
         return contextlib.nullcontext()
@@ -61,6 +65,9 @@ class FolderSource(AdapterSource):
 
     def read_tokenizer_files(self) -> dict[str, bytes]:
         return files.read_tokenizer_files(self._folder)
+
+    def read_model_config(self) -> Mapping[str, object]:
+        return files.read_model_config(self._folder)
 
     def unchanged(self) -> contextlib.AbstractContextManager[None]:
         return files.unchanged([self._folder / name for name in _FILE_NAMES])
@@ -86,6 +93,9 @@ class RemoteSource(AdapterSource):
         if contents := self._folder().read_tokenizer_files():
             self._folder().check_unchanged()  # they must be those of the weights
         return contents
+
+    def read_model_config(self) -> Mapping[str, object]:
+        return self._folder().read_model_config()
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """Relates the names in an adapter, which are those of its trainer's model, to the text model's."""
 
+import copy
 import itertools
 import re
 from collections.abc import Callable
+from typing import Self
 
 from torch import nn
 
@@ -30,10 +32,23 @@ class ModuleNames:
             self._rename = key_renamer(whole.model)
             self._outside = _names(whole.model) - _names(model) - _text_names(whole)
             self._prefixes = whole.text_prefixes(model)
+        self._is_of_body = False
+        self._body_prefixes: dict[str, str] = {}
+        """From the start of a name in a model with no head to what one with a head puts first."""
+        for outer in (model, whole.model) if whole else (model,):
+            if outer.base_model is not outer:
+                starts = map(_start_of, _names(outer.base_model))
+                self._body_prefixes |= dict.fromkeys(starts, f"{outer.base_model_prefix}.")
+
+    def of_body(self) -> Self:
+        """These names, for an adapter that may have been trained on `AutoModel`, with no head."""
+        names = copy.copy(self)
+        names._is_of_body = True  # noqa: SLF001
+        return names
 
     def in_text_model(self, name: str) -> str:
         """What the text model calls a module or a parameter, or anything under one."""
-        path = f"{name}."
+        path = f"{self._beside_head(name)}."
         for old, new in self._prefixes.items():
             if path.startswith(old):
                 return (new + path.removeprefix(old)).removesuffix(".")
@@ -46,7 +61,21 @@ class ModuleNames:
 
     def is_outside_text_model(self, name: str) -> bool:
         """Whether a module or a parameter is part of a tower or a projector, which text skips."""
+        name = self._beside_head(name)
         return not self._outside.isdisjoint([*self.seen_by_peft(name), self._rename(name)])
+
+    def is_in_head(self, name: str) -> bool:
+        """Whether it is the linear that gives the tokens' logits, or a parameter of that."""
+        return f"{self.in_text_model(name)}.".startswith(f"{self._head}.")
+
+    def _beside_head(self, name: str) -> str:
+        """A name as a model that has a head spells it."""
+        return self._body_prefixes.get(_start_of(name), "") + name if self._is_of_body else name
+
+
+def _start_of(name: str) -> str:
+    """Two parts, since `language_model` alone starts names both with a head and without."""
+    return ".".join(name.split(".", 2)[:2])
 
 
 def _text_names(whole: WholeModel) -> set[str]:

@@ -14,11 +14,17 @@ from .shard import Shard, ShardRule
 from .spec import ModelSpec, Site
 
 
+class AsleepError(Exception):
+    """The base weights were asked for while the engine sleeps."""
+
+
 class AdapterTargets:
     """The sites that an adapter may change, and the base weights that it is set against."""
 
     def __init__(self, loaded: LoadedModel, spec: ModelSpec) -> None:
         model = loaded.model
+        self.is_asleep = False
+        """If so the weights' memory may be unmapped, and only their shapes can be read."""
         self.dtype = model.dtype
         self.device = model.device
         self.num_ranks = loaded.num_ranks
@@ -48,16 +54,25 @@ class AdapterTargets:
         """The full names of a module's own parameters, in order."""
         return self._names_by_module.get(module, [])
 
+    def values(self, parameter: str, expert: int | None = None) -> Tensor:
+        """Those of a parameter, or of one of its experts. Raises AsleepError."""
+        if self.is_asleep:
+            raise AsleepError(
+                f"the engine is asleep, and this adapter must be set against {parameter}: "
+                "load it after wake_up"
+            )
+        return self.parameters[parameter].dequantize(expert)
+
     def weight(self, site: Site, expert: int | None = None) -> Tensor:
         """The values of a site, or of one of its experts, as [..., outputs, inputs]."""
-        values = self.parameters[site.name].dequantize(expert)
+        values = self.values(site.name, expert)
         return (values.mT if site.is_transposed else values)[..., site.outputs, :]
 
     def bias(self, site: Site) -> Tensor | None:
         """A site's bias, in float32 on the host."""
         if site.bias_name is None:
             return None
-        return self.parameters[site.bias_name].dequantize()[..., site.outputs].float().cpu()
+        return self.values(site.bias_name)[..., site.outputs].float().cpu()
 
     def _addresses(self, site: Site) -> list[int]:
         return [tensor.data_ptr() for tensor in self.parameters[site.name].tensors().values()]

@@ -188,7 +188,8 @@ REFUSED = {
     "MLX": written(CONFIG, b'{"lora_parameters": {"rank": 8}}'),
     "IA3.*merge_and_unload": configured(peft_type="IA3"),
     "PREFIX_TUNING": configured(peft_type="PREFIX_TUNING"),
-    "SEQ_CLS": configured(task_type="SEQ_CLS"),
+    "SEQ_CLS, but it has no score.weight": configured(task_type="SEQ_CLS"),
+    "TOKEN_CLS": configured(task_type="TOKEN_CLS"),
     "enable_lora": configured(enable_lora=[True, False, True]),
     "layer_replication": configured(layer_replication=[[0, 2], [1, 3]]),
     **{

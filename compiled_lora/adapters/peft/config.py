@@ -8,6 +8,7 @@ from typing import Final, Literal
 from ...errors import AdapterError, quote
 from ...ops.layout import MAX_RANK
 from ...utils.checks import Checker
+from ..adapter import Task
 from .files import AdapterConfigJson
 from .patterns import Overrides, endings_of
 
@@ -47,6 +48,11 @@ _INERT = {
 _INERT_PREFIX = "unsloth_"
 # Any other start, such as PiSSA's, takes the first LoRA out of the base weights.
 _KEEP_BASE_WEIGHTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_TASKS: dict[str, Task] = {
+    "CAUSAL_LM": "generate",
+    "SEQ_CLS": "classify",
+    "FEATURE_EXTRACTION": "embed",
+}
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ class PeftConfig:
     target_parameters: frozenset[str]
     trainable_token_indices: list[int] | dict[str, list[int]]
     invocation_tokens: tuple[int, ...]
+    task: Task | None
+    """None if the config does not say."""
 
     @property
     def exclusive_kind(self) -> Literal["DoRA", "activated LoRA"] | None:
@@ -144,6 +152,7 @@ def parse_config(config: AdapterConfigJson, reasons: list[str]) -> PeftConfig | 
         target_parameters=frozenset(config.get("target_parameters") or ()),
         trainable_token_indices=config.get("trainable_token_indices") or [],
         invocation_tokens=tuple(config.get("alora_invocation_tokens") or ()),
+        task=_TASKS.get(str(config.get("task_type"))),
     )
 
 
@@ -158,8 +167,8 @@ def _unsupported(config: AdapterConfigJson) -> list[str]:
     ]
     if config.get("bias") not in (None, "none", "all", "lora_only"):
         reasons.append(f"bias is {quote(config['bias'])}, not 'none', 'all' or 'lora_only'")
-    if config.get("task_type") not in (None, "CAUSAL_LM"):
-        reasons.append(f"task_type is {quote(config['task_type'])}, not 'CAUSAL_LM'")
+    if config.get("task_type") not in (None, *_TASKS):
+        reasons.append(f"task_type is {quote(config['task_type'])}, not one of {', '.join(_TASKS)}")
     if config.get("use_dora") and config.get("lora_bias"):
         reasons.append("use_dora and lora_bias are both set, which PEFT refuses too")
     start = config.get("init_lora_weights")

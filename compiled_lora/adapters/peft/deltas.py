@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..adapter import Task
+
 _ELEMENTS_AT_ONCE = 2**23
 """How much of a weight to work on. The KV cache leaves the device little room."""
 
@@ -77,6 +79,14 @@ class VocabularyDeltas:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+class Classifier(NamedTuple):
+    """The linear that turns a prompt's last hidden state into a logit for each label."""
+
+    weight: Tensor
+    """[labels, hidden]."""
+    bias: Tensor | None
+
+
 @dataclass
 class Deltas:
     """All that one adapter changes in one model."""
@@ -89,6 +99,8 @@ class Deltas:
     """Parameters for which the adapter has whole values of its own."""
     adapted: set[str] = field(default_factory=set)
     """Parameters to which it adds LoRA."""
+    task: Task = "generate"
+    classifier: Classifier | None = None
 
     def at_site(self, index: int) -> SiteDelta:
         return self.sites.setdefault(index, SiteDelta())
@@ -105,6 +117,20 @@ def dora_gain(weight: Tensor, pair: LoRAPair) -> Tensor:
     ]
     norm = torch.cat(norms).cpu()
     return torch.where(norm == 0, 0, pair.magnitude.float() / norm - 1)
+
+
+def merged(
+    weight: Tensor, bias: Tensor | None, pair: LoRAPair | None
+) -> tuple[Tensor, Tensor | None]:
+    """A linear's weight and bias with its LoRA in them, for one that takes a GEMM of its own."""
+    if pair is None:
+        return weight, bias
+    rows = torch.addmm(weight.float(), pair.b.float(), pair.a.float(), alpha=pair.scale)
+    if pair.magnitude is not None:
+        rows *= 1 + dora_gain(weight, pair)[:, None]
+    if pair.bias is not None:
+        bias = pair.bias.float() * pair.scale + (0 if bias is None else bias)
+    return rows, bias
 
 
 def differing_rows(saved: Tensor, base: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ from ..failures import UnreadableError
 from . import safetensors_format
 
 CONFIG = "adapter_config.json"
+MODEL_CONFIG = "config.json"
+"""A classifier's trainer may have saved its model's config too, which names the labels."""
 WEIGHTS = (
     "adapter_model.safetensors",
     "adapter_model.safetensors.index.json",
@@ -93,6 +95,11 @@ def read_config(folder: Path) -> AdapterConfigJson:
         hint = f"; choose one of {', '.join(nested)}" if nested else ""
         raise UnreadableError(f"{folder} has no {CONFIG}{hint}")
     return _read_object(folder / CONFIG, MAX_CONFIG_BYTES)
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    path = folder / MODEL_CONFIG
+    return _read_object(path, MAX_CONFIG_BYTES) if path.exists() else {}
 
 
 def find_weights(folder: Path) -> Path | None:

@@ -17,6 +17,8 @@ from .config import PeftConfig
 MAX_KEY_LENGTH: Final = 512
 OUTSIDE_TEXT_MODEL: Final = "not used: text does not pass through this part of the model"
 FOR_TRAINING: Final = "not used: it acts only in training"
+CLASSIFIERS: Final = ("score", "classifier")
+"""What transformers' models for sequence classification call their last linear."""
 
 _WRAPPERS = re.compile(
     r"^(_orig_mod\.)?base_model\.model\.|\.default(?![^.])"
@@ -32,6 +34,7 @@ _TRAINING_STATE = re.compile(r"(?P<module>.+?)\.lora_(velora_embed|monteclora_sa
 _OWN_COPY = re.compile(r"\.modules_to_save(?=\.)")
 _BASE_COPY = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
 _REPLACED_COPY = re.compile(r"\.original_module(?=\.)")
+_UNTRAINED_CLASSIFIERS = tuple(f"{name}.original_module." for name in CLASSIFIERS)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -158,7 +161,7 @@ def sort_tensors(
     """Put each tensor that acts on text under its kind, and report those that are faulty."""
     found = SortedTensors()
     seen_by_peft = functools.cache(names.seen_by_peft)
-    keys = _parse_used_keys(tensors, names, report)
+    keys = _parse_used_keys(tensors, config, names, report)
     # A head that `ensure_weight_tying` wraps is not in `modules_to_save`, but has these keys.
     wrapped = {parsed.module for key, parsed in keys.items() if _REPLACED_COPY.search(key)}
     for key, parsed in keys.items():
@@ -183,7 +186,7 @@ def sort_tensors(
 
 
 def _parse_used_keys(
-    tensors: Mapping[str, Tensor], names: ModuleNames, report: MatchReport
+    tensors: Mapping[str, Tensor], config: PeftConfig, names: ModuleNames, report: MatchReport
 ) -> dict[str, ParsedKey]:
     """The keys of the tensors that may act on text. The report accounts for the others."""
     is_outside_text_model = functools.cache(names.is_outside_text_model)
@@ -195,13 +198,18 @@ def _parse_used_keys(
         else:
             keys[key] = parse_key(key)
     adapted = {parsed.module for parsed in keys.values() if parsed.kind is KeyKind.LORA}
+    skips_head = config.task in ("classify", "embed")
     used = {}
     for key, parsed in keys.items():
         if parsed.kind is KeyKind.TRAINING_STATE and parsed.module not in adapted:
             report.add_fault("tensors for the training of modules that have no LoRA", key)
         elif parsed.kind is KeyKind.TRAINING_STATE:
             report.destinations[key] = FOR_TRAINING
-        elif is_outside_text_model(parsed.target):
+        elif "original_module" in key and plain_key(key).startswith(_UNTRAINED_CLASSIFIERS):
+            report.destinations[key] = FOR_TRAINING
+        elif is_outside_text_model(parsed.target) or (
+            skips_head and names.is_in_head(parsed.target)
+        ):
             report.destinations[key] = OUTSIDE_TEXT_MODEL
         else:
             used[key] = parsed

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...model.spec import SiteKind
 from ...model.targets import AdapterTargets
 from ...ops.layout import MAX_RANK
+from .classifier import take_classifier
 from .config import PeftConfig
 from .deltas import Deltas, Factor, LoRAPair, differing_rows, dora_gain
 from .keys import MatchReport, SavedTensor, sort_tensors
@@ -22,8 +23,15 @@ def match_tensors(
     tensors: Mapping[str, Tensor], config: PeftConfig, targets: AdapterTargets, report: MatchReport
 ) -> Deltas:
     """What these tensors do to the model. The result means nothing if `report` has faults."""
-    found = sort_tensors(tensors, config, targets.names, report)
-    deltas, head_pair = take_vocabulary(found, config, targets, report)
+    names = targets.names.of_body() if config.task == "embed" else targets.names
+    found = sort_tensors(tensors, config, names, report)
+    classifier = take_classifier(found, config, targets, report)
+    # TRL's RewardTrainer saves a classifier whether or not the config names a task.
+    task = config.task or ("classify" if classifier else "generate")
+    deltas, head_pair = take_vocabulary(found, config, targets, report, task)
+    if classifier:
+        deltas.classifier = classifier
+        deltas.replaced.add("the head")
     matcher = _Matcher(config, targets, report, deltas)
 
     for name, saved in found.base_copies.items():
@@ -115,7 +123,7 @@ class _Matcher:
             self._report.add_fault(_UNMATCHED, f"{saved.key} {list(saved.tensor.shape)}")
         elif not self._report.check_shape(saved, *base.shape):
             return
-        elif not len(differing_rows(saved.tensor, base.dequantize())):
+        elif not len(differing_rows(saved.tensor, self._targets.values(name))):
             self._report.destinations[saved.key] = "dropped: it equals the base model's"
         elif name not in self._sites_of_parameter:
             self._report.add_fault(_UNMATCHED, saved.key)

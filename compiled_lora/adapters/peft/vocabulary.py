@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...model.spec import Site
 from ...model.targets import AdapterTargets
+from ..adapter import Task
 from .config import PeftConfig
-from .deltas import Deltas, LoRAPair, differing_rows, dora_gain
+from .deltas import Deltas, LoRAPair, differing_rows, dora_gain, merged
 from .keys import LoRALayer, MatchReport, SavedTensor, SortedTensors
 from .pairs import AdaptedModule, read_pair
 
@@ -24,8 +25,8 @@ class _Table(NamedTuple):
     ids: Tensor
     """Rising."""
     rows: Tensor
-    whole: Tensor
-    """The saved weight, or else the model's."""
+    whole: Tensor | None
+    """The saved weight, if there is one."""
 
     def is_the_models(self, site: Site) -> bool:
         return not len(self.ids) and self.size == site.out_features
@@ -41,13 +42,17 @@ class _SavedTable(NamedTuple):
 
 
 def take_vocabulary(
-    found: SortedTensors, config: PeftConfig, targets: AdapterTargets, report: MatchReport
+    found: SortedTensors,
+    config: PeftConfig,
+    targets: AdapterTargets,
+    report: MatchReport,
+    task: Task,
 ) -> tuple[Deltas, LoRAPair | None]:
     """Start an adapter's deltas from its embedding and head, taking their tensors out of `found`.
 
     Also returns the head's LoRA on the model's own tokens, which is then added like any other.
     """
-    return _VocabularyMatcher(found, config, targets, report).match()
+    return _VocabularyMatcher(found, config, targets, report).match(task)
 
 
 class _VocabularyMatcher:
@@ -63,17 +68,24 @@ class _VocabularyMatcher:
         self._tied_rank: int | None = None
         """Of the embedding's LoRA, if PEFT gives the head the same tensors."""
 
-    def match(self) -> tuple[Deltas, LoRAPair | None]:
-        embedding, head = self._tables()
-        deltas = Deltas(head.size)
-        for site, table in ((self._targets.embedding, embedding), (self._targets.head, head)):
-            if not table.is_the_models(site):
-                deltas.replaced.add(site.name)
+    def match(self, task: Task) -> tuple[Deltas, LoRAPair | None]:
+        if task == "generate":
+            embedding, head = self._tables()
+            deltas = Deltas(head.size)
+            self._match_embedding(embedding, deltas)
+            return deltas, self._match_head(head, deltas)
+        # It was trained with no head, so the embedding alone sets its vocabulary.
+        site = self._targets.embedding
+        embedding = self._table(site, self._take_saved_table(site, is_embedding=True))
+        is_resized = embedding.size != site.out_features
+        deltas = Deltas(embedding.size if is_resized else self._targets.vocab_size, task=task)
         self._match_embedding(embedding, deltas)
-        return deltas, self._match_head(head, deltas)
+        return deltas, None
 
     def _match_embedding(self, table: _Table, deltas: Deltas) -> None:
         site = self._targets.embedding
+        if not table.is_the_models(site):
+            deltas.replaced.add(site.name)
         if len(table.ids):
             deltas.vocabulary.embedding_ids = table.ids.int()
             deltas.vocabulary.embedding_rows = table.rows
@@ -84,18 +96,28 @@ class _VocabularyMatcher:
             deltas.vocabulary.embedding_a = pair.a.T
             deltas.vocabulary.embedding_b = pair.b.float() * pair.scale
             if pair.magnitude is not None:
-                deltas.vocabulary.embedding_gain = dora_gain(table.whole[: table.size].T, pair)
+                whole = self._targets.weight(site) if table.whole is None else table.whole
+                deltas.vocabulary.embedding_gain = dora_gain(whole[: table.size].T, pair)
 
     def _match_head(self, table: _Table, deltas: Deltas) -> LoRAPair | None:
         site = self._targets.head
+        if not table.is_the_models(site):
+            deltas.replaced.add(site.name)
         pair = self._take_pair(site, out_features=table.size, in_features=site.in_features)
         bias = self._take_head_bias(table.size)
         if len(table.ids) and not self._report.faults:
+            if bias is None and (base := self._targets.bias(site)) is not None:
+                bias = _resized(base, table.size)
             deltas.vocabulary.head_ids = table.ids.int()
-            deltas.vocabulary.head_rows, deltas.vocabulary.head_bias = _merged(table, bias, pair)
+            deltas.vocabulary.head_rows, deltas.vocabulary.head_bias = merged(
+                table.rows,
+                None if bias is None else bias[table.ids],
+                pair.select_outputs(table.ids) if pair else None,
+            )
+        if pair is None:
+            return None
         # A token that the adapter lacks is masked later, so any row serves for it.
-        rows = torch.arange(site.out_features).clamp(max=table.size - 1)
-        return pair.select_outputs(rows) if pair else None
+        return pair.select_outputs(torch.arange(site.out_features).clamp(max=table.size - 1))
 
     def _tables(self) -> tuple[_Table, _Table]:
         """The adapter's embedding and head, which must have one size if it changes either."""
@@ -165,9 +187,9 @@ class _VocabularyMatcher:
         return self._with_trained_rows(table, saved.trained_rows, saved.trained_ids)
 
     def _with_whole_copy(self, site: Site, saved: SavedTensor | None) -> _Table:
-        base = self._targets.weight(site)
-        num_tokens, width = base.shape
-        the_models = _Table(num_tokens, torch.arange(0), torch.empty(0, width), base)
+        num_tokens = site.out_features
+        width = site.in_features
+        the_models = _Table(num_tokens, torch.arange(0), torch.empty(0, width), None)
         if saved is None:
             return the_models
         size = len(saved.tensor) if saved.tensor.dim() == 2 else num_tokens
@@ -175,7 +197,7 @@ class _VocabularyMatcher:
             saved, min(size, num_tokens + MAX_ADDED_TOKENS) or 1, width
         ):
             return the_models
-        ids = differing_rows(saved.tensor, base)
+        ids = differing_rows(saved.tensor, self._targets.weight(site))
         is_copy = not len(ids) and size == num_tokens
         destination = "dropped: it equals the base model's" if is_copy else _OWN_ROWS
         self._report.destinations[saved.key] = destination
@@ -217,33 +239,17 @@ class _VocabularyMatcher:
         return read_pair(roles, module, self._config, self._report)
 
     def _take_head_bias(self, size: int) -> Tensor | None:
-        """The bias for all of the adapter's tokens. `found` keeps it for the model's own."""
+        """The saved bias of all the adapter's tokens. `found` keeps it for the model's own."""
         site = self._targets.head
-        base = self._targets.bias(site)
-        if site.bias_name is None or base is None:
+        if site.bias_name is None:
             return None
         for group in (self._found.own_copies, self._found.base_copies):
             saved = group.get(site.bias_name)
             if saved and self._report.check_shape(saved, size):
-                group[site.bias_name] = saved._replace(tensor=_resized(saved.tensor, len(base)))
+                resized = _resized(saved.tensor, site.out_features)
+                group[site.bias_name] = saved._replace(tensor=resized)
                 return saved.tensor.float()
-        return _resized(base, size)
-
-
-def _merged(
-    head: _Table, all_bias: Tensor | None, pair: LoRAPair | None
-) -> tuple[Tensor, Tensor | None]:
-    """The head's own rows and their bias. They take a GEMM of their own, so LoRA is merged in."""
-    bias = None if all_bias is None else all_bias[head.ids]
-    if pair is None:
-        return head.rows, bias
-    pair = pair.select_outputs(head.ids)
-    rows = torch.addmm(head.rows.float(), pair.b.float(), pair.a.float(), alpha=pair.scale)
-    if pair.magnitude is not None:
-        rows *= 1 + dora_gain(head.rows, pair)[:, None]
-    if pair.bias is not None:
-        bias = pair.bias.float() * pair.scale + (0 if bias is None else bias)
-    return rows, bias
+        return None
 
 
 def _resized(vector: Tensor, size: int) -> Tensor:

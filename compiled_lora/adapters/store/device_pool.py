@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...ops.layout import MAX_STEP_TILES, TILE_RANK, TileColumn
 from ..adapter import Placement, Upload
-from ..peft.deltas import VocabularyDeltas
+from ..peft.deltas import Classifier, VocabularyDeltas
 from .packing import unpack
 
 
@@ -74,6 +74,14 @@ class DevicePool:
         values = self._values(placement)
         packed = placement.adapter.layout.vocabulary
         return VocabularyDeltas(**{name: unpack(each, values) for name, each in packed.items()})
+
+    def classifier(self, placement: Placement) -> Classifier:
+        """Views of the classifier of a resident adapter that has one. Each rank has all of it."""
+        values = self._values(placement)
+        layout = placement.adapter.layout
+        assert layout.classifier_weight is not None
+        bias = unpack(layout.classifier_bias, values) if layout.classifier_bias else None
+        return Classifier(unpack(layout.classifier_weight, values), bias)
 
     def _values(self, placement: Placement) -> Tensor:
         return self.storage.view(-1)[placement.start : placement.region.stop]

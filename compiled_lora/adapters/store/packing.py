@@ -81,10 +81,15 @@ class Packer:
 
         starts = {i: self._plan_site(sites[i], deltas.sites[i]) for i in sorted(deltas.sites)}
         tile_table = _tile_table(starts, len(sites))
+        classifier = [
+            None if tensor is None else self._plan_copy("its classifier", tensor)
+            for tensor in deltas.classifier or ()
+        ]
         # Token ids go last, since their bits may look like NaN.
         tensors = deltas.vocabulary.tensors()
         names = sorted(tensors, key=lambda name: not tensors[name].is_floating_point())
-        self.layout = AdapterLayout(tile_table, {n: self._plan_copy(n, tensors[n]) for n in names})
+        vocabulary = {name: self._plan_copy(name, tensors[name]) for name in names}
+        self.layout = AdapterLayout(tile_table, vocabulary, *classifier)
         self.size = max(self.size, TILE_RANK)
 
     def fill(self, values: Tensor) -> None:

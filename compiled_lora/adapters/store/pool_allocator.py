@@ -121,6 +121,20 @@ class PoolAllocator:
             self._update_evictable(adapter)
         self._make_resident([])
 
+    def clear(self) -> None:
+        """Take the pool's contents as lost. Held adapters keep their places, for `refill`."""
+        self._pinned = {}
+        self._unplaced_pins = {}
+        self._fetching.clear()
+        for adapter in [each for each in self._arena.regions if each not in self._held_adapters]:
+            self.drop(adapter)
+
+    def refill(self) -> None:
+        """After `clear`: have the held and the pinned adapters uploaded again."""
+        for adapter in self._held_adapters:
+            self._start_fetch(adapter)
+        self.place_pinned()
+
     def drop(self, adapter: Adapter) -> None:
         if adapter in self._arena.regions:
             self._arena.remove(adapter)
