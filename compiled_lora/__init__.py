@@ -1,7 +1,15 @@
 """Serve many LoRA adapters on one language model, compiled into its GEMMs."""
 
 from .api.lora_request import LoRAMix, LoRARequest
-from .api.outputs import CompletionOutput, Logprob, RequestOutput
+from .api.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+)
 from .api.sampling_params import RepetitionDetectionParams, SamplingParams
 from .api.structured_outputs import StructuredOutputsParams
 from .async_llm import AsyncLLM
@@ -14,8 +22,12 @@ __all__ = [
     "LLM",
     "AdapterError",
     "AsyncLLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "LoRAMix",
     "LoRARequest",
     "Logprob",

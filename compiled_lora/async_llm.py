@@ -2,21 +2,30 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 from .api.config import EngineConfig
 from .api.lora_request import LoRAChoice, LoRARequest, parts_of
-from .api.outputs import RequestOutput
+from .api.outputs import (
+    AnyRequestOutput,
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+)
+from .api.pooling_params import PoolingParams, PoolingType
+from .api.prompt_lists import PoolingPrompts, pooling_requests
 from .api.request import Prompt, Request
 from .api.sampling_params import SamplingParams
 from .api.stats import CompileStats
 from .engine.loop import EngineLoop, start_core
+from .engine.suspension import Change, PauseMode
 from .errors import RequestError
 from .utils.lanes import Lanes
 
@@ -42,8 +51,9 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
         self.compile_stats = CompileStats()
         core = start_core(EngineConfig.from_arguments(model, settings), self.compile_stats)
-        self._submitted: dict[str, Future[RequestState]] = {}
+        self._submitted: dict[str, Future[list[RequestState]]] = {}
         """By id, each open request, once it has been prepared and handed to the loop."""
+        self._pooling_ids = map("pooling-{}".format, itertools.count())
         self._router = _OutputRouter(core)
         self._loop = self._router.loop
         self._preparers = Lanes(_MAX_PREPARING_FOR_A_MIX, _MAX_PREPARING)
@@ -70,20 +80,38 @@ class AsyncLLM:
             raise RequestError(f"request {request_id!r} is already running", "request_id")
         stream = _OutputStream()
         request = Request(request_id, prompt, sampling_params, lora_request)
-        lane = tuple(part.lora.lora_int_id for part in parts_of(lora_request))
-        submitted = self._in_thread(lane, self._submit, request, stream)
+        submitted = self._start([request], [stream])
         self._submitted[request_id] = submitted
         try:
             await asyncio.wrap_future(submitted)
             while not (output := await stream.newest()).finished:
-                yield output
+                yield cast(RequestOutput, output)
         except BaseException:
             submitted.add_done_callback(self._abort)
             raise
         finally:
             if self._submitted.get(request_id) is submitted:
                 del self._submitted[request_id]
-        yield output
+        yield cast(RequestOutput, output)
+
+    async def classify(
+        self, prompts: PoolingPrompts, *, lora_request: LoRAChoice | Sequence[LoRAChoice] = None
+    ) -> list[ClassificationRequestOutput]:
+        """`LLM.classify`, in the same steps as all else. Cancelling it aborts its requests."""
+        outputs = await self._pool(prompts, PoolingParams("classify"), lora_request)
+        return cast(list[ClassificationRequestOutput], outputs)
+
+    async def embed(
+        self,
+        prompts: PoolingPrompts,
+        *,
+        lora_request: LoRAChoice | Sequence[LoRAChoice] = None,
+        pooling: PoolingType = "last",
+        normalize: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """`LLM.embed`, likewise."""
+        params = PoolingParams("embed", pooling, normalize)
+        return cast(list[EmbeddingRequestOutput], await self._pool(prompts, params, lora_request))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests, each with a last output that says "abort". Unknown ids are passed over."""
@@ -108,6 +136,42 @@ class AsyncLLM:
     async def list_loras(self) -> set[int]:
         return self._loop.list_loras()
 
+    async def pause_generation(
+        self,
+        *,
+        mode: PauseMode = "abort",
+        wait_for_inflight_requests: bool = False,
+        clear_cache: bool = True,
+    ) -> None:
+        """Stop stepping, once `mode` has seen to the open requests. New ones wait."""
+        mode = "wait" if wait_for_inflight_requests else mode
+        await self._change(self._loop.suspension.pause(mode, clear_cache))
+
+    async def resume_generation(self) -> None:
+        await self._change(self._loop.suspension.resume())
+
+    async def is_paused(self) -> bool:
+        return self._loop.suspension.is_paused
+
+    async def sleep(self, level: int = 1, mode: PauseMode = "keep") -> None:
+        """Free the device's memory. Open requests go on after `wake_up`, unless `mode` ends them.
+
+        New ones are refused meanwhile, or wait if the engine is paused too.
+        """
+        await self._change(self._loop.suspension.sleep(level, mode))
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Take the memory back: all of it, or its "weights" or its "kv_cache"."""
+        await self._change(self._loop.suspension.wake_up(tags))
+
+    async def is_sleeping(self) -> bool:
+        return self._loop.suspension.is_sleeping
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Running requests are recomputed, so it always succeeds."""
+        await self._change(self._loop.suspension.reset_prefix_cache())
+        return True
+
     def get_tokenizer(self) -> "Tokenizer":
         return self._loop.core.get_tokenizer()
 
@@ -129,15 +193,44 @@ class AsyncLLM:
         self._loop.check_running()
         return self._preparers.submit(lane, function, *arguments)
 
-    def _submit(self, request: Request, stream: "_OutputStream") -> "RequestState":
-        (prepared,) = self._loop.prepare([request])
-        self._router.streams[prepared] = stream
-        self._loop.submit([prepared])
+    async def _change(self, change: Change) -> None:
+        await asyncio.wrap_future(self._loop.change(change))
+
+    async def _pool(
+        self,
+        prompts: PoolingPrompts,
+        params: PoolingParams,
+        lora_request: LoRAChoice | Sequence[LoRAChoice],
+    ) -> list[AnyRequestOutput]:
+        requests = pooling_requests(prompts, params, lora_request, self._pooling_ids)
+        streams = [_OutputStream() for _ in requests]
+        submitted = self._start(requests, streams)
+        try:
+            await asyncio.wrap_future(submitted)
+            return [await stream.newest() for stream in streams]
+        except BaseException:
+            submitted.add_done_callback(self._abort)
+            raise
+
+    def _start(
+        self, requests: Sequence[Request], streams: Sequence["_OutputStream"]
+    ) -> "Future[list[RequestState]]":
+        """Prepare and submit requests, in the lane of their adapters."""
+        parts = (part for request in requests for part in parts_of(request.lora_request))
+        lane = frozenset(part.lora.lora_int_id for part in parts)
+        return self._in_thread(lane, self._submit, requests, streams)
+
+    def _submit(
+        self, requests: Sequence[Request], streams: Sequence["_OutputStream"]
+    ) -> list["RequestState"]:
+        prepared = self._loop.prepare(requests)
+        self._router.streams.update(zip(prepared, streams, strict=True))
+        self._loop.submit(prepared)
         return prepared
 
-    def _abort(self, submitted: "Future[RequestState]") -> None:
+    def _abort(self, submitted: "Future[list[RequestState]]") -> None:
         if not submitted.cancelled() and submitted.exception() is None:
-            self._loop.abort([submitted.result()])
+            self._loop.abort(submitted.result())
 
 
 class _OutputStream:
@@ -145,14 +238,14 @@ class _OutputStream:
 
     def __init__(self) -> None:
         self.event_loop = asyncio.get_running_loop()
-        self._newest: RequestOutput | Exception = RuntimeError("there is no output yet")
+        self._newest: AnyRequestOutput | Exception = RuntimeError("there is no output yet")
         self._has_news = asyncio.Event()
 
-    def put(self, output: RequestOutput | Exception) -> None:
+    def put(self, output: AnyRequestOutput | Exception) -> None:
         self._newest = output
         self._has_news.set()
 
-    async def newest(self) -> RequestOutput:
+    async def newest(self) -> AnyRequestOutput:
         await self._has_news.wait()
         self._has_news.clear()
         if isinstance(self._newest, Exception):
@@ -179,7 +272,7 @@ class _OutputRouter:
         _put_soon(dict.fromkeys(list(self.streams.values()), error))
 
 
-def _put_soon(outputs: Mapping[_OutputStream, RequestOutput | Exception]) -> None:
+def _put_soon(outputs: Mapping[_OutputStream, AnyRequestOutput | Exception]) -> None:
     def put(event_loop: asyncio.AbstractEventLoop) -> None:
         for stream, output in outputs.items():
             if stream.event_loop is event_loop:

@@ -5,26 +5,37 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from tqdm import tqdm
 
 from .api.config import EngineConfig
 from .api.lora_request import LoRAChoice
-from .api.outputs import RequestOutput
+from .api.outputs import (
+    AnyRequestOutput,
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+)
+from .api.pooling_params import PoolingParams, PoolingType
+from .api.prompt_lists import (
+    PoolingPrompts,
+    each_conversation,
+    each_prompt,
+    one_each,
+    pooling_requests,
+)
 from .api.request import Chat, Conversation, Prompt, Request
 from .api.sampling_params import SamplingParams
 from .api.stats import Acceptance, CompileStats
 from .engine.llm_engine import LLMEngine
 from .engine.loop import start_core
+from .engine.suspension import PauseMode
 from .errors import RequestError, quote
 from .utils import cuda_driver
 
 if TYPE_CHECKING:
     from .model.hf.tokenizer import Tokenizer
-
-_T = TypeVar("_T")
 
 
 class LLM:
@@ -68,11 +79,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer prompts in one batch. Parameters and adapters are one for all, or one each."""
-        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        each = cast(list[Prompt], [prompts] if is_one else list(prompts))
-        if each and isinstance(each[0], Integral):  # one prompt's token ids
-            each = [cast(Prompt, each)]
-        return self._answer(each, sampling_params, lora_request, use_tqdm)
+        return self._answer(each_prompt(prompts), sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -98,8 +105,53 @@ class LLM:
             "continue_final_message": continue_final_message,
         }
         variables = {**template_kwargs, **{k: v for k, v in given.items() if v is not None}}
-        chats = [Chat(each, chat_template, variables) for each in _conversations(messages)]
+        chats = [Chat(each, chat_template, variables) for each in each_conversation(messages)]
         return self._answer(chats, sampling_params, lora_request, use_tqdm)
+
+    def classify(
+        self,
+        prompts: PoolingPrompts,
+        *,
+        lora_request: LoRAChoice | Sequence[LoRAChoice] = None,
+        use_tqdm: bool = True,
+    ) -> list[ClassificationRequestOutput]:
+        """Score prompts or conversations in one batch, each with its adapter's own head."""
+        params = PoolingParams("classify")
+        requests = pooling_requests(prompts, params, lora_request, self._request_ids)
+        return cast(list[ClassificationRequestOutput], self._run(requests, "Classifying", use_tqdm))
+
+    def embed(
+        self,
+        prompts: PoolingPrompts,
+        *,
+        lora_request: LoRAChoice | Sequence[LoRAChoice] = None,
+        pooling: PoolingType = "last",
+        normalize: bool = True,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """Give each prompt its last token's final hidden state, or the mean of all its tokens'."""
+        params = PoolingParams("embed", pooling, normalize)
+        requests = pooling_requests(prompts, params, lora_request, self._request_ids)
+        return cast(list[EmbeddingRequestOutput], self._run(requests, "Embedding", use_tqdm))
+
+    def sleep(self, level: int = 1, mode: PauseMode = "keep") -> None:
+        """Free the device's memory, and keep the weights on the host. Twice is harmless."""
+        with self._lock:
+            self.llm_engine.sleep(level, mode)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Take the memory back: all of it, or its "weights" or its "kv_cache"."""
+        with self._lock:
+            self.llm_engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        """Whether any of the memory has yet to be taken back."""
+        return self.llm_engine.is_sleeping()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Returns True, since it always can."""
+        with self._lock:
+            return self.llm_engine.reset_prefix_cache()
 
     def close(self) -> None:
         """Free the model's memory. Closing twice is harmless."""
@@ -123,36 +175,18 @@ class LLM:
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
-        each_params: Sequence[SamplingParams] = _one_each("sampling_params", params, len(prompts))
-        each_lora: Sequence[LoRAChoice] = _one_each("lora_request", lora_request, len(prompts))
+        each_params: Sequence[SamplingParams] = one_each("sampling_params", params, len(prompts))
+        each_lora: Sequence[LoRAChoice] = one_each("lora_request", lora_request, len(prompts))
         requests = [
             Request(next(self._request_ids), prompt, own_params, lora)
             for prompt, own_params, lora in zip(prompts, each_params, each_lora, strict=True)
         ]
+        return cast(list[RequestOutput], self._run(requests, "Generating", use_tqdm))
+
+    def _run(
+        self, requests: Sequence[Request], activity: str, use_tqdm: bool
+    ) -> list[AnyRequestOutput]:
         with self._lock, contextlib.closing(self.llm_engine.run_to_completion(requests)) as ended:
-            progress = tqdm(ended, total=len(requests), desc="Generating", disable=not use_tqdm)
+            progress = tqdm(ended, total=len(requests), desc=activity, disable=not use_tqdm)
             outputs = {output.request_id: output for output in progress}
         return [outputs[request.request_id] for request in requests]
-
-
-def _one_each(name: str, value: _T | Sequence[_T], num_prompts: int) -> Sequence[_T]:
-    if not isinstance(value, list | tuple):
-        return [cast(_T, value)] * num_prompts
-    if len(value) != num_prompts:
-        raise RequestError(f"{name} has {len(value)} entries for {num_prompts} prompts", name)
-    return value
-
-
-def _is_conversation(value: object) -> bool:
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    return all(isinstance(message, Mapping) and "role" in message for message in value)
-
-
-def _conversations(messages: object) -> list[Conversation]:
-    if _is_conversation(messages):
-        return [cast(Conversation, messages)]
-    if isinstance(messages, list | tuple) and all(map(_is_conversation, messages)):
-        return list(messages)
-    expected = "a list of {'role', 'content'} dicts, or a list of such lists"
-    raise RequestError(f"messages must be {expected}", "messages")

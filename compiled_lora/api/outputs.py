@@ -1,7 +1,7 @@
 """What users get back."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from .lora_request import LoRAChoice
 
@@ -54,6 +54,69 @@ class RequestOutput:
     num_cached_tokens: int
 
 
+@dataclass
+class PoolingOutput:
+    """What is made of a prompt's hidden states. Its numbers are empty unless it has ended well."""
+
+    finish_reason: FinishReason | None = None
+    """It is "stop", unless it is "abort" or "error"."""
+    stop_reason: int | str | None = None
+    """The error."""
+
+
+@dataclass
+class ClassificationOutput(PoolingOutput):
+    """What an adapter's head makes of a prompt. Each list has an entry for each label."""
+
+    logits: list[float] = field(default_factory=list)
+    probs: list[float] = field(default_factory=list)
+    """The logits' softmax, or their sigmoid if there is one label."""
+    label: str | None = None
+    """The likeliest one's name."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class EmbeddingOutput(PoolingOutput):
+    """A prompt's embedding."""
+
+    embedding: list[float] = field(default_factory=list)
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+_O = TypeVar("_O", bound=PoolingOutput, covariant=True)
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_O]):
+    """A request's prompt, and what has been made of it."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: _O
+    finished: bool
+    lora_request: LoRAChoice
+    num_cached_tokens: int
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """What `classify` gives for a prompt."""
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """What `embed` gives for a prompt."""
+
+
+AnyRequestOutput: TypeAlias = RequestOutput | ClassificationRequestOutput | EmbeddingRequestOutput
+
+
 class ScoredToken(NamedTuple):
     """A token's own entry, and all of its position's."""
 
@@ -79,3 +142,5 @@ class CompletionDelta(NamedTuple):
     prompt_logprobs: list[ScoredToken]
     """Only in an answer's first delta, and only if they were asked for."""
     num_cached_tokens: int
+    pooled: PoolingOutput | None = None
+    """In the one delta of a request to classify or embed."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final, Literal, NamedTuple, TypeAlias
 
 from .lora_request import LoRAChoice
+from .pooling_params import PoolingParams
 from .sampling_params import SamplingParams
 from .structured_outputs import JsonSchema
 
@@ -80,11 +81,11 @@ class PromptOptions(NamedTuple):
 
 
 class Request(NamedTuple):
-    """One prompt, and how to answer it."""
+    """One prompt, and how to answer it or pool it."""
 
     request_id: str
     prompt: Prompt | Chat
-    params: SamplingParams
+    params: SamplingParams | PoolingParams
     lora_request: LoRAChoice = None
     options: PromptOptions = PromptOptions()
     priority: int = 0

@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tqdm import tqdm
 
@@ -75,7 +75,9 @@ def run(options: argparse.Namespace) -> None:
             raise ConfigError(f"{options.model} has no chat template: pass --raw")
         with contextlib.closing(llm.llm_engine.run_to_completion(requests)) as ended:
             progress = tqdm(ended, total=len(jobs), desc="Generating", disable=None)
-            for answer, job in zip(_in_input_order(progress), jobs, strict=True):
+            for answer, job in zip(
+                _in_input_order(cast(Iterable[RequestOutput], progress)), jobs, strict=True
+            ):
                 tqdm.write(show(job, answer))
                 sys.stdout.flush()
                 if answer.finish_reason == "error":

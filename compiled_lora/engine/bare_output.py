@@ -2,15 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from ..api.outputs import CompletionOutput, RequestOutput
+from ..api.outputs import AnyRequestOutput, CompletionOutput, RequestOutput
 from ..scheduler.finish import Finish
 
 if TYPE_CHECKING:
     from .request_state import RequestState
 
 
-def bare_output(request: "RequestState", finish: Finish) -> RequestOutput:
+def bare_output(request: "RequestState", finish: Finish) -> AnyRequestOutput:
     """An output in which every answer is empty, and has ended like this."""
+    if request.sequences[0].is_pooled:  # whose output is bare once it has failed
+        return request.output()
     answers = [
         CompletionOutput(
             index=index,

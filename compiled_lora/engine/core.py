@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
@@ -11,6 +11,7 @@ from ..adapters.manager import AdapterManager
 from ..api.config import EngineConfig
 from ..api.request import Request
 from ..api.stats import Acceptance, CompileStats, EngineStats
+from ..errors import shorten
 from ..kv_cache.manager import KVCacheManager
 from ..model.hf.config import load_hf_config
 from ..model.hf.sampling_defaults import load_sampling_defaults
@@ -25,6 +26,7 @@ from .executors import create_executor
 from .input_processor import InputProcessor
 from .prompts import Vocabulary
 from .request_state import RequestState
+from .suspension import AsleepError
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class EngineCore:
     """
 
     def __init__(self, config: EngineConfig, compile_stats: CompileStats) -> None:
-        self._config = config
+        self.config = config
         with gc_paused_for_startup():
             with compile_stats.phase("load config and tokenizer"):
                 hf_config = load_hf_config(config)
@@ -49,6 +51,8 @@ class EngineCore:
                     None if config.skip_tokenizer_init else TokenizerLoader(config, hf_config)
                 )
             self.executor = create_executor(config, hf_config, compile_stats)
+        stored = getattr(hf_config, "quantization_config", None) or {}
+        self.quantization: str | None = stored.get("quant_method") or config.quantization
         runner = self.executor.runner
         self.limits = runner.limits
         self.adapters = AdapterManager(config, self.executor.targets, self.limits.pool, tokenizers)
@@ -57,6 +61,7 @@ class EngineCore:
             self.limits.max_model_len,
             self.executor.eos_token_ids,
             config.seed,
+            getattr(hf_config.get_text_config(), "pad_token_id", None),
         )
         self.speculator = None
         if config.speculative_config:
@@ -67,6 +72,8 @@ class EngineCore:
         self._request_of: dict[Sequence, RequestState] = {}
         self._unfinished: dict[RequestState, list[Sequence]] = {}
         """Each submitted request's sequences, less the last ones, if those have ended."""
+        self._held: dict[RequestState, None] = {}
+        """Requests that wait for the engine to run again, outside the scheduler."""
         self._in_flight: PendingResult | None = None
         self._advanced: dict[RequestState, None] = {}
         self._totals_at_reset: Counter[str] = Counter()
@@ -100,22 +107,57 @@ class EngineCore:
             self._unfinished[request] = list(request.sequences)
             self.scheduler.add(*request.sequences)
 
-    @gc_paused()
+    def hold(self, requests: Iterable[RequestState]) -> None:
+        """Keep prepared requests waiting until `submit_held`."""
+        self._held.update(dict.fromkeys(requests))
+
+    def submit_held(self) -> None:
+        self.submit(self._held)
+        self._held.clear()
+
+    @property
+    def has_requests(self) -> bool:
+        """Whether there are any `scheduled_requests`."""
+        return bool(self._unfinished)
+
+    def scheduled_requests(self) -> list[RequestState]:
+        """Those that have been submitted, and have not ended."""
+        return list(self._unfinished)
+
     def step(self) -> list[RequestState]:
         """Launch one step, and return the requests that the step before it has advanced.
 
         So the host plans step n + 1 while the device runs step n. A request's fault ends only that
         request. This raises if it is interrupted, or if no request can be to blame: call `reset`.
         """
+        return self._advance(self._launch_and_take_result)
+
+    def finish_step(self) -> list[RequestState]:
+        """Like `step`, but it launches nothing. So none is then in flight."""
+        return self._advance(self._take_result)
+
+    def clear_kv_cache(self) -> None:
+        """Empty the prefix cache, after `finish_step`. Running requests will be recomputed."""
+        self.scheduler.clear_kv_cache()
+
+    def sleep(self) -> None:
+        """Free the device's memory, after `finish_step`. No step may run until it is all back."""
+        self.clear_kv_cache()
+        self.adapters.sleep()
+        self.executor.sleep()
+
+    def wake_up(self, tags: Collection[str], still_asleep: Collection[str]) -> None:
+        """Take these parts of the memory back. If there is no room, it may be called again."""
         try:
-            self._launch_and_take_result()
-        except Exception as error:
-            self.executor.check_health()
-            self._in_flight = None
-            if not self.scheduler.recover(step_failure(error)):
-                raise
-            logger.warning("a step failed, and its requests will be recomputed", exc_info=True)
-        return self._take_advanced()
+            self.executor.wake_up(tags)
+        except torch.OutOfMemoryError as error:
+            advice = "free some of its memory, and call wake_up again"
+            message = f"the engine stays asleep, since the device has no room for it: {advice}"
+            raise AsleepError(f"{message} ({shorten(str(error))})") from error
+        if not still_asleep:
+            self.adapters.pool.clear()  # of the adapters of requests that have ended meanwhile
+        if "weights" not in still_asleep:
+            self.adapters.wake_up(with_pool=not still_asleep)
 
     def abort(self, requests: Iterable[RequestState]) -> None:
         """End prepared or submitted requests now. Those that have ended already are passed over."""
@@ -137,6 +179,7 @@ class EngineCore:
             for sequence in request.sequences:
                 self.scheduler.finish(sequence, sequence.finish or finish)
             self._retire(request)
+        self._held.pop(request, None)
         self.discard([request])
         request.finished = True  # here too, in case `cut_short` fails
         for sequence in request.sequences:
@@ -151,7 +194,8 @@ class EngineCore:
 
         A step that was interrupted leaves pages promised but unwritten, so none can be trusted.
         """
-        self.discard(self._unfinished)
+        self.discard(self._unfinished | self._held)
+        self._held.clear()
         self._request_of.clear()
         self._unfinished.clear()
         self._totals_at_reset = self._totals()
@@ -173,9 +217,10 @@ class EngineCore:
         self.executor.check_health()
 
     def stats(self) -> EngineStats:
+        num_held = sum(len(request.sequences) for request in self._held)
         return EngineStats(
             num_requests_running=len(self.scheduler.running),
-            num_requests_waiting=len(self.scheduler.waiting),
+            num_requests_waiting=len(self.scheduler.waiting) + num_held,
             kv_cache_usage_perc=self.scheduler.kv_cache.usage,
             lora_adapters=len(self.adapters.ids()),
             lora_pool_usage_perc=self.adapters.pool.used / (self.limits.pool.size or 1),
@@ -199,7 +244,7 @@ class EngineCore:
             self.limits.num_pages,
             self.limits.paging,
             self.limits.num_state_slots,
-            enable_prefix_caching=self._config.enable_prefix_caching,
+            enable_prefix_caching=self.config.enable_prefix_caching,
         )
         self.scheduler = Scheduler(self.limits, kv_cache, self.adapters.pool, self.speculator)
         self._in_flight = None
@@ -215,6 +260,18 @@ class EngineCore:
         )
         totals.update(self._totals_at_reset)
         return totals
+
+    @gc_paused()
+    def _advance(self, work: Callable[[], None]) -> list[RequestState]:
+        try:
+            work()
+        except Exception as error:
+            self.executor.check_health()
+            self._in_flight = None
+            if not self.scheduler.recover(step_failure(error)):
+                raise
+            logger.warning("a step failed, and its requests will be recomputed", exc_info=True)
+        return self._take_advanced()
 
     def _launch_and_take_result(self) -> None:
         if self.scheduler.needs_result():

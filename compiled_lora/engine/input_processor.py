@@ -4,30 +4,50 @@ import dataclasses
 import random
 
 from ..adapters.manager import Lease
-from ..api.request import PromptOptions, Request
+from ..api.lora_request import parts_of
+from ..api.pooling_params import PoolingParams
+from ..api.request import Chat, PromptOptions, Request
 from ..api.sampling_params import SamplingParams
 from ..errors import RequestError, quote
+from ..scheduler.pooling import PoolingSequence
 from ..scheduler.sequence import Sequence
 from .constraints import Constraints
+from .pooling_state import PoolingState
 from .prompts import PromptTokenizer, Vocabulary
 from .request_state import RequestState
+
+_ABILITIES = {
+    "generate": "has no head to classify with: that takes a SEQ_CLS adapter",
+    "classify": "is a SEQ_CLS adapter: use classify (/classify)",
+    "embed": "is a FEATURE_EXTRACTION adapter: use embed (/v1/embeddings)",
+}
+"""By an adapter's task: what to say when it is asked for one that it cannot do."""
 
 
 class InputProcessor:
     """Turns a client's request into one that the engine can run. Safe on any thread."""
 
     def __init__(
-        self, vocabulary: Vocabulary, max_model_len: int, eos_token_ids: frozenset[int], seed: int
+        self,
+        vocabulary: Vocabulary,
+        max_model_len: int,
+        eos_token_ids: frozenset[int],
+        seed: int,
+        pad_token_id: int | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len
         self.prompts = PromptTokenizer(max_model_len)
         self._constraints = Constraints()
         self._eos_token_ids = eos_token_ids
+        self._pad_token_id = pad_token_id
         self._seeds = random.Random(seed)
 
     def process(self, request: Request, lease: Lease) -> RequestState:
         """Check a request whose adapters are held by this lease. Raises RequestError."""
+        if isinstance(request.params, PoolingParams):
+            return self._process_pooling(request, request.params, lease)
+        _check_task(request, "generate", lease)
         vocabulary = self.vocabulary_of(lease)
         params = _checked_copy(request.params, vocabulary)
         options = self._with_truncation_counted(request.options, params)
@@ -77,6 +97,29 @@ class InputProcessor:
         self.prompts.chats.sandbox.close()
         self._constraints.close()
 
+    def _process_pooling(
+        self, request: Request, params: PoolingParams, lease: Lease
+    ) -> PoolingState:
+        _check_task(request, params.task, lease)
+        given = request.prompt
+        if isinstance(given, Chat):  # which is judged as it stands, and gets no reply
+            variables = {"add_generation_prompt": False, **given.template_kwargs}
+            given = given._replace(template_kwargs=variables, reply=None)
+        # The start is kept by default, as when such adapters are trained.
+        options = request.options._replace(
+            truncation_side=request.options.truncation_side or "right"
+        )
+        if options.truncate_prompt_tokens == -1:
+            options = options._replace(truncate_prompt_tokens=self.max_model_len)
+        prompt = self.prompts.tokenize(given, self.vocabulary_of(lease), options, is_answered=False)
+        token_ids = prompt.token_ids
+        if params.task == "classify":
+            token_ids = _without_trailing(self._pad_token_id, token_ids)
+        sequence = PoolingSequence(
+            token_ids, params, lease.mix, priority=request.priority, cache_salt=prompt.cache_salt
+        )
+        return PoolingState(request, prompt, sequence, lease)
+
     def _eos_token_ids_in(self, vocabulary: Vocabulary) -> frozenset[int]:
         ids = {*self._eos_token_ids, getattr(vocabulary.tokenizer, "eos_token_id", None)}
         return frozenset(i for i in ids if i is not None and 0 <= i < vocabulary.size)
@@ -91,6 +134,23 @@ class InputProcessor:
             message = f"max_tokens leaves no room for a prompt in {self.max_model_len} tokens"
             raise RequestError(message, "truncate_prompt_tokens")
         return options._replace(truncate_prompt_tokens=room)
+
+
+def _check_task(request: Request, task: str, lease: Lease) -> None:
+    """Refuse what the adapters were not trained for. A model that generates can embed too."""
+    own = lease.mix.task
+    if task != own and (task, own) != ("embed", "generate"):
+        names = " + ".join(repr(part.lora.lora_name) for part in parts_of(request.lora_request))
+        message = f"{names or 'the base model'} cannot {task}, since it {_ABILITIES[own]}"
+        raise RequestError(message, "lora_request")
+
+
+def _without_trailing(pad_token_id: int | None, token_ids: list[int]) -> list[int]:
+    """transformers' classifiers read the last token that is not padding, or else the first."""
+    length = len(token_ids)
+    while length > 1 and token_ids[length - 1] == pad_token_id:
+        length -= 1
+    return token_ids[:length]
 
 
 def _checked_copy(params: SamplingParams, vocabulary: Vocabulary) -> SamplingParams:

@@ -1,14 +1,15 @@
 """`LLM.llm_engine`: an engine that its caller steps."""
 
 from collections.abc import Generator, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ..api.lora_request import LoRAChoice, LoRARequest
-from ..api.outputs import RequestOutput
+from ..api.outputs import AnyRequestOutput, RequestOutput
 from ..api.request import Prompt, Request
 from ..api.sampling_params import SamplingParams
 from ..errors import RequestError
 from .loop import EngineLoop
+from .suspension import Change, PauseMode
 
 if TYPE_CHECKING:
     from .core import EngineCore
@@ -55,7 +56,7 @@ class LLMEngine:
         A request that fails ends alone, with an error. If the step itself raises, the next call
         returns every request that was open, ended by that error.
         """
-        return [self._output(request) for request in self.advance()]
+        return [cast(RequestOutput, self._output(request)) for request in self.advance()]
 
     def advance(self) -> list["RequestState"]:
         """`step`, without the cost of building outputs."""
@@ -70,11 +71,12 @@ class LLMEngine:
 
     def run_to_completion(
         self, requests: Sequence[Request]
-    ) -> Generator[RequestOutput, None, None]:
+    ) -> Generator[AnyRequestOutput, None, None]:
         """Answer requests in one batch, and yield each one's last output as it ends.
 
         If faults of ours have ended them all, this then raises the first.
         """
+        self._loop.suspension.check_takes_requests()
         if not all(request.finished for request in self._requests.values()):
             raise RequestError(
                 "requests added through llm_engine must end before generate is called"
@@ -117,12 +119,35 @@ class LLMEngine:
     def list_loras(self) -> set[int]:
         return self._loop.list_loras()
 
+    def sleep(self, level: int = 1, mode: PauseMode = "keep") -> None:
+        """Free the device's memory. Open requests go on after `wake_up`, or as `mode` says."""
+        self._change(self._loop.suspension.sleep(level, mode))
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Take the memory back: all of it, or its "weights" or its "kv_cache"."""
+        self._change(self._loop.suspension.wake_up(tags))
+
+    def is_sleeping(self) -> bool:
+        return self._loop.suspension.is_sleeping
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Running requests are recomputed, so it always succeeds."""
+        self._change(self._loop.suspension.reset_prefix_cache())
+        return True
+
     def close(self) -> None:
         self._loop.stop()
         self._requests.clear()
         self.core.close()
 
-    def _output(self, request: "RequestState") -> RequestOutput:
+    def _change(self, change: Change) -> None:
+        done = self._loop.change(change)
+        self._loop.run_commands()
+        while not done.done():  # the open requests come first
+            self._loop.step()
+        done.result()
+
+    def _output(self, request: "RequestState") -> AnyRequestOutput:
         output = self._loop.output(request)
         if request.finished:  # building the output may have ended it
             self._requests.pop(request.request_id, None)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRAChoice, LoRARequest
-from ..api.outputs import RequestOutput
+from ..api.outputs import AnyRequestOutput
 from ..api.request import Request
 from ..api.stats import CompileStats
 from ..compiler import worker_server
@@ -21,6 +21,7 @@ from ..utils import bytecode, cuda_driver
 from ..utils.gc_control import gc_paused_for_startup
 from ..utils.imports import fast_imports
 from .bare_output import bare_output
+from .suspension import Change, Suspension
 
 if TYPE_CHECKING:
     from .core import EngineCore
@@ -74,6 +75,7 @@ class EngineLoop:
 
     def __init__(self, core: "EngineCore", listener: Listener) -> None:
         self.core = core
+        self.suspension = Suspension(core, self._emit)
         self._listener = listener
         self._open: dict[RequestState, None] = {}
         """Submitted requests that have not had their last event."""
@@ -87,6 +89,7 @@ class EngineLoop:
     def prepare(self, requests: Collection[Request]) -> list["RequestState"]:
         """`EngineCore.prepare`, on the caller's thread, so that steps go on meanwhile."""
         with self._changing_adapters():
+            self.suspension.check_takes_requests()
             return self.core.prepare(requests)
 
     def vocabulary_of(self, lora: LoRAChoice) -> "Vocabulary":
@@ -139,6 +142,13 @@ class EngineLoop:
         self._post(command)
         return future
 
+    def change(self, change: Change) -> "Future[None]":
+        """Have one of `suspension`'s changes made. It cannot be cancelled."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self._post(functools.partial(self.suspension.add, change, done))
+        return done
+
     def stop(self) -> None:
         """Take no more work, and make `run` abort the open requests and return."""
         with self._lock:
@@ -175,11 +185,13 @@ class EngineLoop:
         finally:
             self.stop()
             self._run_commands()  # what was posted just before: its requests need their last events
+            self.suspension.close()
             self._end_all(finish)
 
     def step(self) -> None:
         """Run the queued commands and one step. If that raises, every open request has ended."""
         self.check_running()
+        self.suspension.check_takes_requests()
         with self._ending_all_on_failure():
             self._step()
 
@@ -188,7 +200,7 @@ class EngineLoop:
         with self._ending_all_on_failure():
             self._run_commands()
 
-    def output(self, request: "RequestState") -> RequestOutput:
+    def output(self, request: "RequestState") -> AnyRequestOutput:
         """A request's output. If that cannot be built, the request ends with an error."""
         try:
             return request.output()
@@ -200,7 +212,9 @@ class EngineLoop:
 
     def _step(self) -> None:
         self._run_commands()
-        if self._open:
+        if self.suspension.pending:
+            self.suspension.advance()
+        if self._open and self.suspension.is_running:
             self._emit(self.core.step())
 
     def _run_commands(self) -> None:
@@ -211,8 +225,11 @@ class EngineLoop:
         self.core.free_unused()
 
     def _wait_for_work(self) -> None:
-        """Run commands until one brings a request, and look now and then for a dead rank."""
-        while not (self._open or self._is_stopped):
+        """Run commands until there is more to do, and look now and then for a dead rank."""
+        suspension = self.suspension
+        while not (
+            (self._open and suspension.is_running) or suspension.pending or self._is_stopped
+        ):
             try:
                 command = self._commands.get(timeout=_IDLE_CHECK_SECONDS)
             except queue.Empty:
@@ -231,7 +248,7 @@ class EngineLoop:
 
     def _submit(self, requests: Sequence["RequestState"]) -> None:
         self._open.update(dict.fromkeys(requests))
-        self.core.submit(requests)
+        self.suspension.submit(requests)
 
     def _abort(self, requests: Sequence["RequestState"]) -> None:
         unfinished = [request for request in dict.fromkeys(requests) if not request.finished]

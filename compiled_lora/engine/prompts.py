@@ -133,7 +133,7 @@ class _GivenPrompt(NamedTuple):
             problem = f"the lone surrogate {text[error.start]!r} at character {error.start}"
             raise RequestError(f"the prompt is not Unicode: it has {problem}", "prompt") from None
         if len(text) > _CHARACTERS_FOR_A_TOKEN * limit + _CHARACTERS_AT_ONCE:
-            if (options.truncate_prompt_tokens or limit) < limit:
+            if options.truncate_prompt_tokens and options.truncate_prompt_tokens <= limit:
                 text = _enough_of(text, tokenizer, options)
             elif _is_far_too_long(text, tokenizer, limit):
                 return None
@@ -150,7 +150,12 @@ class PromptTokenizer:
         self._max_model_len = max_model_len
 
     def tokenize(
-        self, prompt: object, vocabulary: Vocabulary, options: PromptOptions = _DEFAULTS
+        self,
+        prompt: object,
+        vocabulary: Vocabulary,
+        options: PromptOptions = _DEFAULTS,
+        *,
+        is_answered: bool = True,
     ) -> TokenizedPrompt:
         """Here `truncate_prompt_tokens` is a count, and never -1."""
         given = self._read(prompt, vocabulary)
@@ -158,14 +163,14 @@ class PromptTokenizer:
         if ids is None:
             ids = given.encode(vocabulary, options, self._max_model_len)
         if ids is None:
-            raise self._too_long(f"{len(given.text or ''):,} characters")
+            raise self._too_long(f"{len(given.text or ''):,} characters", is_answered)
         if isinstance(ids, list):
             kept = _truncated(ids, options)
             given = given if len(kept) == len(ids) else given._replace(text=None)
             ids = kept
-            self._check_length(len(ids))  # before each id is looked at
+            self._check_length(len(ids), is_answered)  # before each id is looked at
         token_ids = vocabulary.check_ids("prompt", ids)
-        self._check_length(len(token_ids))
+        self._check_length(len(token_ids), is_answered)
         is_reply = isinstance(prompt, Chat) and not prompt.continues_final_message
         cache_salt = options.cache_salt or given.cache_salt
         return TokenizedPrompt(given.text, token_ids, not is_reply, given.reply, cache_salt)
@@ -186,15 +191,16 @@ class PromptTokenizer:
         chat = self.chats.render(prompt, tokenizer, has_own_template=vocabulary.has_own_template)
         return _GivenPrompt(chat.text, has_special_tokens=True, reply=chat.reply)
 
-    def _check_length(self, num_tokens: int) -> None:
+    def _check_length(self, num_tokens: int, is_answered: bool) -> None:
         if not num_tokens:
             raise RequestError("the prompt is empty", "prompt")
-        if num_tokens >= self._max_model_len:
-            raise self._too_long(f"{num_tokens} tokens")
+        if num_tokens + is_answered > self._max_model_len:
+            raise self._too_long(f"{num_tokens} tokens", is_answered)
 
-    def _too_long(self, size: str) -> RequestError:
+    def _too_long(self, size: str, is_answered: bool) -> RequestError:
+        problem = "leaves no room for an answer" if is_answered else "does not fit"
         return RequestError(
-            f"the prompt has {size}, which leaves no room for an answer within "
+            f"the prompt has {size}, which {problem} within "
             f"max_model_len ({self._max_model_len}): shorten it, or raise max_model_len",
             "prompt",
         )

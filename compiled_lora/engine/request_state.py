@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..adapters.manager import Lease
 from ..api.lora_request import parts_of
 from ..api.outputs import (
+    AnyRequestOutput,
     CompletionDelta,
     CompletionOutput,
     Logprob,
@@ -125,7 +126,7 @@ class RequestState:
             if answer.detokenizer:
                 answer.detokenizer.finish()
 
-    def output(self) -> RequestOutput:
+    def output(self) -> AnyRequestOutput:
         """The request's output, whole so far. Later steps do not change it."""
         return RequestOutput(
             request_id=self.request_id,

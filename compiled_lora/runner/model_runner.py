@@ -27,6 +27,7 @@ from ..utils.transfer import to_device
 from . import vocabulary
 from .cuda_graphs import MANY_TOKENS, GraphDispatcher, GraphKey
 from .input_buffers import InputBuffers, StepShape
+from .pooling import PendingPooled, start_pooling
 from .vocabulary import EditedRows
 
 
@@ -64,6 +65,7 @@ class PendingStep(NamedTuple):
     done: torch.cuda.Event | None
     samples: PendingSamples | None
     prompt_logprobs: Sequence[Sequence[PendingLogprobs]]
+    pooled: PendingPooled | None
 
     def wait(self) -> StepResult:
         if self.done is not None:
@@ -72,8 +74,10 @@ class PendingStep(NamedTuple):
             [row for part in parts for row in part.read()] for parts in self.prompt_logprobs
         ]
         if self.samples is None:
-            return StepResult([], prompt_logprobs=prompt_logprobs)
-        return self.samples.read(prompt_logprobs)
+            result = StepResult([], prompt_logprobs=prompt_logprobs)
+        else:
+            result = self.samples.read(prompt_logprobs)
+        return dataclasses.replace(result, pooled=self.pooled.read()) if self.pooled else result
 
 
 class _Backlog(NamedTuple):
@@ -150,6 +154,7 @@ class ModelRunner:
             if plan.forks:
                 self.fork_copier.copy(plan.forks)
             scores = [self._score_prompt(plan, output, score) for score in plan.prompt_scores]
+            pooled = self._start_pooling(plan, output) if plan.poolings else None
             is_drawn = output.drawn is not None or not plan.samples
             logits = output.logits if is_drawn else self._sample_logits(plan, output)
 
@@ -158,7 +163,7 @@ class ModelRunner:
             samples = self._sample(plan, output, logits, bitmasks) if plan.samples else None
             is_cuda = output.hidden_states.is_cuda
             done = torch.cuda.current_stream().record_event() if is_cuda else None
-            return PendingStep(done, samples, scores)
+            return PendingStep(done, samples, scores, pooled)
 
         return sample
 
@@ -169,8 +174,8 @@ class ModelRunner:
         shape = StepShape.of(plan)
         key = self._find_graph(plan, shape)
         is_by_sample = self._selects_rows(key.shape if key else shape)
-        if is_by_sample and plan.prompt_scores:  # which need every row
-            key, is_by_sample = None, False
+        if is_by_sample and (plan.prompt_scores or any(chunk.is_summed for chunk in plan.chunks)):
+            key, is_by_sample = None, False  # those need every row
         settings = self._settings_for_graph(plan) if key and key.is_full else None
         inputs = self.prepare_inputs(plan, key.shape if key else shape, settings)
         if complete_inputs:
@@ -345,6 +350,11 @@ class ModelRunner:
         if self._communicator:
             self._communicator.broadcast(self.buffers.previous_token_ids[: len(rows)])
         return PendingSamples.start(drawn, plan.samples, logits, rows)
+
+    def _start_pooling(self, plan: StepPlan, output: ForwardOutput) -> PendingPooled:
+        return start_pooling(
+            plan.poolings, output.hidden_states, self.pool, is_by_sample=output.is_by_sample
+        )
 
     def _score_prompt(
         self, plan: StepPlan, output: ForwardOutput, score: PromptScore

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from ..adapters.adapter import Mix
 from ..adapters.store.pool_allocator import PoolAllocator
@@ -11,12 +11,14 @@ from .plan import (
     Chunk,
     CountUpdate,
     PlacedAdapter,
+    Pooling,
     PromptScore,
     Sample,
     StateRoute,
     StepPlan,
     VocabularyEdit,
 )
+from .pooling import PoolingSequence
 from .sequence import Sequence
 
 ScheduledTokens: TypeAlias = dict[Sequence, int]
@@ -37,9 +39,12 @@ class Batch:
         """In the order of the plan's samples, each with its number of drafts."""
         self.scored: list[Sequence] = []
         """In the order of the plan's prompt scores."""
+        self.pooled: dict[PoolingSequence, Pooling] = {}
+        """In the order of the plan's poolings."""
         self.constrained: dict[Sequence, int] = {}
         """Those of `sampled` that have a grammar, each with the index of its first sample."""
         self._forks = forks
+        self._pool = pool
         self._chunks: list[Chunk] = []
         self._samples: list[Sample] = []
         self._count_updates: list[CountUpdate] = []
@@ -53,7 +58,7 @@ class Batch:
         for sequence, num_tokens in scheduled.items():
             by_mix.setdefault(sequence.mix, {})[sequence] = num_tokens
         for mix in _balanced_order(by_mix):
-            self._add_mix(mix, by_mix[mix], pool)
+            self._add_mix(mix, by_mix[mix])
         self.plan = StepPlan(
             chunks=self._chunks,
             samples=self._samples,
@@ -64,10 +69,11 @@ class Batch:
             count_updates=self._count_updates,
             forks=[fork for own in forks.values() for fork in own.values()],
             has_grammars=bool(self.constrained),
+            poolings=list(self.pooled.values()),
         )
 
-    def _add_mix(self, mix: Mix, scheduled: ScheduledTokens, pool: PoolAllocator) -> None:
-        placed = [PlacedAdapter(pool.placement(adapter), scale) for adapter, scale in mix]
+    def _add_mix(self, mix: Mix, scheduled: ScheduledTokens) -> None:
+        placed = [PlacedAdapter(self._pool.placement(adapter), scale) for adapter, scale in mix]
         self._adapters += placed
         tile_span = range(self._num_tiles, self._num_tiles + mix.num_tiles)
         self._num_tiles = tile_span.stop
@@ -105,10 +111,20 @@ class Batch:
         ):
             self._prompt_scores.append(score)
             self.scored.append(sequence)
+        if sequence.is_pooled:
+            self._add_pooling(cast(PoolingSequence, sequence), first_row - start)
         if end == len(sequence.token_ids):
             self._add_samples(sequence, self._num_rows - len(sequence.draft_token_ids) - 1)
             for fork in self._forks.get(sequence, ()):
                 self._add_samples(fork, self._num_rows - 1)
+
+    def _add_pooling(self, sequence: PoolingSequence, row_of_position_zero: int) -> None:
+        """Pool the newest chunk. If that ends the prompt, its sample must be the next."""
+        head = self._pool.placement(sequence.classifier) if sequence.classifier else None
+        if pooling := sequence.request_pooling(row_of_position_zero, len(self._samples), head):
+            self.pooled[sequence] = pooling
+            if pooling.sample_index is None:
+                self._chunks[-1] = self._chunks[-1]._replace(is_summed=True)
 
     def _add_samples(self, sequence: Sequence, row: int) -> None:
         if sequence.count_slot is not None and (update := sequence.request_count_update()):

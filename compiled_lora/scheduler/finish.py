@@ -19,6 +19,7 @@ class Finish(NamedTuple):
 
 
 ABORTED: Final = Finish("abort")
+POOLED: Final = Finish("stop")
 REPETITION: Final = Finish("repetition", "repetition_detected")
 NOT_FINITE: Final = Finish("error", "the base model's logits have overflowed to NaN or infinity")
 """For a request with adapters, the engine names those instead."""

@@ -46,6 +46,11 @@ class Limits:
         return self.num_pages // len(self.windows)
 
     @property
+    def max_step_adapters(self) -> int:
+        """Most distinct adapters in one step."""
+        return self.pool.max_loras or min(self.max_num_seqs, self.pool.max_step_tiles)
+
+    @property
     def max_num_samples(self) -> int:
         """Most rows of one step that a token is drawn from."""
         with_all_drafts = self.max_num_seqs * (self.num_speculative_tokens + 1)

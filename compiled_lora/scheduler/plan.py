@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..adapters.adapter import Placement, Upload
 from ..api.sampling_params import SamplingParams
 from ..kv_cache.page_table import Fork
@@ -40,6 +43,8 @@ class Chunk(NamedTuple):
     """Rows at earlier positions use none."""
     states: StateRoute = StateRoute()
     uses_long_rope: bool = False
+    is_summed: bool = False
+    """Whether a pooling needs the final hidden state of each of its rows."""
 
 
 class CountRoute(NamedTuple):
@@ -90,6 +95,20 @@ class PromptScore(NamedTuple):
     num_logprobs: int
 
 
+class Pooling(NamedTuple):
+    """Consecutive rows of a prompt, the sum of whose final hidden states is wanted."""
+
+    rows: range
+    sample_index: int | None = None
+    """Set if only the prompt's last row is wanted, which is that sample's."""
+    classifier: Placement | None = None
+    """The adapter whose head turns that row into logits."""
+
+
+Pooled: TypeAlias = NDArray[np.float64]
+"""The result of a pooling: a sum of hidden states, or a head's logits."""
+
+
 class PlacedAdapter(NamedTuple):
     """An adapter as a step uses it."""
 
@@ -123,6 +142,8 @@ class StepPlan:
     """One for each answer that draws from another's last row. Its copies follow the model."""
     has_grammars: bool = False
     """If so, its samples wait for `Bitmasks`, which follow from the result of the step before."""
+    poolings: Sequence[Pooling] = ()
+    """Only rank 0 computes them, since every rank has the whole hidden states."""
 
 
 class TokenLogprobs(NamedTuple):
@@ -146,6 +167,8 @@ class StepResult:
     """One list for each prompt score."""
     void_samples: Mapping[int, float] = field(default_factory=dict)
     """By index, the samples whose token means nothing, each with its best score: not finite."""
+    pooled: Sequence[Pooled] = ()
+    """One for each pooling."""
 
 
 class PendingResult(Protocol):

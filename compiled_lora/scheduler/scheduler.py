@@ -91,17 +91,21 @@ class Scheduler:
         self._failed = []
         return failed
 
+    def clear_kv_cache(self) -> None:
+        """Forget all that the KV cache holds. The running sequences will be recomputed."""
+        for sequence in self.running[::-1]:
+            self._preempt(sequence)
+        self.kv_cache.clear()
+
     def recover(self, finish: Finish) -> bool:
         """Carry on after a step has raised. Returns False if no sequence can have caused that.
 
         Pages were promised but may not have been written, so every sequence that has started will
         be recomputed. One that ran alone, on trial, ends with `finish`. Or else trials begin.
         """
-        for sequence in self.running[::-1]:
-            self._preempt(sequence)
+        self.clear_kv_cache()
         for sequence in self.waiting.preempted:
             sequence.rewind()
-        self.kv_cache.clear()
         while self._in_flight:
             self._pool.upload_again(self._in_flight.pop().plan.uploads)
         if culprit := self._isolation.on_trial:
@@ -174,6 +178,8 @@ class Scheduler:
                 sequence.prompt_logprobs += logprobs
             elif sequence.finish is None:
                 self._fail_on_overflow(sequence)
+        if batch.pooled:
+            self._take_pooled(batch, result)
         first_sample = 0
         for sequence, num_drafts in batch.sampled.items():
             if sequence.finish is None:
@@ -229,10 +235,8 @@ class Scheduler:
             return False
         if self._outgrows_short_rope(sequence):
             sequence.switch_to_long_rope()
-        # A token must run to give logits: the last for a sample, and all for prompt scores.
-        reusable = 0 if sequence.num_unscored_tokens else sequence.num_known_tokens - 1
         num_cached = self.kv_cache.admit(
-            sequence.page_table, len(sequence.token_ids), reusable, num_forks
+            sequence.page_table, len(sequence.token_ids), sequence.max_cached_tokens, num_forks
         )
         if num_cached is None:
             return False
@@ -333,6 +337,11 @@ class Scheduler:
             self._free_count_slots.append(sequence.count_slot)
             sequence.count_slot = None
             sequence.num_counted_tokens = 0
+
+    def _take_pooled(self, batch: Batch, result: StepResult) -> None:
+        for (sequence, pooling), values in zip(batch.pooled.items(), result.pooled, strict=True):
+            if sequence.finish is None and not sequence.add_pooled(pooling, values):
+                self._fail_on_overflow(sequence)
 
     def _take_samples(
         self,

@@ -79,6 +79,8 @@ class Sequence:
             self.page_table.salt_every_page(self._cache_salt)
 
         self.uses_long_rope = False
+        self.is_pooled = False
+        """Whether it is a `PoolingSequence`."""
 
         self.num_computed_tokens = 0
         """Tokens that are in the KV cache, or will be once the launched steps have run."""
@@ -118,6 +120,11 @@ class Sequence:
     @property
     def num_known_tokens(self) -> int:
         return len(self.token_ids) - self.num_placeholders
+
+    @property
+    def max_cached_tokens(self) -> int:
+        """A token must run to give logits: the last for a sample, and all for prompt scores."""
+        return 0 if self.num_unscored_tokens else self.num_known_tokens - 1
 
     @property
     def is_decoding(self) -> bool:

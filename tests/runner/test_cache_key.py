@@ -171,6 +171,7 @@ SOURCES_NOT_IN_KEY = """
     distributed/{__init__,backends,executor,group,launch,messages,worker}.py
     kv_cache/{__init__,manager,page_pool,page_table,states}.py
     runner/{__init__,cuda_graphs,executor,memory,models,startup,startup_errors,vocabulary}.py
+    runner/{pooling,sleep}.py adapters/gate.py
     speculation/{__init__,cost_model,draft_model,factory,model_proposer,ngram,policy}.py
     speculation/{proposer,speculator}.py
 """
@@ -196,7 +197,8 @@ def test_no_setting_that_is_classed_as_out_changes_it(llama):
         default, kind = getattr(config, name), config.__annotations__[name]
         kind, *_ = typing.get_args(kind) or (kind,)
         others = {bool: not default, str: "dummy", int: 1, float: 1}
-        other = "auto" if name == "generation_config" else others.get(kind, {"temperature": 0.5})
+        choices = {"generation_config": "auto", "logprobs_mode": "processed_logprobs"}
+        other = choices.get(name) or others.get(kind, {"temperature": 0.5})
         assert other != default
         assert ingredients(llama.model, **{name: other}) == expected, name
 
