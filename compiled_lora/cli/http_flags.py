@@ -18,6 +18,7 @@ _check = Checker(ConfigError)
 _HOST = "127.0.0.1"
 _PORT = 8000
 _KEEP_ALIVE_VARIABLE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
+_DEV_MODE_VARIABLE = "VLLM_SERVER_DEV_MODE"
 _ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://[^/*,\s]+")
 
 
@@ -32,6 +33,10 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
         "--allow-runtime-lora-updating",
         action="store_true",
         help="Add the load and unload routes, as VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 does.",
+    )
+    switch(
+        "--enable-control-routes",
+        f"Add the routes that pause it and put it to sleep, as {_DEV_MODE_VARIABLE}=1 does.",
     )
     add(
         "--max-queued-requests",
@@ -81,13 +86,14 @@ def http_config(options: argparse.Namespace) -> HttpConfig:
         _check.text("--uds", options.uds)
         if (options.host, options.port) != (_HOST, _PORT):
             logger.warning("--host and --port have no effect with --uds")
-    allowed = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower()
+    allows_updating = _is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
     return HttpConfig(
         host=options.host,
         port=options.port,
         uds=options.uds,
         api_keys=keys,
-        allow_lora_updating=options.allow_runtime_lora_updating or allowed in ("1", "true"),
+        allow_lora_updating=options.allow_runtime_lora_updating or allows_updating,
+        has_control_routes=options.enable_control_routes or _is_set(_DEV_MODE_VARIABLE),
         max_sequences=options.max_queued_requests,
         keep_alive_seconds=_keep_alive_seconds(options.timeout_keep_alive),
         root_path=_root_path(options.root_path),
@@ -98,7 +104,12 @@ def http_config(options: argparse.Namespace) -> HttpConfig:
 
 
 def check_for_replicas(http: HttpConfig) -> None:
-    """Refuse what needs our own listener, since with replicas Ray Serve's proxy listens."""
+    """Refuse what needs a single engine, or our own listener in place of Ray Serve's proxy."""
+    if http.has_control_routes:
+        raise ConfigError(
+            f"--enable-control-routes, or {_DEV_MODE_VARIABLE}, is not supported with --replicas: "
+            "one that Ray restarts would not be paused or asleep"
+        )
     for flag, value in (
         ("--ssl-certfile", http.tls),
         ("--uds", http.uds),
@@ -106,6 +117,10 @@ def check_for_replicas(http: HttpConfig) -> None:
     ):
         if value is not None:
             raise ConfigError(f"{flag} is not supported with --replicas: Ray Serve's proxy listens")
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true")
 
 
 def _names(text: str) -> list[str]:

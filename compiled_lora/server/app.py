@@ -17,7 +17,9 @@ from ..errors import quote
 from .answers import preload_parser
 from .backend import Backend
 from .config import HttpConfig, ServingConfig
-from .exchange import generate, read_body
+from .control import control_routes
+from .engine_client import EngineClient
+from .exchange import read_body, run_job
 from .messages import ApiError, DescribeTokenizer, TokenizerQuery, Tokens
 from .monitoring.access import record_of
 from .monitoring.routes import add_monitoring
@@ -25,7 +27,7 @@ from .protocols.adapters import LoadAdapterRequest, UnloadAdapterRequest
 from .protocols.anthropic import anthropic_error
 from .protocols.body import Body, Json
 from .protocols.generation import ModelRequest
-from .protocols.routes import GENERATION_ROUTES
+from .protocols.routes import JOB_ROUTES
 from .protocols.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
 from .protocols.writer import error_body
 
@@ -72,12 +74,15 @@ def make_app(engine: Backend, config: ServingConfig, http: HttpConfig) -> FastAP
         return JSONResponse({"version": __version__})
 
     guarded = _Router(http.api_keys)
-    for path, body in GENERATION_ROUTES.items():
-        guarded.add_post(path, body, functools.partial(generate, engine, config))
+    for path, body in JOB_ROUTES.items():
+        guarded.add_post(path, body, functools.partial(run_job, engine, config))
     _add_models(guarded, engine, config)
     _add_tokenizer(guarded, engine, config)
     if http.allow_lora_updating:
         _add_adapter_updates(guarded, engine)
+    if http.has_control_routes:
+        assert isinstance(engine, EngineClient)  # they are refused with replicas
+        guarded.include_router(control_routes(engine, http))
     app.include_router(guarded)
     if http.has_openapi:
         described = functools.cache(functools.partial(_openapi, app, guarded.bodies))

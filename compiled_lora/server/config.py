@@ -60,3 +60,4 @@ class HttpConfig(NamedTuple):
     """A Unix socket's path, to listen on in place of the host and the port."""
     keep_alive_seconds: int | None = None
     """How long a connection may be idle between requests, if not the default."""
+    has_control_routes: bool = False

@@ -19,6 +19,8 @@ from .backend import JobStream
 from .config import ServingConfig
 from .messages import (
     ApiError,
+    EngineInfo,
+    EngineState,
     Failure,
     Job,
     Progress,
@@ -123,6 +125,20 @@ class EngineClient:
         snapshot = pickle.loads(cast(bytes, await self._call("snapshot")))
         return engine_metrics(snapshot, self._config) + generate_latest(self._process_metrics)
 
+    async def change_state(self, name: str, *arguments: object) -> None:
+        """Have the change made that this method of `Suspension` builds."""
+        await self._call("change_state", name, *arguments)
+
+    async def state(self) -> EngineState:
+        return cast(EngineState, await self._call("state"))
+
+    async def describe(self) -> EngineInfo:
+        return cast(EngineInfo, await self._call("describe"))
+
+    def fail_jobs(self, error: ApiError) -> None:
+        for stream in self._streams.values():
+            stream.events.put_nowait(error)
+
     def stop(self) -> None:
         """End the engine's process."""
         self._outbox.put(pickle.dumps(None))
@@ -171,8 +187,7 @@ class EngineClient:
         self.is_alive = False
         for call_id in list(self._replies):
             self._deliver(Reply(call_id, ApiError(503, _DEAD)))
-        for stream in self._streams.values():
-            stream.events.put_nowait(ApiError(503, _DEAD))
+        self.fail_jobs(ApiError(503, _DEAD))
         on_death()
 
 

@@ -1,13 +1,15 @@
 """The engine's process: an `EngineLoop`, and the calls that the HTTP process makes to it."""
 
 import contextlib
+import functools
 import gc
 import logging
 import pickle
 import queue
 import threading
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
@@ -18,6 +20,7 @@ from ..api.outputs import CompletionDelta
 from ..api.request import Chat
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
+from ..engine.suspension import AsleepError
 from ..errors import ConfigError, RankError, UserError, quote
 from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
@@ -27,6 +30,8 @@ from .config import ServingConfig
 from .jobs import answer_query, describe_prompt, request_of
 from .messages import (
     ApiError,
+    EngineInfo,
+    EngineState,
     Failure,
     Job,
     NamedAdapter,
@@ -45,6 +50,7 @@ from .monitoring.summary import log_summary
 from .monitoring.throughput import log_throughput
 from .pickling import Events, Message, pickled
 from .roots import open_root
+from .server_info import describe_engine
 
 if TYPE_CHECKING:
     from ..engine.request_state import RequestState
@@ -102,6 +108,7 @@ class EngineProcess:
         core = start_core(engine_config, CompileStats())
         core.input_processor.start_sandboxes()
         self._loop = EngineLoop(core, self._report)
+        self._config = config
         self._connection = connection
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._lanes = Lanes(_LANE_WIDTH, _MAX_THREADS)
@@ -184,6 +191,16 @@ class EngineProcess:
         """A pickled `Snapshot`. Writing it out as metrics here would hold the steps up."""
         return self._loop.call(self._snapshot).result()
 
+    def change_state(self, name: str, *arguments: object) -> "Future[None]":
+        """Make the change that this method of `Suspension` builds."""
+        return self._loop.change(getattr(self._loop.suspension, name)(*arguments))
+
+    def state(self) -> EngineState:
+        return EngineState(self._loop.suspension.is_paused, self._loop.suspension.is_sleeping)
+
+    def describe(self) -> EngineInfo:
+        return describe_engine(self._loop.core, self._config)
+
     # Their parts.
 
     def _snapshot(self) -> bytes:
@@ -200,6 +217,7 @@ class EngineProcess:
             yield LoRAMix(parts) if parts else None
 
     def _prepare(self, job_id: int, job: Job) -> list["RequestState"]:
+        self._loop.suspension.check_takes_requests()  # before any adapter is read
         with self._holding(job.adapters) as mix:
             indices = range(len(job.prompts))
             requests = [request_of(job, i, _request_id(job_id, job, i), mix) for i in indices]
@@ -251,8 +269,8 @@ class EngineProcess:
         lane: Hashable
         subject = call.method
         match call.method, call.arguments:
-            case "abort", _:
-                self._answer(call, subject)  # at once, and so never before its job has come
+            case "abort" | "change_state", _:
+                self._answer(call, subject)  # at once, and so in order: an abort after its job
                 return
             case "generate", (int(job_id), Job() as job):
                 self._unsubmitted[job_id] = job
@@ -271,17 +289,25 @@ class EngineProcess:
 
     def _answer(self, call: RemoteCall, subject: str) -> None:
         """Make a call and send its reply. `subject` names it in the log, if it fails."""
-        value: object
+        self._reply(call, subject, functools.partial(getattr(self, call.method), *call.arguments))
+
+    def _reply(self, call: RemoteCall, subject: str, get_value: Callable[[], object]) -> None:
+        """Send a value or its error. That of a future is sent when it is done."""
         try:
-            value = getattr(self, call.method)(*call.arguments)
+            value = get_value()
         except ApiError as error:
             value = error
         except UserError as error:
-            value = ApiError(400, str(error), error.param)
+            value = ApiError(
+                503 if isinstance(error, AsleepError) else 400, str(error), error.param
+            )
         except Exception:
             logger.exception("%s failed", subject)
             value = ApiError.internal()
-        self._outbox.put(Reply(call.call_id, value))
+        if isinstance(value, Future):
+            value.add_done_callback(lambda done: self._reply(call, subject, done.result))
+        else:
+            self._outbox.put(Reply(call.call_id, value))
 
     def _read_calls(self) -> None:
         try:

@@ -15,7 +15,7 @@ from .connections import STALL_SECONDS
 from .messages import ApiError
 from .monitoring.access import AccessRecord, record_of
 from .protocols.body import MAX_BODY_BYTES, Body
-from .protocols.generation import GenerationRequest, Served
+from .protocols.generation import JobRequest, Served
 from .protocols.writer import Writer
 
 _B = TypeVar("_B", bound=Body)
@@ -41,8 +41,8 @@ async def read_body(request: Request, kind: type[_B]) -> _B:
     return kind.parse(bytes(data))
 
 
-async def generate(
-    engine: Backend, config: ServingConfig, request: Request, body: GenerationRequest
+async def run_job(
+    engine: Backend, config: ServingConfig, request: Request, body: JobRequest
 ) -> Response:
     """Answer a request, and abort its job if its client goes."""
     record = record_of(request)
@@ -71,6 +71,7 @@ async def generate(
         writer = body.writer(answers, config)
         if not job.stream:
             return Response(await writer.whole(), media_type=JSONResponse.media_type)
+        assert isinstance(writer, Writer)
         return StreamingResponse(_events(writer, cleanup.pop_all()), media_type="text/event-stream")
 
 

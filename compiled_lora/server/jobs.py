@@ -18,7 +18,7 @@ MAX_TOKENIZED: Final = 2**18
 def request_of(job: Job, prompt_index: int, request_id: str, lora: LoRAChoice) -> Request:
     """The engine's request for one of a job's prompts."""
     prompt = job.prompts[prompt_index]
-    return Request(request_id, prompt, job.params, lora, job.options, job.priority)
+    return Request(request_id, prompt, job.pooling or job.params, lora, job.options, job.priority)
 
 
 def describe_prompt(job: Job, state: "RequestState") -> PromptInfo:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeAlias
 
 from ..api.outputs import CompletionDelta
+from ..api.pooling_params import PoolingParams
 from ..api.request import Chat, Prompt, PromptOptions
 from ..api.sampling_params import SamplingParams
 from ..replies.recognition import ReplyFormat
@@ -64,6 +65,8 @@ class Job(NamedTuple):
     priority: int = 0
     request_id: str = ""
     """The HTTP request's, for the log."""
+    pooling: PoolingParams | None = None
+    """Takes the place of `params`, if its prompts are to be classified or embedded."""
 
     @property
     def grammar(self) -> object:
@@ -123,6 +126,17 @@ class Ready(NamedTuple):
 
     max_model_len: int
     sampling_defaults: Mapping[str, float] = {}
+
+
+class EngineState(NamedTuple):
+    """The engine steps if neither holds."""
+
+    is_paused: bool
+    is_sleeping: bool
+
+
+EngineInfo: TypeAlias = Mapping[str, Mapping[str, object] | None]
+"""The sections of vLLM's config, as far as we have them."""
 
 
 class RemoteCall(NamedTuple):

@@ -16,6 +16,7 @@ from ..errors import ConfigError
 from .app import make_app
 from .config import HttpConfig, ServingConfig
 from .connections import DRAIN_SECONDS, KEEP_ALIVE_SECONDS, drop_stalled_clients
+from .control import end_suspended_jobs
 from .engine_client import EngineClient
 from .tls import Certificates
 
@@ -93,6 +94,8 @@ def _serve_on(
         listener.listen(server.config.backlog)
         logger.info("listening on %s", _url(listener, http))
         tasks = [asyncio.create_task(drop_stalled_clients(server))]
+        if http.has_control_routes:
+            tasks.append(asyncio.create_task(end_suspended_jobs(server, engine)))
         if certificates and http.tls and http.tls.refreshes:
             tasks.append(asyncio.create_task(certificates.follow()))
         await server.serve([listener])

@@ -132,7 +132,7 @@ def test_every_route_is_answered_from_a_file_of_flags(files, tmp_path):
     }
     assert bodies.keys() == GENERATION_ROUTES.keys()
     lines = [request(url, url, model="qwen3", **body) for url, body in bodies.items()]
-    files.write([*lines, request("a", "/v1/embeddings"), request("b", prompt="a", stream=True)])
+    files.write([*lines, request("a", "/v1/rerank"), request("b", prompt="a", stream=True)])
     finish(spawn("-m", "compiled_lora", "run-batch", "--config", flags, "--model", model))
 
     responses = [row["response"] for row in files.rows()]

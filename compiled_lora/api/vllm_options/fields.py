@@ -59,6 +59,12 @@ FIELDS: Final[Table] = {
         "use logprobs or prompt_logprobs",
         logprob_token_ids=[], prompt_logprob_token_ids=None, prompt_logprob_start=0,
     ),
+    **refused("an embedding has the model's hidden size", dimensions=None),
+    **refused(
+        "an embedding is in little-endian float32",
+        embed_dtype="float32", endianness=("native", "little"),
+    ),
+    **refused("use use_activation", softmax=True, activation=True),
     **refused("each output is whole so far", output_kind=0),
     **refused(
         "an answer does not carry that",
@@ -67,9 +73,11 @@ FIELDS: Final[Table] = {
         include_obfuscation=False,
     ),
     **refused("engines exchange no caches", kv_transfer_params={}, ec_transfer_params={}),
+    **logged("engines exchange no caches", reset_connector=True),
     **refused(
         "vLLM's plugins cannot run here",
         vllm_xargs={}, extra_args={}, logits_processors=[], trace_decode_token_ids=[],
+        additional_data=None,
     ),
 }
 # fmt: on

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final
 
+from ...scheduler.finish import POOLED
 from .labels import BASE, ByAdapter
 
 if TYPE_CHECKING:
@@ -73,7 +74,11 @@ class RequestCounter:
             self._num_counted += num_new
             self._last_token = now
         if request.finished:
-            self._observe_end(request, now, was_cut_short=not num_new)
+            first = request.sequences[0]
+            has_pooled = first.is_pooled and first.finish == POOLED
+            if has_pooled:
+                self._observe_start(request, now)
+            self._observe_end(request, now, was_cut_short=not (num_new or has_pooled))
 
     def _observe_start(self, request: "RequestState", now: float) -> None:
         self._counts = self._find_counts(request)
@@ -83,7 +88,8 @@ class RequestCounter:
             counts.cached_tokens += request.num_cached_tokens
             counts.generation_tokens += request.num_output_tokens
             counts.queue.add(admitted_at - self._arrival)
-            counts.first_token.add(now - self._arrival)
+            if request.num_output_tokens:
+                counts.first_token.add(now - self._arrival)
 
     def _observe_end(self, request: "RequestState", now: float, *, was_cut_short: bool) -> None:
         reasons = [sequence.finish.reason for sequence in request.sequences if sequence.finish]

@@ -63,7 +63,7 @@ def engine_metrics(snapshot: Snapshot, config: ServingConfig) -> bytes:
 
 
 def _add_for_routers(page: Exposition, snapshot: Snapshot) -> None:
-    """The two series whose labels the Kubernetes inference gateway reads."""
+    """The two series whose labels the Kubernetes inference gateway and TRL read."""
     adapters = page.labels(
         max_lora=snapshot.max_loras,
         running_lora_adapters=_listed(snapshot.running_adapters),
@@ -71,7 +71,11 @@ def _add_for_routers(page: Exposition, snapshot: Snapshot) -> None:
     )
     # It takes the series with the greatest value for the newest.
     page.add("lora_requests_info", "Adapters with requests, at this time.", {adapters: time.time()})
-    cache = page.labels(block_size=snapshot.page_size, num_gpu_blocks=snapshot.num_pages)
+    cache = page.labels(
+        block_size=snapshot.page_size,
+        num_gpu_blocks=snapshot.num_pages,
+        kv_cache_size_tokens=snapshot.page_size * snapshot.num_pages,
+    )
     page.add("cache_config_info", "The size of the KV cache, in pages.", {cache: 1})
 
 

@@ -53,7 +53,7 @@ class Snapshot(NamedTuple):
             acceptance=_capped(core.acceptance, by_adapter.max_labels),
             running_adapters=list(filter(None, running)),
             waiting_adapters=list(filter(None, waiting)),
-            max_loras=limits.pool.max_loras or min(limits.max_num_seqs, limits.pool.max_step_tiles),
+            max_loras=limits.max_step_adapters,
             resident={tier: _by_label(tiers[tier], by_adapter.max_labels) for tier in tiers},
             page_size=limits.page_size,
             num_pages=limits.pages_per_group,

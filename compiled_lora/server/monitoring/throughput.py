@@ -47,7 +47,7 @@ def _log(before: _Reading, now: _Reading) -> None:
     stats = now.stats
     num_prompt = now.prompt_tokens - before.prompt_tokens
     num_generated = now.generation_tokens - before.generation_tokens
-    if not (num_generated or stats.num_requests_running or stats.num_requests_waiting):
+    if not (num_prompt + num_generated or stats.num_requests_running or stats.num_requests_waiting):
         return
     seconds = now.at - before.at
     logger.info(

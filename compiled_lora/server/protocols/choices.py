@@ -15,7 +15,7 @@ from ..messages import ApiError
 from .body import Body, Json, ListOf
 from .config import ProtocolConfig
 from .generation import GenerationRequest, json_formats
-from .writer import Writer, data_event, encode, error_body, finite
+from .writer import Writer, data_event, encode, error_body, finite, openai_usage, with_list
 
 MAX_N: Final = 128
 
@@ -110,9 +110,7 @@ class ChoicesWriter(Writer):
                 fields |= self._beside_choices(event)
                 choices[event.choice] = encode(self._choice(event))
                 await asyncio.sleep(0)
-        other_fields = encode(fields | {"usage": self._usage()})[1:-1]
-        in_order = b",".join(choices[index] for index in sorted(choices))
-        return b'{%b,"choices":[%b]}' % (other_fields, in_order)
+        return with_list(fields | {"usage": openai_usage(self._answers)}, "choices", choices)
 
     @abc.abstractmethod
     def _content(self, event: AnswerEvent) -> Json:
@@ -144,25 +142,16 @@ class ChoicesWriter(Writer):
     def _chunks(self, event: AnswerEvent) -> Iterator[str]:
         chunk = {**self._head, **self._beside_choices(event), "choices": [self._choice(event)]}
         if self._always_has_usage:
-            chunk["usage"] = self._usage()
+            chunk["usage"] = openai_usage(self._answers)
         yield data_event(chunk)
 
     def _closing(self) -> Iterator[str]:
         if self._ends_with_usage:
-            yield data_event(self._head | {"choices": [], "usage": self._usage()})
+            yield data_event(self._head | {"choices": [], "usage": openai_usage(self._answers)})
         yield "data: [DONE]\n\n"
 
     def _failure(self, error: ApiError) -> str:
         return data_event(error_body(error))
-
-    def _usage(self) -> Json:
-        answers = self._answers
-        return {
-            "prompt_tokens": answers.num_prompt_tokens,
-            "completion_tokens": answers.num_output_tokens,
-            "total_tokens": answers.num_prompt_tokens + answers.num_output_tokens,
-            "prompt_tokens_details": {"cached_tokens": answers.num_cached_tokens},
-        }
 
 
 def _by_token_id(token: ScoredToken) -> Json | None:

@@ -33,7 +33,7 @@ def _form_of_prompt(value: object) -> str | None:
     return None
 
 
-_Prompts: TypeAlias = Annotated[
+Prompts: TypeAlias = Annotated[
     Annotated[str, Tag("<text>")]
     | Annotated[ListOf[StrictInt], Tag("<ids>")]
     | Annotated[ListOf[str], Tag("<texts>")]
@@ -45,7 +45,7 @@ _Prompts: TypeAlias = Annotated[
 class CompletionRequest(ChoicesRequest):
     """The body of /v1/completions."""
 
-    prompt: _Prompts
+    prompt: Prompts
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = None
     echo: bool | None = None

@@ -15,7 +15,7 @@ from ..answers import Answers
 from ..config import ServingConfig
 from ..messages import ApiError, Job, NamedAdapter
 from .body import Body, Json, ListOf, at_most, chosen_by, text_or_list
-from .writer import Writer
+from .writer import WholeWriter
 
 MAX_STOPS: Final = 64
 MAX_STOP_LENGTH: Final = 4096
@@ -124,12 +124,9 @@ class _SamplingFields(Body):
     skip_special_tokens: bool | None = None
 
 
-class GenerationRequest(ModelRequest, _SamplingFields):
-    """A request for answers. A protocol's subclass makes it a job, and writes its response."""
+class JobRequest(ModelRequest):
+    """A request that runs the model. A subclass makes it a job, and writes its response."""
 
-    stream: bool | None = None
-    structured_outputs: _StructuredOutputs | None = None
-    repetition_detection: _RepetitionDetection | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] | None = None
@@ -145,10 +142,32 @@ class GenerationRequest(ModelRequest, _SamplingFields):
             raise ApiError(400, str(error), error.param) from None
 
     @abc.abstractmethod
-    def writer(self, answers: Answers, config: ServingConfig) -> Writer: ...
+    def writer(self, answers: Answers, config: ServingConfig) -> WholeWriter: ...
 
     @abc.abstractmethod
     def _job(self, served: Served) -> Job: ...
+
+    def _job_with(
+        self, served: Served, prompts: Sequence[Prompt | Chat], params: SamplingParams
+    ) -> Job:
+        if self.truncate_prompt_tokens == 0:
+            raise ApiError(400, "truncate_prompt_tokens must not be 0", "truncate_prompt_tokens")
+        return Job(
+            prompts,
+            params,
+            self.model_name(served.config),
+            self.named_adapters(served.config),
+            options=PromptOptions._make(getattr(self, name) for name in PromptOptions._fields),
+            priority=self.priority or 0,
+        )
+
+
+class GenerationRequest(JobRequest, _SamplingFields):
+    """A request for answers."""
+
+    stream: bool | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    repetition_detection: _RepetitionDetection | None = None
 
     def _formats(self) -> list[StructuredOutputsParams]:
         """What the protocol's own fields hold an answer to."""
@@ -156,17 +175,8 @@ class GenerationRequest(ModelRequest, _SamplingFields):
 
     def _job_for(self, served: Served, prompts: Sequence[Prompt | Chat], **sampling: object) -> Job:
         """`sampling` has fields of `SamplingParams` that the protocol names in its own way."""
-        if self.truncate_prompt_tokens == 0:
-            raise ApiError(400, "truncate_prompt_tokens must not be 0", "truncate_prompt_tokens")
-        return Job(
-            prompts,
-            self._sampling_params(served, sampling),
-            self.model_name(served.config),
-            self.named_adapters(served.config),
-            stream=bool(self.stream),
-            options=PromptOptions._make(getattr(self, name) for name in PromptOptions._fields),
-            priority=self.priority or 0,
-        )
+        job = self._job_with(served, prompts, self._sampling_params(served, sampling))
+        return job._replace(stream=bool(self.stream))
 
     def _check_logprobs(self, own: Mapping[str, object], limit: int) -> None:
         top = "top_logprobs" if "top_logprobs" in type(self).model_fields else "logprobs"

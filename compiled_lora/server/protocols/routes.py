@@ -1,11 +1,12 @@
-"""The routes that generate, each with the body that it takes."""
+"""The routes that run the model, each with the body that it takes."""
 
 from typing import Final
 
 from .anthropic import MessagesRequest
 from .chat import ChatCompletionRequest
 from .completions import CompletionRequest
-from .generation import GenerationRequest
+from .generation import GenerationRequest, JobRequest
+from .pooling import ClassifyRequest, EmbeddingRequest
 from .responses import ResponsesRequest
 
 GENERATION_ROUTES: Final[dict[str, type[GenerationRequest]]] = {
@@ -13,4 +14,9 @@ GENERATION_ROUTES: Final[dict[str, type[GenerationRequest]]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
+}
+JOB_ROUTES: Final[dict[str, type[JobRequest]]] = {
+    **GENERATION_ROUTES,
+    "/v1/embeddings": EmbeddingRequest,
+    "/classify": ClassifyRequest,
 }

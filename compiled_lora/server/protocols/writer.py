@@ -3,7 +3,7 @@
 import abc
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Final
 
 from ...api.outputs import Logprob, ScoredToken
@@ -17,7 +17,7 @@ _MIN_LOGPROB = -9999.0
 """JSON has no infinity."""
 
 
-class Writer(abc.ABC):
+class WholeWriter(abc.ABC):
     """Writes the response to one request, from its answers' events."""
 
     def __init__(self, answers: Answers) -> None:
@@ -26,6 +26,10 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     async def whole(self) -> bytes:
         """The response in JSON, once every answer has ended. Raises ApiError."""
+
+
+class Writer(WholeWriter):
+    """Can write it as a stream too."""
 
     async def stream(self) -> AsyncIterator[str]:
         """The response as server-sent events. An error is the last."""
@@ -69,6 +73,21 @@ def error_body(error: ApiError) -> Json:
 
 def encode(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+
+
+def with_list(fields: Json, name: str, entries: Mapping[int, bytes]) -> bytes:
+    """An object's JSON with one more field: a list of encoded entries, given by index."""
+    in_order = b",".join(entries[index] for index in sorted(entries))
+    return b"{%b,%b:[%b]}" % (encode(fields)[1:-1], encode(name), in_order)
+
+
+def openai_usage(answers: Answers) -> Json:
+    return {
+        "prompt_tokens": answers.num_prompt_tokens,
+        "completion_tokens": answers.num_output_tokens,
+        "total_tokens": answers.num_prompt_tokens + answers.num_output_tokens,
+        "prompt_tokens_details": {"cached_tokens": answers.num_cached_tokens},
+    }
 
 
 def data_event(data: Json) -> str:
