@@ -1,8 +1,14 @@
 """The vendor library's GEMM, called so that each row's result depends on that row alone."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+Linear: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""A function that takes what `F.linear` does."""
 
 _AMX_TILE_WIDTH = 32
 

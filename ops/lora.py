@@ -121,6 +121,13 @@ def fused_swiglu(
     return F.silu(gate, inplace=True).mul_(up)
 
 
+def kernel_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` by `fused_linear`, which can be batch-invariant where a library's GEMM is not."""
+    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+    y: Tensor = fused_linear(rows, [weight.contiguous()], [] if bias is None else [bias], [])[0]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
 @lora_shrink.register_fake
 def _(x: Tensor, a: Tensor, tile_table: Tensor, spans: Tensor, scales: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], shrunk_width(scales))

@@ -23,8 +23,10 @@ def sample(
     counts: Tensor,
     biases: Tensor,
     bitmasks: Tensor,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """A row of `Drawn` for each row of `Settings`. Its launches are the same whatever those hold.
+
+    Also returns float32 [samples, vocabulary], with the scores of each sample that `is_processed`.
 
     Args:
         logits: [rows, vocabulary].
@@ -44,8 +46,9 @@ def sample(
 
 
 @sample.register_fake
-def _(logits: Tensor, settings: Tensor, *_: object, **__: object) -> Tensor:
-    return settings.new_empty(settings.shape[0], len(Drawn._fields))
+def _(logits: Tensor, settings: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+    scores = logits.new_empty(settings.shape[0], logits.shape[1], dtype=torch.float32)
+    return settings.new_empty(settings.shape[0], len(Drawn._fields)), scores
 
 
 def columns_of(settings: Tensor) -> Settings[Tensor]:
@@ -98,10 +101,10 @@ def unpack_bitmasks(bitmasks: Tensor, vocab_size: int) -> Tensor:
     return (bitmasks[:, :, None] >> shifts & 1).flatten(1)[:, :vocab_size].bool()
 
 
-def draw(
+def truncate(
     scores: Tensor, weights: Tensor, own: Settings[Tensor], *, has_ranks: bool = True
 ) -> Tensor:
-    """A token for each row of weights, whose largest is 1. `has_ranks`: any has top-k or top-p."""
+    """Weights, whose largest is 1, with zeros below the floor. `has_ranks`: any has top-k or -p."""
     vocab_size = weights.shape[1]
     weights = weights.masked_fill(weights < own.min_p.to(weights.dtype), 0)
     if has_ranks:
@@ -111,10 +114,15 @@ def draw(
         mass = weights.gather(1, order).cumsum(dim=-1, dtype=torch.float64)
         last = torch.searchsorted(mass, own.top_p * mass[:, -1:]).clamp_(max=vocab_size - 1)
         weights.masked_fill_((scores < ranked.gather(1, last)) & (own.top_p < 1), 0)
+    return weights
+
+
+def draw(weights: Tensor, own: Settings[Tensor]) -> Tensor:
+    """A token for each row of weights."""
     mass = weights.cumsum(dim=-1, dtype=torch.float64)
     token_ids = torch.searchsorted(mass, own.uniform * mass[:, -1:], right=True)
     # Only a row of NaN gets past the end, and its token must still be a valid input.
-    return token_ids.remainder_(vocab_size).squeeze(1)
+    return token_ids.remainder_(weights.shape[1]).squeeze(1)
 
 
 def _sample(
@@ -125,7 +133,7 @@ def _sample(
     counts: Tensor,
     biases: Tensor,
     bitmasks: Tensor,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """`sample` in plain PyTorch. Each stage takes only the samples that ask for it."""
     table = settings.new_zeros(len(settings), len(Drawn._fields))
     wanted = _where(columns_of(settings).is_wanted > 0)
@@ -152,30 +160,46 @@ def _sample(
         scores[rows] = scores[rows].where(is_allowed, -torch.inf)
 
     best_scores, token_ids = scores.max(dim=-1)  # NaN counts as the largest
+    max_logits = logits.amax(dim=-1) if is_changed else best_scores
+    is_processed = own.is_processed[:, 0] > 0
+    is_random = own.temperature[:, 0] > 0
+    log_totals, floors = torch.zeros(len(logits)), torch.full((len(logits),), -torch.inf)
     if len(rows := _where(own.temperature > 0)):
         random = columns_of(settings[rows])
         own_scores = scores[rows].float()
         weights = (own_scores - best_scores[rows, None]).div_(random.temperature.float()).exp_()
         has_ranks = bool(((random.top_k > 0) | (random.top_p < 1)).any())
-        token_ids[rows] = draw(own_scores, weights, random, has_ranks=has_ranks)
+        kept = truncate(own_scores, weights, random, has_ranks=has_ranks)
+        token_ids[rows] = draw(kept, random)
+        if len(tempered := _where(random.is_processed > 0)):
+            log_totals[rows[tempered]] = kept[tempered].sum(dim=-1).log()
+            is_cut = kept[tempered] < weights[tempered]
+            lowest = own_scores[tempered].masked_fill(kept[tempered] == 0, torch.inf).amin(dim=-1)
+            floors[rows[tempered]] = lowest.where(is_cut.any(dim=-1), -torch.inf)
     sampled_token_ids[wanted] = token_ids
 
-    max_logits = logits.amax(dim=-1) if is_changed else best_scores
-    own_logits = logits.gather(1, token_ids[:, None])
-    ranks, log_totals = torch.zeros_like(token_ids), torch.zeros(len(logits))
-    if len(rows := _where(own.wants_logprob > 0)):
-        ranks[rows] = (logits[rows] > own_logits[rows]).sum(dim=-1) + 1
-        log_totals[rows] = -logits[rows].log_softmax(dim=-1, dtype=torch.float32).amax(dim=-1)
+    all_scores = logits.new_empty(len(table), vocab_size, dtype=torch.float32)
+    all_scores[wanted[is_processed]] = scores[is_processed].float()
+    own_values, ranks = torch.zeros(len(logits)), torch.zeros_like(token_ids)
+    for values, is_of_these in ((logits, ~is_processed), (scores, is_processed)):
+        if len(rows := _where((own.wants_logprob > 0) & is_of_these[:, None])):
+            values = values[rows].float()
+            own_values[rows] = values.gather(1, token_ids[rows, None])[:, 0]
+            ranks[rows] = (values > own_values[rows, None]).sum(dim=-1) + 1
+            whole = -values.log_softmax(dim=-1).amax(dim=-1)
+            log_totals[rows] = log_totals[rows].where((is_processed & is_random)[rows], whole)
     drawn = Drawn(
         token_id=token_ids,
         best_score=best_scores.where(max_logits.isfinite(), torch.nan),
-        logit=own_logits[:, 0],
+        value=own_values,
         rank=ranks,
-        max_logit=max_logits,
+        max_value=best_scores.float().where(is_processed, max_logits.float()),
+        temperature=own.temperature[:, 0].where(is_processed & is_random, 1),
         log_total=log_totals,
+        floor=floors,
     )
     table[wanted] = torch.stack([column.double() for column in drawn], dim=1)
-    return table
+    return table, all_scores
 
 
 def _where(column: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ class Settings(NamedTuple, Generic[_T]):
     is_wanted: _T
     logits_row: _T
     wants_logprob: _T
+    is_processed: _T
+    """Whether that is to be of the distribution that is drawn from, and not of the logits."""
 
     temperature: _T
     """0 takes the first of the best tokens."""
@@ -47,14 +49,19 @@ class Settings(NamedTuple, Generic[_T]):
 
 
 class Drawn(NamedTuple, Generic[_T]):
-    """A sample's token. The last four fields are of the logits as they came, if it wants them."""
+    """A sample's token and, from `value` on, what gives its log-probability, if it wants that.
+
+    A *value* is a logit as it came or, if the sample `is_processed`, a score. A token's
+    log-probability is (value - max_value) / temperature - log_total, or -inf below the floor.
+    """
 
     token_id: _T
     """Always a valid input, but it may mean nothing."""
     best_score: _T
     """Finite where the token is good: -inf if all are ruled out, and else the logits overflowed."""
-    logit: _T
+    value: _T
     rank: _T
-    max_logit: _T
+    max_value: _T
+    temperature: _T
     log_total: _T
-    """A token's log-probability is its logit, less `max_logit`, less this."""
+    floor: _T

@@ -16,6 +16,7 @@ from .fuse_quantize import fuse_quantize
 from .fuse_rotary import fuse_rotary
 from .fuse_swiglu import fuse_swiglu
 from .gate_gemm import gate_gemm
+from .library_products import library_products
 from .merge_linears import merge_linears
 from .outcome import Outcome
 from .read_ahead import read_ahead
@@ -61,6 +62,8 @@ class Pipeline(CustomGraphPass):
         check_names(disabled)
         self.enabled = [name for name in PASSES if name not in disabled]
         self.reports: list[Report] = []
+        self.library_products: list[str] = []
+        """The ops of the products that no pass has taken."""
         self._keeps_source = keeps_source
 
     @property
@@ -77,6 +80,7 @@ class Pipeline(CustomGraphPass):
             outcome = rewrite(graph) if name in self.enabled else None
             self.reports.append(Report(name, outcome, before, self._source(graph)))
         graph.lint()
+        self.library_products += library_products(graph)
 
     def uuid(self) -> str:
         """These passes' part of Inductor's cache key: which are enabled, and their source.

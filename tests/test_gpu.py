@@ -98,14 +98,16 @@ def test_matches_peft(built, family, dtype, compile):
             outputs += generate(llm, setup.loras, BATCHES[-1], unscored)
         assert not late_builds
         assert (llm.compile_stats.graphs_captured > 0) == compile
-    exact, rounded = (
-        Oracle(setup.model, device="cuda"),
-        Oracle(setup.model, getattr(torch, dtype), "cuda"),
-    )
     if dtype == "float32":
+        exact = Oracle(setup.model, device="cuda")
         for output in outputs:
             exact.assert_matches(output)
-        return
+    else:
+        assert_within_twice_pefts_error(setup, outputs, getattr(torch, dtype))
+
+
+def assert_within_twice_pefts_error(setup, outputs, dtype):
+    exact, rounded = Oracle(setup.model, device="cuda"), Oracle(setup.model, dtype, "cuda")
     for lora in setup.loras:
         own = [output for output in outputs if output.lora_request == lora]
         truth = torch.cat([exact.for_output(output, lora) for output in own])

@@ -29,6 +29,7 @@ from tools.workloads import (
     SETTINGS,
     Workspace,
     decode,
+    distinct_results,
     experts_touched,
     first_use,
     mixed,
@@ -79,6 +80,7 @@ DENSE = _with(
         "mixed tok/s": Row(partial(mixed, adapters=32)),
         "mixed chat tok/s": Row(partial(mixed, adapters=32, sampling=CHAT)),
         "rollouts tok/s": Row(rollouts),
+        "distinct results": Row(distinct_results),
         "first use ms": Row(first_use),
         "churn tok/s": Row(partial(mixed, adapters=256), {"max_lora_rank": 16}),
         "verify 4 drafts b1 a1": Row(verify, {"speculative_config": _FOUR_DRAFTS}),
@@ -89,6 +91,7 @@ SPARSE = _with(
     {
         **_decodes((1, 1), (8, 4), (32, 4)),
         "prefill ms": Row(partial(prefill, adapters=4)),
+        "distinct results": Row(distinct_results),
         **{f"experts touched b{b}": Row(partial(experts_touched, size=b)) for b in (8, 32)},
     },
 )

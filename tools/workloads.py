@@ -179,6 +179,31 @@ def first_use(llm: LLM, space: Workspace) -> float:
     return 1e3 * statistics.median(seconds(llm, [Job(prompt, 1, each)]) for each in unseen)
 
 
+def distinct_results(llm: LLM, space: Workspace, num_batches: int = 200) -> float:
+    """How many different answers and log-probabilities one request gets in batches of 1 to 201."""
+    rng = random.Random(0)
+    adapters = [
+        None,
+        *(space.adapter(i) for i in range(llm.llm_engine.core.limits.pool.max_loras or 4)),
+    ]
+    own = Job(random_prompt(rng, 100), 8, space.adapter(0))
+    results = set()
+    for _ in range(num_batches):
+        jobs = [
+            Job(random_prompt(rng, rng.randint(1, 24)), rng.randint(1, 8), rng.choice(adapters))
+            for _ in range(rng.choice((0, 1, 4, 12, 30, 60, 120, 200)))
+        ]
+        jobs.insert(place := rng.randint(0, len(jobs)), own)
+        outputs = llm.generate(
+            [job.prompt for job in jobs],
+            [SamplingParams(seed=0, max_tokens=job.max_tokens, logprobs=5) for job in jobs],
+            lora_request=[job.adapter for job in jobs],
+            use_tqdm=False,
+        )
+        results.add(repr(outputs[place].outputs[0].logprobs))
+    return len(results)
+
+
 def mixed_jobs(space: Workspace, adapters: int) -> tuple[list[Job], list[Job]]:
     """A warm-up, and 512 uneven requests with adapters drawn by Zipf's law."""
     rng, picker = random.Random(0), random.Random(1)

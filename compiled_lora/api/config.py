@@ -221,6 +221,15 @@ class EngineConfig:
             for name in dependents:
                 if is_on and getattr(self, name):
                     raise ConfigError(f"{name} has no meaning with {switch}", name)
+        if self.batch_invariant and self.is_parallel:
+            raise not_batch_invariant("with tensor_parallel_size, NCCL orders a sum by its size")
+        if self.batch_invariant and not self.compile:
+            raise not_batch_invariant("without compile, torch picks kernels by the batch's size")
+
+
+def not_batch_invariant(reason: str) -> ConfigError:
+    """The refusal of that setting."""
+    return ConfigError(f"batch_invariant cannot hold: {reason}", "batch_invariant")
 
 
 def own_settings(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import SymInt, Tensor, fx, nn
 
+from ..api.config import not_batch_invariant
 from ..api.stats import CompileStats
 from ..errors import ConfigError, UnsupportedModelError
 from ..passes import GPU_ONLY, PASSES, Pipeline
@@ -60,6 +61,8 @@ def build(
     stats: CompileStats,
     dump: Dump | None = None,
     workers: CompileWorkers | None = None,
+    *,
+    is_batch_invariant: bool = False,
 ) -> Files:
     """Compile each function into a program of the same name, which `artifacts.load` reads.
 
@@ -96,6 +99,10 @@ def build(
     if any(each.fixes_tokens for each in compiled.values()):
         reason = "the model's code fixes the number of tokens: use compile=False"
         raise UnsupportedModelError(reason)
+    products = [name for each in compiled.values() for name in each.library_products]
+    if is_batch_invariant and products:
+        reason = f"the model's code calls {products[0]}, whose kernel follows the size of the batch"
+        raise not_batch_invariant(reason)
     return artifacts.save(
         programs,
         pieces={key: each.data for key, each in compiled.items()},

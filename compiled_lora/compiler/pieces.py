@@ -43,6 +43,7 @@ class Compiled(NamedTuple):
     rewrites: Mapping[str, int]
     fixes_tokens: bool
     """Whether the code holds for only one number of tokens."""
+    library_products: Sequence[str]
 
 
 class _Message(NamedTuple):
@@ -58,7 +59,8 @@ def compile_piece(piece: Piece, num_tokens: torch.SymInt, passes: Pipeline) -> C
     settings = {**_INDUCTOR, "post_grad_custom_pre_pass": passes}
     with internals.size_one_is_not_special(), internals.recording_libraries() as libraries:
         data = internals.compile_piece(piece.module, piece.inputs, settings)
-    return Compiled(data, libraries, passes.rewrites, internals.Symbols.is_fixed(num_tokens))
+    fixes_tokens = internals.Symbols.is_fixed(num_tokens)
+    return Compiled(data, libraries, passes.rewrites, fixes_tokens, passes.library_products)
 
 
 def compile_example(device: torch.device) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..ops import collectives, experts  # noqa: F401 (registers the ops)
-from ..ops.gemm import isolated_linear
+from ..ops.gemm import Linear
 from ..ops.layout import TILE_RANK, TileColumn
 from ..ops.lora import lora_expand, lora_shrink
 from . import quantized_ops
@@ -27,8 +27,9 @@ class ApplyLoRA(TorchFunctionMode):
     This is the unfused form; the passes fuse it.
     """
 
-    def __init__(self, pool: Tensor, inputs: StepInputs | HeadInputs) -> None:
+    def __init__(self, pool: Tensor, inputs: StepInputs | HeadInputs, linear: Linear) -> None:
         super().__init__()
+        self._dense_linear = linear
         self._pool = pool
         self._inputs = inputs
 
@@ -65,13 +66,13 @@ class ApplyLoRA(TorchFunctionMode):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         binding = binding_of(weight)
         if binding is None or binding.weight is None:
-            return isolated_linear(input, weight, bias)
+            return self._dense_linear(input, weight, bias)
         x = input.reshape(-1, input.shape[-1]) if binding.tile_tables else input
         if isinstance(binding.weight, QuantizedWeight):
             y = quantized_ops.linear(x, binding.weight, bias)
         else:
             # Some routers run in float32 in a 16-bit model, whose adapters have 16 bits even so.
-            y = isolated_linear(x, binding.weight.dequantize().to(input.dtype), bias)
+            y = self._dense_linear(x, binding.weight.dequantize().to(input.dtype), bias)
         if not binding.tile_tables:
             return y
         (tile_table,) = binding.tile_tables
@@ -197,8 +198,11 @@ def _is_replaceable(value: object) -> bool:
 class SwapHead(TorchFunctionMode):
     """Runs the head's linear with another weight and bias, which every rank has whole."""
 
-    def __init__(self, head_weight: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(
+        self, head_weight: Tensor, weight: Tensor, bias: Tensor | None, linear: Linear
+    ) -> None:
         super().__init__()
+        self._linear = linear
         self._head_weight = head_weight
         self._weight = weight
         self._bias = bias
@@ -211,7 +215,7 @@ class SwapHead(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         if func is F.linear and args[1] is self._head_weight:
-            return isolated_linear(args[0], self._weight, self._bias)
+            return self._linear(args[0], self._weight, self._bias)
         if func is torch.ops.compiled_lora.all_gather.default:
             return args[0]
         return func(*args, **(kwargs or {}))

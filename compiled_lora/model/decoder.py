@@ -11,7 +11,9 @@ from ..errors import UnsupportedModelError
 from ..kv_cache.layout import lay_out
 from ..kv_cache.spec import KVScales, LayerSpec
 from ..kv_cache.storage import FP8_STORAGE, LayerCache
+from ..ops.gemm import Linear, isolated_linear
 from ..ops.layout import RunTables
+from ..ops.lora import kernel_linear
 from .apply_lora import ApplyLoRA, SwapHead
 from .binding import Binding, bind_kv_cache, bind_weights
 from .hf.attention import PagedAttention
@@ -34,6 +36,7 @@ class Decoder:
         *,
         enable_lora: bool,
         aux_layers: Sequence[int] = (),
+        is_batch_invariant: bool = False,
         frees_windows: bool = True,
         kv_scales: Mapping[str, KVScales] | None = None,
     ) -> None:
@@ -46,6 +49,10 @@ class Decoder:
         self.model = model
         self.spec = spec
         self.aux_layers = aux_layers
+        self.is_batch_invariant = is_batch_invariant
+        """If so, run it inside `ops.invariance.batch_invariant`."""
+        self.linear: Linear = kernel_linear if is_batch_invariant else isolated_linear
+        """What computes a dense linear, unless a pass takes it."""
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.kv_scales = kv_scales
@@ -81,7 +88,7 @@ class Decoder:
         states = StepStates(runs) if self.has_state else contextlib.nullcontext()
         for rope in self._long_ropes:
             rope.is_long = inputs.uses_long_rope
-        with ApplyLoRA(self._pool, inputs), states:
+        with ApplyLoRA(self._pool, inputs, self.linear), states:
             hidden_states = self._causal_lm.hidden_states(
                 resolve_placeholders(inputs.token_ids, inputs.previous_token_ids),
                 inputs.positions,
@@ -94,12 +101,12 @@ class Decoder:
 
     def head(self, inputs: HeadInputs) -> Tensor:
         """Each row's logits."""
-        with ApplyLoRA(self._pool, inputs):
+        with ApplyLoRA(self._pool, inputs, self.linear):
             return self._causal_lm.logits(inputs.hidden_states)
 
     def head_with(self, hidden_states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The logits that these rows of a head would give."""
-        with SwapHead(self.model.get_parameter(self.spec.head.name), weight, bias):
+        with SwapHead(self.model.get_parameter(self.spec.head.name), weight, bias, self.linear):
             return self._causal_lm.logits(hidden_states)
 
     def state(self) -> dict[str, Tensor]:

@@ -112,7 +112,16 @@ def _compile(
     }
     state = State(decoder.state(), decoder.resizable_state())
     dump = None if config.debug_dump_dir is None else Dump(Path(config.debug_dump_dir).expanduser())
-    return build(functions, state, BOUNDARY_OPS, config.disabled_passes, stats, dump, workers)
+    return build(
+        functions,
+        state,
+        BOUNDARY_OPS,
+        config.disabled_passes,
+        stats,
+        dump,
+        workers,
+        is_batch_invariant=decoder.is_batch_invariant,
+    )
 
 
 def _example_inputs(decoder: Decoder, limits: Limits, num_tokens: int) -> StepInputs:

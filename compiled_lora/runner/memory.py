@@ -57,7 +57,8 @@ def plan_memory(
         )
     if num_tokens < limits.max_model_len:
         logger.warning("max_model_len is %d, since the KV cache holds no more tokens", num_tokens)
-    total_tokens = num_pages // len(limits.windows) * limits.page_size
+    limits = dataclasses.replace(limits, num_pages=num_pages, num_state_slots=num_state_slots)
+    total_tokens = limits.pages_per_group * limits.page_size
     logger.info("KV cache: %d tokens; adapter pool: %s", total_tokens, gib(pool_bytes))
     if any(limits.windows):
         length = min(limits.max_model_len, num_tokens)
@@ -68,8 +69,6 @@ def plan_memory(
         logger.log(level, "the KV cache holds the recurrent state of %d requests", num_state_slots)
     return dataclasses.replace(
         limits,
-        num_pages=num_pages,
-        num_state_slots=num_state_slots,
         num_count_slots=limits.max_num_seqs,
         max_model_len=min(limits.max_model_len, num_tokens),
         pool=dataclasses.replace(limits.pool, size=pool_size),

@@ -1,8 +1,9 @@
 """Launches a step's plan on one device, without waiting for that device."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,9 +19,9 @@ from ..kv_cache.storage import ForkCopier, allocate_kv_cache
 from ..model.decoder import Decoder
 from ..model.inputs import HeadInputs, StepInputs
 from ..ops.collectives import Communicator, communicating
-from ..sampling.logprobs import PendingLogprobs, start_logprobs
+from ..ops.invariance import batch_invariant
 from ..sampling.pending import PendingSamples
-from ..sampling.sampler import Sampler
+from ..sampling.sampler import Sampled, Sampler
 from ..scheduler.limits import Limits
 from ..scheduler.plan import Bitmasks, PromptScore, StepPlan, StepResult
 from ..utils.transfer import to_device
@@ -55,8 +56,8 @@ class ForwardOutput(NamedTuple):
     """Whether `hidden_states` has a row for each sample, since the last layer left the rest out."""
     logits: Tensor | None
     """Of every row, if the step's graph includes the head."""
-    drawn: Tensor | None
-    """The samples' table of `Drawn`, if the graph has drawn them too."""
+    sampled: Sampled | None
+    """If the graph has drawn the samples too."""
 
 
 class PendingStep(NamedTuple):
@@ -64,14 +65,15 @@ class PendingStep(NamedTuple):
 
     done: torch.cuda.Event | None
     samples: PendingSamples | None
-    prompt_logprobs: Sequence[Sequence[PendingLogprobs]]
+    prompt_logprobs: Sequence[Sequence[PendingSamples]]
     pooled: PendingPooled | None
 
     def wait(self) -> StepResult:
         if self.done is not None:
             self.done.synchronize()
         prompt_logprobs = [
-            [row for part in parts for row in part.read()] for parts in self.prompt_logprobs
+            [row for part in parts for row in part.read_logprobs().values()]
+            for parts in self.prompt_logprobs
         ]
         if self.samples is None:
             result = StepResult([], prompt_logprobs=prompt_logprobs)
@@ -103,6 +105,7 @@ class ModelRunner:
         communicator: RankCommunicator | None = None,
         *,
         is_draft: bool = False,
+        processes_logprobs: bool = False,
     ) -> None:
         """A draft model has no sampler, and only runs `forward`."""
         self.decoder = decoder
@@ -120,7 +123,10 @@ class ModelRunner:
         self._sampler = None
         if not is_draft:
             self._sampler = Sampler(
-                decoder.spec.vocab_size, limits.num_count_slots, self.buffers.previous_token_ids
+                decoder.spec.vocab_size,
+                limits.num_count_slots,
+                self.buffers.previous_token_ids,
+                processes_logprobs=processes_logprobs,
             )
 
         kv_cache = allocate_kv_cache(
@@ -149,16 +155,17 @@ class ModelRunner:
         assert self._sampler is not None
         if plan.count_updates:
             self._sampler.counts.update(plan.count_updates)
-        with communicating(self._communicator):
+        with self._running_ops():
             output = self.forward(plan)
             if plan.forks:
                 self.fork_copier.copy(plan.forks)
             scores = [self._score_prompt(plan, output, score) for score in plan.prompt_scores]
             pooled = self._start_pooling(plan, output) if plan.poolings else None
-            is_drawn = output.drawn is not None or not plan.samples
+            is_drawn = output.sampled is not None or not plan.samples
             logits = output.logits if is_drawn else self._sample_logits(plan, output)
 
         @torch.inference_mode()
+        @self._running_ops()
         def sample(bitmasks: Bitmasks) -> PendingStep:
             samples = self._sample(plan, output, logits, bitmasks) if plan.samples else None
             is_cuda = output.hidden_states.is_cuda
@@ -180,13 +187,13 @@ class ModelRunner:
         inputs = self.prepare_inputs(plan, key.shape if key else shape, settings)
         if complete_inputs:
             complete_inputs(inputs)
-        logits = drawn = None
+        logits = sampled = None
         if key is None:
             rows = self.buffers.padded_sample_rows(shape) if is_by_sample else None
             output = self._body(inputs, rows=rows)
         elif key.is_full:
             output, logits, *tables = self.cuda_graphs[key].replay(inputs._asdict())
-            drawn = None if settings is None else tables[0]
+            sampled = None if settings is None else Sampled(*tables)
         else:
             (output,) = self.cuda_graphs[key].replay(inputs._asdict())
         hidden_size = self.decoder.spec.hidden_size
@@ -194,7 +201,7 @@ class ModelRunner:
             used = slice(shape.num_tokens)
             self.on_aux_hidden_states(inputs.slot_mapping[used], output[used, hidden_size:])
         hidden_states = output[:, :hidden_size]
-        return ForwardOutput(inputs, shape.num_tokens, hidden_states, is_by_sample, logits, drawn)
+        return ForwardOutput(inputs, shape.num_tokens, hidden_states, is_by_sample, logits, sampled)
 
     def prepare_inputs(
         self, plan: StepPlan, shape: StepShape, sample_settings: NDArray[np.float64] | None = None
@@ -251,6 +258,12 @@ class ModelRunner:
         if self.decoder.device.type == "cuda":
             torch.cuda.synchronize(self.decoder.device)
 
+    @contextlib.contextmanager
+    def _running_ops(self) -> Iterator[None]:
+        """Tell the ops what their arguments do not."""
+        with communicating(self._communicator), batch_invariant(self.decoder.is_batch_invariant):
+            yield
+
     def _find_graph(self, plan: StepPlan, shape: StepShape) -> GraphKey | None:
         if not self.cuda_graphs:
             return None
@@ -267,7 +280,7 @@ class ModelRunner:
     def _capture(self, keys: Sequence[GraphKey]) -> None:
         assert self._backlog is not None
         _, recorder, plan, stats = self._backlog
-        with stats.phase("capture graphs"), recorder.stream(), communicating(self._communicator):
+        with stats.phase("capture graphs"), recorder.stream(), self._running_ops():
             for key in (key for key in keys if key not in self.cuda_graphs):
                 inputs = self.buffers.write(plan, key.shape, pad_decodes=key.is_full)
                 step = functools.partial(self._step_to_capture, key, inputs)
@@ -286,8 +299,8 @@ class ModelRunner:
         logits = self._head(HeadInputs(hidden_states, inputs.tile_spans, inputs.tile_scales))
         if self._sampler is None:
             return [output, logits]
-        drawn = self._sampler.sample_in_graph(logits, inputs.sample_settings, inputs.token_ids)
-        return [output, logits, drawn]
+        sampled = self._sampler.sample_in_graph(logits, inputs.sample_settings, inputs.token_ids)
+        return [output, logits, *sampled]
 
     def _selects_rows(self, shape: StepShape) -> bool:
         """Whether such a step runs only its samples' rows through the end of the last layer."""
@@ -341,15 +354,15 @@ class ModelRunner:
         assert self._sampler is not None
         assert logits is not None
         rows: Sequence[int]
-        if output.drawn is None:
-            drawn = self._sampler.sample(logits, plan.samples, output.inputs.token_ids, bitmasks)
+        if output.sampled is None:
+            sampled = self._sampler.sample(logits, plan.samples, output.inputs.token_ids, bitmasks)
             rows = range(len(plan.samples))
         else:
-            drawn = output.drawn
+            sampled = output.sampled
             rows = [each.row for each in plan.samples]
         if self._communicator:
             self._communicator.broadcast(self.buffers.previous_token_ids[: len(rows)])
-        return PendingSamples.start(drawn, plan.samples, logits, rows)
+        return self._sampler.start_reading(sampled, plan.samples, logits, rows)
 
     def _start_pooling(self, plan: StepPlan, output: ForwardOutput) -> PendingPooled:
         return start_pooling(
@@ -358,8 +371,9 @@ class ModelRunner:
 
     def _score_prompt(
         self, plan: StepPlan, output: ForwardOutput, score: PromptScore
-    ) -> list[PendingLogprobs]:
+    ) -> list[PendingSamples]:
         """Score in parts no larger than a step's samples, for whose logits memory is set aside."""
+        assert self._sampler is not None
         token_ids = to_device(list(score.next_token_ids), torch.int64, self.decoder.device)
         rows = torch.arange(
             score.first_row, score.first_row + len(token_ids), device=token_ids.device
@@ -371,7 +385,7 @@ class ModelRunner:
         ]
         size = self.limits.max_num_seqs
         return [
-            start_logprobs(
+            self._sampler.score(
                 self._edited_logits(output, own_rows, edits), own_ids, score.num_logprobs
             )
             for own_rows, own_ids in zip(rows.split(size), token_ids.split(size), strict=True)

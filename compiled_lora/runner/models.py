@@ -39,6 +39,7 @@ class ServedModel(NamedTuple):
             spec,
             enable_lora=self.config.enable_lora,
             aux_layers=self.aux_layers,
+            is_batch_invariant=self.config.batch_invariant,
             frees_windows=not self.is_draft,
             kv_scales=None if self.config.kv_cache_dtype == "auto" else self.loaded.kv_scales,
         )

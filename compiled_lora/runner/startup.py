@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..adapters.adapter import PoolLimits
 from ..adapters.store.packing import blank_adapter
-from ..api.config import EngineConfig
+from ..api.config import EngineConfig, not_batch_invariant
 from ..api.stats import CompileStats
 from ..compiler import triton_files
 from ..compiler.cache import Cache
@@ -75,6 +75,8 @@ def start(
     """Bring one rank up. What can be refused without the weights is refused first."""
     cache = Cache(config.cache_dir) if config.compile else None
     check_names(config.disabled_passes)
+    if config.batch_invariant:
+        check_invariant_device(device)
     limits = _initial_limits(config, device, hf_config)
     with on_device(device):
         prepare_in_background(device.type)
@@ -124,6 +126,8 @@ def _prepare(
         with stats.phase("probe"):
             spec = probe_model(model.loaded.model)
     decoder = model.create_decoder(spec)
+    if decoder.is_batch_invariant and decoder.has_state:
+        raise not_batch_invariant("recurrent layers sum in another order in prefill than in decode")
 
     if decoder.lora_sites:  # dummy steps need room for one adapter
         size = blank_adapter(decoder.lora_sites, decoder.dtype).placement.adapter.size
@@ -161,7 +165,13 @@ def _allocate(
     target, *drafts = prepared
     with memory.disposable():
         runners = [
-            ModelRunner(target.decoder, limits, target.programs, group),
+            ModelRunner(
+                target.decoder,
+                limits,
+                target.programs,
+                group,
+                processes_logprobs=config.logprobs_mode == "processed_logprobs",
+            ),
             *(
                 ModelRunner(d.decoder, _limits_for(d.decoder, limits), d.programs, is_draft=True)
                 for d in drafts
@@ -176,6 +186,12 @@ def _constants(decoders: Sequence[Decoder]) -> Iterator[Tensor]:
     for decoder in decoders:
         caches = decoder.resizable_state()
         yield from (tensor for name, tensor in decoder.state().items() if name not in caches)
+
+
+def check_invariant_device(device: torch.device) -> None:
+    """Refuse `batch_invariant` where the ops have no fixed order of sums."""
+    if device.type != "cuda" or torch.version.hip:
+        raise not_batch_invariant("only the kernels for NVIDIA's GPUs have a fixed order of sums")
 
 
 def _initial_limits(

@@ -34,7 +34,9 @@ def embed(decoder: Decoder, pool: DevicePool, edit: VocabularyEdit, inputs: Step
             has_row = own.embedding_ids[index] == token_ids
             x = torch.where(has_row[:, None], own.embedding_rows[index], x)
         if own.embedding_a is not None and own.embedding_b is not None:
-            x = torch.addmm(x, own.embedding_a[token_ids], own.embedding_b.T, alpha=scale)
+            x = x.add(
+                decoder.linear(own.embedding_a[token_ids], own.embedding_b, None), alpha=scale
+            )
         if own.embedding_gain is not None:
             x = torch.addcmul(x, x, own.embedding_gain)
     inputs.inputs_embeds[edit.rows] = x

@@ -1,9 +1,11 @@
 """Draws in float64, for the rare settings that are too large or too small for float32."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..ops.sample import draw, penalize_output, penalize_repeats
+from ..ops.sample import draw, penalize_output, penalize_repeats, truncate
 from ..ops.sample_tables import Settings
 from ..scheduler.plan import Sample
 
@@ -15,6 +17,15 @@ _MAX_BIAS = 1e307
 """Nor does the difference of two biases."""
 _TIE_BREAK = 1e-9
 """Too small to matter to a probability, and large enough for float64 to see."""
+
+
+class PreciseDraws(NamedTuple):
+    """float32, with a row for each sample and a column for each token."""
+
+    biases: Tensor
+    """They rule out all but the token drawn, or all if none can be."""
+    logprobs: Tensor
+    """Of the distribution that it was drawn from."""
 
 
 def is_extreme(each: Sample, vocab_size: int, has_bitmask: bool = False) -> bool:
@@ -31,21 +42,22 @@ def is_extreme(each: Sample, vocab_size: int, has_bitmask: bool = False) -> bool
     return max(map(abs, biases) if may_fall_on_all else biases) > _MAX_ORDINARY
 
 
-def draw_precisely(logits: Tensor, biases: Tensor, counts: Tensor, own: Settings[Tensor]) -> Tensor:
-    """For each row, a float32 bias that rules out all but the token drawn, or all if none can be.
-
-    `biases` are in float64, with -inf for every token that is ruled out.
-    """
+def draw_precisely(
+    logits: Tensor, biases: Tensor, counts: Tensor, own: Settings[Tensor]
+) -> PreciseDraws:
+    """Draw a token for each row. `biases` are float64, with -inf for each token ruled out."""
     scores = _scores(logits.double(), biases, counts, own)
     best_scores, best_ids = scores.max(dim=-1, keepdim=True)
     shortfall = best_scores - scores
     # The second term lets min_p tell the best token from the rest, at a temperature so high that
     # all their weights would round to 1.
     tempered = -shortfall / own.temperature - _TIE_BREAK * shortfall.log1p()
-    drawn = draw(scores, tempered.exp_(), own)
-    token_ids = torch.where(own.temperature > 0, drawn[:, None], best_ids)
+    weights = truncate(scores, tempered.exp_(), own)
+    is_random = own.temperature > 0
+    token_ids = torch.where(is_random, draw(weights, own)[:, None], best_ids)
     forcing = torch.full_like(scores, -torch.inf, dtype=torch.float32).scatter_(1, token_ids, 0)
-    return forcing.masked_fill_(~best_scores.isfinite(), -torch.inf)
+    logprobs = torch.where(is_random, weights.log_(), scores).log_softmax(dim=-1).float()
+    return PreciseDraws(forcing.masked_fill_(~best_scores.isfinite(), -torch.inf), logprobs)
 
 
 def _scores(logits: Tensor, biases: Tensor, counts: Tensor, own: Settings[Tensor]) -> Tensor:

@@ -1,18 +1,21 @@
 """Turns a step's samples into the arguments of `ops.sample`. Nothing here waits for the device."""
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..api.sampling_params import SamplingParams
 from ..ops.sample import columns_of, current_counts, fit_counts, sample, unpack_bitmasks
-from ..ops.sample_tables import Settings
+from ..ops.sample_tables import Drawn, Settings
 from ..scheduler.plan import Bitmasks, Sample
 from ..utils.transfer import to_device
 from .counts import TokenCounts
-from .extremes import draw_precisely, is_extreme
+from .extremes import PreciseDraws, draw_precisely, is_extreme
+from .pending import PendingSamples
 
 _MAX_PRECISE_ROWS = 16
 """Rows in float64 at a time, which bounds their memory."""
@@ -27,11 +30,26 @@ _FORCED = {
 """The settings of a sample whose bias allows only the token that it has drawn in float64."""
 
 
+class Sampled(NamedTuple):
+    """What `ops.sample` returns."""
+
+    drawn: Tensor
+    scores: Tensor
+
+
 class Sampler:
     """Draws a step's tokens: in its CUDA graph if their settings say all, and else after it."""
 
-    def __init__(self, vocab_size: int, num_count_slots: int, sampled_token_ids: Tensor) -> None:
+    def __init__(
+        self,
+        vocab_size: int,
+        num_count_slots: int,
+        sampled_token_ids: Tensor,
+        *,
+        processes_logprobs: bool = False,
+    ) -> None:
         """Each draw leaves its tokens in `sampled_token_ids`, for the next step's placeholders."""
+        self._processes_logprobs = processes_logprobs
         self.counts = TokenCounts(num_count_slots, vocab_size, sampled_token_ids.device)
         self._vocab_size = vocab_size
         self._sampled_token_ids = sampled_token_ids
@@ -43,19 +61,20 @@ class Sampler:
                 return None
         if self.counts.has_moved and any(each.params.has_penalties for each in samples):
             return None
-        return _table(_settings(samples, [each.row for each in samples], self._vocab_size))
+        rows = [each.row for each in samples]
+        return _table(_settings(samples, rows, self._vocab_size, self._processes_logprobs))
 
-    def sample_in_graph(self, logits: Tensor, settings: Tensor, step_token_ids: Tensor) -> Tensor:
-        """The table of `Drawn`, from a row of logits for each row of the step."""
+    def sample_in_graph(self, logits: Tensor, settings: Tensor, step_token_ids: Tensor) -> Sampled:
+        """Draw from a row of logits for each row of the step."""
         biases = logits.new_empty(0, 0, dtype=torch.float32)
         return self._sample(logits, settings, step_token_ids, biases, _pack([], logits))
 
     def sample(
         self, logits: Tensor, samples: Sequence[Sample], step_token_ids: Tensor, bitmasks: Bitmasks
-    ) -> Tensor:
-        """The table of `Drawn`, from a row of logits for each sample."""
+    ) -> Sampled:
+        """Draw from a row of logits for each sample."""
         vocab_size = logits.shape[1]
-        settings = _settings(samples, range(len(samples)), vocab_size)
+        settings = _settings(samples, range(len(samples)), vocab_size, self._processes_logprobs)
         for row, index in enumerate(bitmasks):
             settings.bitmask_row[index] = row
         packed = _pack(list(bitmasks.values()), logits)
@@ -71,33 +90,63 @@ class Sampler:
         biases = logits.new_zeros(len(biased) + len(extreme), vocab_size, dtype=torch.float32)
         _write_biases(biases, [each for _, each in biased.values()])
 
+        precise_logprobs = []
         for start in range(0, len(extreme), _MAX_PRECISE_ROWS):
             part = extreme[start : start + _MAX_PRECISE_ROWS]
             table = to_device(_table(settings)[part], torch.float64, logits.device)
             first_row = len(biased) + start
-            biases[first_row : first_row + len(part)] = self._draw_precisely(
+            draws = self._draw_precisely(
                 logits, [samples[index] for index in part], table, step_token_ids, packed
             )
+            biases[first_row : first_row + len(part)] = draws.biases
+            if self._processes_logprobs:
+                precise_logprobs.append(draws.logprobs)
         for row, index in enumerate(extreme, len(biased)):
             for name, value in (_FORCED | {"bias_row": row}).items():
                 getattr(settings, name)[index] = value
 
         table = to_device(_table(settings), torch.float64, logits.device)
-        return self._sample(logits, table, step_token_ids, biases, packed)
+        sampled = self._sample(logits, table, step_token_ids, biases, packed)
+        if precise_logprobs:
+            _replace_scores(sampled, extreme, torch.cat(precise_logprobs))
+        return sampled
+
+    def start_reading(
+        self,
+        sampled: Sampled,
+        samples: Sequence[Sample],
+        logits: Tensor,
+        logits_rows: Sequence[int],
+    ) -> PendingSamples:
+        """Start to bring the samples to the host, with the log-probabilities that they ask for."""
+        if self._processes_logprobs:
+            return PendingSamples.start(sampled.drawn, samples, sampled.scores, range(len(samples)))
+        return PendingSamples.start(sampled.drawn, samples, logits, logits_rows)
+
+    def score(self, logits: Tensor, token_ids: Tensor, num_top: int) -> PendingSamples:
+        """The raw log-probabilities of given tokens, with the bits that drawing them would give."""
+        rows = range(len(logits))
+        params = SamplingParams(temperature=0, logprobs=num_top)
+        samples = [Sample(row, params) for row in rows]
+        settings = _table(_settings(samples, rows, logits.shape[1], processes_logprobs=False))
+        drawn: Tensor
+        drawn, _ = sample(
+            logits.contiguous(),
+            to_device(settings, torch.float64, logits.device),
+            token_ids.int(),
+            torch.empty_like(token_ids),
+            self.counts.table,
+            logits.new_empty(0, 0, dtype=torch.float32),
+            _pack([], logits),
+        )
+        _set_token(drawn, token_ids, logits)
+        return PendingSamples.start(drawn, samples, logits, rows)
 
     def _sample(
         self, logits: Tensor, table: Tensor, token_ids: Tensor, biases: Tensor, bitmasks: Tensor
-    ) -> Tensor:
-        drawn: Tensor = sample(
-            logits.contiguous(),
-            table,
-            token_ids,
-            self._sampled_token_ids,
-            self.counts.table,
-            biases,
-            bitmasks,
-        )
-        return drawn
+    ) -> Sampled:
+        changed = (self._sampled_token_ids, self.counts.table)
+        return Sampled(*sample(logits.contiguous(), table, token_ids, *changed, biases, bitmasks))
 
     def _draw_precisely(
         self,
@@ -106,7 +155,7 @@ class Sampler:
         table: Tensor,
         step_token_ids: Tensor,
         bitmasks: Tensor,
-    ) -> Tensor:
+    ) -> PreciseDraws:
         own = columns_of(table)
         logits = logits[own.logits_row[:, 0].long()]
         biases = torch.zeros_like(logits, dtype=torch.float64)
@@ -121,12 +170,32 @@ class Sampler:
         return draw_precisely(logits, biases, fit_counts(counts, logits.shape[1]), own)
 
 
+def _set_token(table: Tensor, token_ids: Tensor, values: Tensor) -> None:
+    """Make a table of `Drawn` describe these tokens, each by its own row of values."""
+    drawn = Drawn(*table.unbind(1))
+    own = values.gather(1, token_ids[:, None])
+    drawn.token_id.copy_(token_ids)
+    drawn.value.copy_(own[:, 0])
+    drawn.rank.copy_((values > own).sum(dim=-1) + 1)
+
+
+def _replace_scores(sampled: Sampled, indices: Sequence[int], logprobs: Tensor) -> None:
+    """Give forced samples their true distributions. The op saw one certain token for each."""
+    rows = to_device(indices, torch.int64, logprobs.device)
+    table = sampled.drawn[rows]
+    drawn = Drawn(*table.unbind(1))
+    _set_token(table, drawn.token_id.long(), logprobs)
+    drawn.max_value.zero_()
+    sampled.drawn[rows] = table
+    sampled.scores[rows] = logprobs
+
+
 def _has_biases(each: Sample) -> bool:
     return bool(each.banned_token_ids or each.params.logit_bias)
 
 
 def _settings(
-    samples: Sequence[Sample], logits_rows: Sequence[int], vocab_size: int
+    samples: Sequence[Sample], logits_rows: Sequence[int], vocab_size: int, processes_logprobs: bool
 ) -> Settings[list[float]]:
     """The samples' settings by column, with no biases and no bitmasks."""
     params = [each.params for each in samples]
@@ -134,6 +203,7 @@ def _settings(
         is_wanted=[1] * len(samples),
         logits_row=list(logits_rows),
         wants_logprob=[p.logprobs is not None for p in params],
+        is_processed=[processes_logprobs and p.logprobs is not None for p in params],
         temperature=[0 if p.is_greedy else p.temperature for p in params],
         top_k=[p.top_k if 0 < p.top_k < vocab_size else 0 for p in params],
         top_p=[p.top_p for p in params],

@@ -1,51 +1,21 @@
 """Paged attention: one online-softmax kernel for prefill and decode, on any GPU."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import layout
+from ..invariance import is_batch_invariant
 from ..layout import LOG2_E, PAGE_SIZE, SEGMENT_TOKENS, Softmax
-from . import split_kv
+from . import split_kv, strands
 from .columns import load_segment
-from .fp8 import widen_e4m3
 from .gpu import Gpu, launch, next_power_of_2
 from .hopper import attention as hopper
+from .online_softmax import Cache, attend_blocks, load_cached, normalize, nothing_seen, slot_of
 from .split_k import Workspace, is_last_to_arrive
 from .split_kv import Split, blocks_of_split, merge, part_width
 
 _HOPPER_SHARED_MEMORY = 227 * 1024
-
-
-class _Cache(NamedTuple):
-    """How one layer's keys and values, and the table of their pages, lie in memory."""
-
-    key_dim: int
-    value_dim: int
-    key_stride: int
-    """From one slot to the next."""
-    value_stride: int
-    page_size: int
-    page_stride: int
-    """From one of a sequence's page numbers to the next."""
-
-
-@triton.jit
-def _slot_of(pages: tl.tensor, position: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
-    page = tl.load(pages + position // CACHE.page_size * CACHE.page_stride)
-    return page.to(tl.int64) * CACHE.page_size + position % CACHE.page_size
-
-
-@triton.jit
-def _load_cached(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Keys or values. Those of an FP8 cache are widened to `dtype`, and still lack their scale."""
-    cached = tl.load(pointers, mask, 0.0)
-    if cached.dtype == tl.uint8:
-        cached = widen_e4m3(cached, dtype)
-    return cached
 
 
 @triton.jit
@@ -55,66 +25,6 @@ def _as_float16(query: tl.tensor) -> tl.tuple:
     largest = tl.maximum(tl.max(tl.abs(query), 1, keep_dims=True), 1e-30)
     power = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return (query * (1 / power)).to(tl.float16), power
-
-
-@triton.jit
-def _attend_blocks(
-    state: tl.tuple,
-    query: tl.tensor,
-    positions: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    pages: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    oldest: tl.tensor,
-    length: tl.tensor,
-    scale: tl.tensor,
-    CACHE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tl.tuple:
-    """Fold blocks begin..end of the context into the running softmax, `state`.
-
-    If MASKED, only the tokens oldest <= p < length are read.
-    """
-    total, row_max, row_sum = state
-    n, d, e = tl.arange(0, BLOCK_N), tl.arange(0, query.shape[1]), tl.arange(0, total.shape[1])
-    key_offsets = n[:, None] * CACHE.key_stride + d[None, :]
-    value_offsets = n[:, None] * CACHE.value_stride + e[None, :]
-    for block in range(begin, end):
-        first = block * BLOCK_N
-        slot = _slot_of(pages, first, CACHE)
-        key_mask, value_mask = (d < CACHE.key_dim)[None, :], (e < CACHE.value_dim)[None, :]
-        if MASKED:
-            # A slot that no row sees may hold NaN, which a zero weight would not hide.
-            is_seen = (first + n < length)[:, None]
-            if WINDOW:
-                is_seen = is_seen & (first + n >= oldest)[:, None]
-            key_mask, value_mask = key_mask & is_seen, value_mask & is_seen
-        key = _load_cached(keys + slot * CACHE.key_stride + key_offsets, key_mask, query.dtype)
-        scores = tl.dot(query, key.T, input_precision="ieee") * scale
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
-        if MASKED:
-            distance = positions[:, None] - (first + n)[None, :]
-            visible = distance >= 0
-            if WINDOW:
-                visible = visible & (distance < WINDOW)
-            scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_max[:, None])
-        decay = tl.exp2(row_max - new_max)
-        value = _load_cached(
-            values + slot * CACHE.value_stride + value_offsets, value_mask, key.dtype
-        )
-        total *= decay[:, None]
-        total = tl.dot(weights.to(value.dtype), value, total, input_precision="ieee")
-        row_max = new_max
-        row_sum = row_sum * decay + tl.sum(weights, 1)
-    return total, row_max, row_sum
 
 
 @triton.jit
@@ -135,10 +45,8 @@ def _rows_before_non_finite(
     e = tl.arange(0, BLOCK_V)
     count = num_rows
     for row in range(num_rows):
-        slot = _slot_of(pages, first_position + row, CACHE)
-        value = _load_cached(
-            values + slot * CACHE.value_stride + e, e < CACHE.value_dim, tl.float32
-        )
+        slot = slot_of(pages, first_position + row, CACHE)
+        value = load_cached(values + slot * CACHE.value_stride + e, e < CACHE.value_dim, tl.float32)
         count = tl.min(tl.where(_is_finite(value), count, tl.minimum(count, row)))
     return count % num_rows
 
@@ -167,6 +75,7 @@ def _attend_rows(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     DECODE: tl.constexpr,
+    STRANDS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -200,32 +109,31 @@ def _attend_rows(
             # e4m3 widens to float16 far more cheaply, so the few queries change type instead.
             query, power = _as_float16(query)
             scale = scale * power
-    # A finite floor keeps exp2(row_max - new_max) a number while a row has seen nothing.
-    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
-    row_sum = tl.zeros((BLOCK_M,), tl.float32)
-    if sinks is not None:
-        has_sink = valid & (split == 0) if DECODE else valid
-        sink = tl.load(sinks + head, has_sink, 0.0).to(tl.float32) * layout.LOG2_E
-        row_max = tl.where(has_sink, sink, row_max)
-        row_sum = has_sink.to(tl.float32)
-    state = (tl.zeros((BLOCK_M, BLOCK_V), tl.float32), row_max, row_sum)
     positions = first_position + token
-    if not DECODE and not WINDOW:
-        # Every row sees the blocks before its first token whole, so those need no mask.
-        begin = first_position // BLOCK_N
-        state = _attend_blocks(
-            state, query, positions, keys, values, pages, 0, begin, oldest, length, scale,
-            CACHE, BLOCK_N, WINDOW, SOFTCAP, False,
+    # Every row sees the blocks before its first token whole, so those need no mask.
+    ALL_MASKED: tl.constexpr = DECODE or WINDOW > 0
+    first_masked = begin if ALL_MASKED else first_position // BLOCK_N
+    is_whole = workspace is None or used_splits == 1
+    if STRANDS:
+        state = strands.attend(
+            nothing_seen(sinks, head, valid & is_whole, BLOCK_V), is_whole,
+            query, positions, keys, values, pages, blocks, first_masked, length, scale,
+            CACHE, BLOCK_N, WINDOW, SOFTCAP, ALL_MASKED,
         )  # fmt: skip
-    total, row_max, row_sum = _attend_blocks(
-        state, query, positions, keys, values, pages, begin, end, oldest, length, scale,
-        CACHE, BLOCK_N, WINDOW, SOFTCAP, True,
-    )  # fmt: skip
+    else:
+        state = nothing_seen(sinks, head, valid & (split == 0) if DECODE else valid, BLOCK_V)
+        if not ALL_MASKED:
+            state = attend_blocks(
+                state, query, positions, keys, values, pages, 0, first_masked, oldest, length,
+                scale, CACHE, BLOCK_N, WINDOW, SOFTCAP, False,
+            )  # fmt: skip
+        state = attend_blocks(
+            state, query, positions, keys, values, pages, first_masked, end, oldest, length,
+            scale, CACHE, BLOCK_N, WINDOW, SOFTCAP, True,
+        )  # fmt: skip
 
-    row_sum = tl.maximum(row_sum, 1e-30)
-    if kv_scales is not None:
-        total *= tl.load(kv_scales + 1)
-    result = total / row_sum[:, None]
+    total, row_max, row_sum = state
+    result = normalize(state, kv_scales)
     mask = valid[:, None] & (e < CACHE.value_dim)[None, :]
     if workspace is None or used_splits == 1:
         places = head_rows[:, None] * CACHE.value_dim + e[None, :]
@@ -234,11 +142,28 @@ def _attend_rows(
         WIDTH: tl.constexpr = part_width(CACHE.value_dim)
         parts = workspace.parts + (segment * HEADS + grid_head * GROUP) * splits * WIDTH
         own = parts + (m * splits + split) * WIDTH
-        tl.store(own[:, None] + e[None, :], result, mask)
-        tl.store(own + CACHE.value_dim, row_max + tl.log2(row_sum), valid)
+        if STRANDS:
+            strands.store(own, state, valid, CACHE.value_dim)
+        else:
+            tl.store(own[:, None] + e[None, :], result, mask)
+            tl.store(own + CACHE.value_dim, row_max + tl.log2(tl.maximum(row_sum, 1e-30)), valid)
         if is_last_to_arrive(workspace.arrivals + tl.program_id(0), used_splits):
-            first_head = first_row.to(tl.int64) * HEADS + grid_head * GROUP
-            merge(out + first_head * CACHE.value_dim, parts, used_splits, GROUP, CACHE.value_dim)
+            first_head = grid_head * GROUP
+            out += (first_row.to(tl.int64) * HEADS + first_head) * CACHE.value_dim
+            if STRANDS:
+                strands.merge(
+                    out,
+                    parts,
+                    sinks,
+                    first_head,
+                    kv_scales,
+                    blocks,
+                    GROUP,
+                    CACHE.value_dim,
+                    BLOCK_N,
+                )
+            else:
+                merge(out, parts, used_splits, GROUP, CACHE.value_dim)
     return _is_finite(tl.sum(total))
 
 
@@ -268,6 +193,7 @@ def attention_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     DECODE: tl.constexpr,
+    STRANDS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -278,7 +204,8 @@ def attention_kernel(
 
     In prefill, a program's rows are tokens of one query head, and splits divide the segment.
     In decode, its rows are the query heads that share one KV head, and splits divide the context;
-    each split leaves its result in the `workspace`, and the last to arrive merges them.
+    each split leaves its result in the `workspace`, and the last to arrive merges them. With
+    STRANDS, both read the context as `strands` says, and a split is a strand.
 
     A decode that `follows_prefill` runs beside it, since that one has waited for the same inputs
     and writes other rows. One program waits at its end, to stand for both.
@@ -296,34 +223,42 @@ def attention_kernel(
     keys += kv_head * KEY_DIM
     values += kv_head * VALUE_DIM
     pages += first_page * GROUPS + group
-    CACHE: tl.constexpr = _Cache(KEY_DIM, VALUE_DIM, KEY_STRIDE, VALUE_STRIDE, PAGE, GROUPS)
+    CACHE: tl.constexpr = Cache(KEY_DIM, VALUE_DIM, KEY_STRIDE, VALUE_STRIDE, PAGE, GROUPS)
     if not DECODE:
         first_token = tl.program_id(1) * BLOCK_M
         first_row += first_token
         first_position += first_token
         num_rows = tl.minimum(num_rows - first_token, BLOCK_M)
-    blocks = blocks_of_split(first_position, num_rows, fewest_blocks, WINDOW, BLOCK_N, DECODE)
+    IS_SPLIT: tl.constexpr = DECODE and not STRANDS
+    blocks = blocks_of_split(first_position, num_rows, fewest_blocks, WINDOW, BLOCK_N, IS_SPLIT)
+    if STRANDS and workspace is not None:
+        blocks = strands.split(blocks, BLOCK_N)
     if num_rows > 0 and blocks.begin < blocks.end:
         is_finite = _attend_rows(
             out, workspace, q, keys, values, pages, sinks, kv_scales, scale,
             segment, grid_head, first_row, num_rows, first_position, blocks,
             DEPENDENT and DECODE and follows_prefill == 0,
-            HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, BLOCK_M, BLOCK_N, BLOCK_D, BLOCK_V,
+            HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, STRANDS,
+            BLOCK_M, BLOCK_N, BLOCK_D, BLOCK_V,
         )  # fmt: skip
         if not DECODE and not is_finite:
             # A row's NaN reaches the rows before it, as 0 x NaN. They attend again, alone, and in
             # the smallest blocks, so that this rare path takes few of the kernel's registers.
+            # Other blocks would round differently, so with strands they stay as they are.
+            AGAIN_M: tl.constexpr = BLOCK_M if STRANDS else 16
+            AGAIN_N: tl.constexpr = BLOCK_N if STRANDS else 16
             num_again = _rows_before_non_finite(
                 values, pages, first_position, num_rows, CACHE, BLOCK_V
             )
             tl.debug_barrier()  # other threads have stored these rows
-            for done in range(0, num_again, 16):
-                position, count = first_position + done, tl.minimum(num_again - done, 16)
-                again = blocks_of_split(position, count, 1, WINDOW, 16, DECODE)
+            for done in range(0, num_again, AGAIN_M):
+                position, count = first_position + done, tl.minimum(num_again - done, AGAIN_M)
+                again = blocks_of_split(position, count, 1, WINDOW, AGAIN_N, DECODE)
                 _attend_rows(
                     out, None, q, keys, values, pages, sinks, kv_scales, scale, segment, grid_head,
                     first_row + done, count, position, again, False,
-                    HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, 16, 16, BLOCK_D, BLOCK_V,
+                    HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, STRANDS,
+                    AGAIN_M, AGAIN_N, BLOCK_D, BLOCK_V,
                 )  # fmt: skip
     if DEPENDENT and tl.program_id(0) + tl.program_id(1) == 0:
         tl.extra.cuda.gdc_wait()
@@ -401,12 +336,17 @@ def attend(
     }
     scale = softmax.scale * LOG2_E
     softcap = softmax.softcap * LOG2_E
+    has_strands = is_batch_invariant()
     constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
+    constants["STRANDS"] = has_strands
+    rows = max(16, next_power_of_2(heads // kv_heads))
+    blocks = _prefill_blocks(gpu, row_bytes, q.dtype)
+    if has_strands:  # decode takes these too, since a block's shape decides how its rows are summed
+        blocks["BLOCK_M"] = max(blocks["BLOCK_M"], rows)
 
-    if len(prefills) and hopper.takes(gpu, q, keys, values):
+    if len(prefills) and not has_strands and hopper.takes(gpu, q, keys, values):
         hopper.attend(gpu, out, q, keys, values, pages, prefills, softmax, group)
     elif len(prefills):
-        blocks = _prefill_blocks(gpu, row_bytes, q.dtype)
         launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
             out, None, q, keys, values, pages, prefills, softmax.sinks, kv_scales, scale, group,
@@ -415,9 +355,10 @@ def attend(
     if not len(decodes):
         return
 
-    rows = max(16, next_power_of_2(heads // kv_heads))
-    splits, fewest_blocks, workspace = split_kv.plan(gpu, q, values, len(decodes))
-    blocks = _decode_blocks(gpu, row_bytes, rows, are_few=workspace is not None)
+    plan = strands.plan if has_strands else split_kv.plan
+    splits, fewest_blocks, workspace = plan(gpu, q, values, len(decodes))
+    if not has_strands:
+        blocks = _decode_blocks(gpu, row_bytes, rows, are_few=workspace is not None)
     follows_prefill = min(len(prefills), 1)
     launch(
         attention_kernel, (len(decodes) * kv_heads, splits), gpu,

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from . import sample_columns
-from .floor import ScoredRow, truncate
-from .sample_columns import changes_logits, plane, report, setting, weights_of
+from .floor import ScoredRow, truncate, whole_masses
+from .sample_columns import changes_logits, or_one, plane, report, setting, weights_of
 
 
 @triton.jit
@@ -27,26 +27,34 @@ def _invert(weights: tl.tensor, fraction: tl.tensor) -> tl.tuple:
 @triton.jit
 def _draw(
     row: ScoredRow, settings: tl.tensor, BLOCK_BINS: tl.constexpr, PIVOTS: tl.constexpr
-) -> tl.tensor:
+) -> tl.tuple:
+    """A token, the floor, and the total weight from that up."""
     floor, masses = truncate(row, settings, BLOCK_BINS, PIVOTS)
     chosen_bin, fraction = _invert(masses, setting(settings, "uniform", tl.float64))
     first_token = chosen_bin * sample_columns.BIN
     scores = tl.load(row.scores + first_token + tl.arange(0, sample_columns.BIN))
     weights = weights_of(scores, tl.max(scores, 0), row.temperature)
     offset, _ = _invert(tl.where(scores >= floor, weights, 0.0), fraction)
-    return first_token + offset
+    return first_token + offset, floor, tl.sum(masses, 0)
 
 
 @triton.jit
-def _count_above(
-    logits: tl.tensor, logit: tl.tensor, vocab_size: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
+def _report_value(
+    drawn: tl.tensor,
+    values: tl.tensor,
+    token: tl.tensor,
+    vocab_size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A token's logit or score, and its rank among these values."""
+    value = tl.load(values + token).to(tl.float32)
     counts = tl.zeros((BLOCK,), tl.int32)
     for block in range(tl.cdiv(vocab_size, BLOCK)):
         tokens = block * BLOCK + tl.arange(0, BLOCK)
-        others = tl.load(logits + tokens, tokens < vocab_size, -float("inf")).to(tl.float32)
-        counts += (others > logit).to(tl.int32)
-    return tl.sum(counts, 0)
+        others = tl.load(values + tokens, tokens < vocab_size, -float("inf")).to(tl.float32)
+        counts += (others > value).to(tl.int32)
+    report(drawn, "value", value)
+    report(drawn, "rank", tl.sum(counts, 0) + 1)
 
 
 @triton.jit(do_not_specialize=["settings_stride", "drawn_stride"])
@@ -87,9 +95,9 @@ def draw_kernel(
     max_logit = tl.max(max_logits, 0)
     best = tl.where(tl.abs(max_logit) < float("inf"), tl.max(best_of_bins, 0), float("nan"))
 
-    token = 0
+    temperature = setting(settings, "temperature", tl.float32)
+    token, floor, total = 0, -float("inf"), 1.0
     if tl.abs(best) < float("inf"):
-        temperature = setting(settings, "temperature", tl.float32)
         if temperature == 0:
             best_bin = tl.min(tl.where(best_of_bins == best, bins, num_bins), 0)
             tokens = best_bin * sample_columns.BIN + tl.arange(0, sample_columns.BIN)
@@ -109,16 +117,27 @@ def draw_kernel(
                 best,
                 temperature,
             )
-            token = _draw(row, settings, BLOCK_BINS, PIVOTS)
+            token, floor, total = _draw(row, settings, BLOCK_BINS, PIVOTS)
     tl.store(sampled_token_ids + sample, token)
     report(drawn, "token_id", token)
     report(drawn, "best_score", best)
 
     if setting(settings, "wants_logprob", tl.int32):
-        logit = tl.load(logits + token).to(tl.float32)
-        masses = tl.load(plane(summaries, "logit_masses", num_bins) + bins, is_bin, 0.0)
-        num_above = _count_above(logits, logit, vocab_size, 4 * BLOCK_BINS * sample_columns.BIN)
-        report(drawn, "logit", logit)
-        report(drawn, "rank", num_above + 1)
-        report(drawn, "max_logit", max_logit)
-        report(drawn, "log_total", tl.log(tl.sum(masses * weights_of(max_logits, max_logit, 1.0))))
+        COUNTED: tl.constexpr = 4 * BLOCK_BINS * sample_columns.BIN
+        if setting(settings, "is_processed", tl.int32):
+            _report_value(drawn, all_scores, token, vocab_size, COUNTED)
+            if temperature == 0:
+                total = tl.sum(
+                    whole_masses(plane(summaries, "masses", num_bins), best_of_bins, best, 1.0)
+                )
+            max_value, temperature = best, or_one(temperature)
+        else:
+            _report_value(drawn, logits, token, vocab_size, COUNTED)
+            total = tl.sum(
+                whole_masses(plane(summaries, "logit_masses", num_bins), max_logits, max_logit, 1.0)
+            )
+            max_value, temperature, floor = max_logit, 1.0, -float("inf")
+        report(drawn, "max_value", max_value)
+        report(drawn, "temperature", temperature)
+        report(drawn, "log_total", tl.log(total))
+        report(drawn, "floor", floor)

@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..invariance import is_batch_invariant
 from ..layout import LoRA, Routes
-from . import tuning
+from . import in_order, tuning
 from .blocks import (
     OutputBlock,
     TileStorage,
@@ -143,6 +144,8 @@ def expert_linear(
     rows = tuning.untuned("experts", form)
     if tuning.are_aligned(x, [weight], lora):
         rows = tuning.table(gpu, x.dtype, "experts", form)
+    if is_batch_invariant():
+        rows = in_order.settings(rows, "experts", form)
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain
     slices = len(lora.tile_tables) if lora else 1

@@ -21,6 +21,7 @@ from triton.runtime import JITFunction, _async_compile, cache, driver
 from ...utils.gc_control import gc_paused
 from ...utils.process import count_cores
 from .. import dependent_launch
+from ..invariance import is_batch_invariant
 from . import launchers
 
 
@@ -172,6 +173,8 @@ def launch(
     """
     if gpu.dependent_launch:
         options["launch_pdl"] = True
+    if is_batch_invariant():
+        options["enable_fp_fusion"] = False
     if not all(grid):
         return
     options["DEPENDENT"] = gpu.dependent_launch

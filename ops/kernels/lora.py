@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..invariance import is_batch_invariant
 from ..layout import MAX_SLICES, LoRA
 from ..lora_reference import base_outputs
-from . import tuning
+from . import in_order, tuning
 from .gate import launch_gate
 from .gpu import Gpu
 from .hopper.gemm import launch_gemm
@@ -20,13 +21,13 @@ from .swiglu import activate, launch_swiglu
 
 def shrink_into(h: Tensor, x: Tensor, lora: LoRA) -> None:
     """The GPU path of `lora_shrink`."""
-    config = tuning.choose(tuning.UNTUNED["linear"], len(x)).shrink
+    config = _untuned_settings(len(x)).shrink
     shrink(Gpu.of(x.device), config, x, LoRAOperands.of(lora, h[None]))
 
 
 def expand_into(y: Tensor, h: Tensor, lora: LoRA) -> None:
     """The GPU path of `lora_expand`, in place."""
-    config = tuning.choose(tuning.UNTUNED["linear"], len(y)).adapted
+    config = _untuned_settings(len(y)).adapted
     launch_linear(Gpu.of(y.device), config, [y], lora=LoRAOperands.of(lora, h[None]))
 
 
@@ -112,19 +113,34 @@ def choose_settings(
     if not 0 < len(weights) <= MAX_SLICES:
         raise ValueError(f"a fused linear takes 1 to {MAX_SLICES} weights, not {len(weights)}")
     if not (len(x) and tuning.are_aligned(x, weights, lora)):
-        return tuning.choose(tuning.untuned(op, form), len(x))
-    rows = tuned_rows(gpu, op, form, x.dtype, *map(len, weights))
+        return _untuned_settings(len(x), op, form)
+    rows = tuned_rows(gpu, op, form, x.dtype, is_batch_invariant(), *map(len, weights))
     return tuning.choose(rows, len(x))
 
 
 @functools.cache
 def tuned_rows(
-    gpu: Gpu, op: tuning.Op, form: tuning.Form, dtype: torch.dtype, *outputs: int
+    gpu: Gpu,
+    op: tuning.Op,
+    form: tuning.Form,
+    dtype: torch.dtype,
+    is_invariant: bool,
+    *outputs: int,
 ) -> Sequence[tuning.Tuning]:
     """A linear's settings for each number of tokens: worked out once, not on each call."""
-    if any(size % 8 for size in outputs):
-        return tuning.untuned(op, form)
-    return tuning.for_width(tuning.table(gpu, dtype, op, form), sum(outputs))
+    rows = tuning.untuned(op, form)
+    if not any(size % 8 for size in outputs):
+        rows = tuning.for_width(tuning.table(gpu, dtype, op, form), sum(outputs))
+    return in_order.settings(tuple(rows), op, form) if is_invariant else rows
+
+
+def _untuned_settings(
+    tokens: int, op: tuning.Op = "linear", form: tuning.Form = "dense"
+) -> tuning.Tuning:
+    rows = tuning.untuned(op, form)
+    return tuning.choose(
+        in_order.settings(rows, op, form) if is_batch_invariant() else rows, tokens
+    )
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..invariance import is_batch_invariant
 from ..layout import Routes
 from .gpu import Gpu, is_building, launch
 
@@ -161,7 +162,8 @@ def routes(choices: Tensor, experts: int) -> Routes:
 def route_top_k(scores: Tensor, k: int, softmax: bool, normalizes: bool) -> tuple[Choices, Routes]:
     """The GPU path of `ops.experts.route_top_k`."""
     tokens, experts = scores.shape
-    if 0 < tokens <= _BLOCK_TOKENS:
+    # That is another build, which may sum a softmax in another order.
+    if 0 < tokens <= _BLOCK_TOKENS and not is_batch_invariant():
         result = Routes.empty_for(scores, tokens * k, experts)
         return top_k(scores, k, softmax, normalizes, result), result
     choices = top_k(scores, k, softmax, normalizes)

@@ -50,7 +50,7 @@ def sample(
     biases: Tensor,
     bitmasks: Tensor,
     config: SampleConfig = _CONFIG,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """`ops.sample.sample`. Its tensors must be contiguous."""
     gpu = Gpu.of(logits.device)
     num_samples = len(settings)
@@ -86,4 +86,4 @@ def sample(
         MAX_BINS=max_bins, BLOCK_BINS=config.draw_bins, PIVOTS=config.draw_pivots,
         num_warps=config.draw_warps,
     )  # fmt: skip
-    return drawn
+    return drawn, scores.flatten(1)[:, :vocab_size]

@@ -14,7 +14,7 @@ from ..sample_tables import Drawn, Settings
 BIN: Final = 128
 PLANES: Final = (
     "best_scores",
-    "masses",  # unless greedy: the sum of the bin's weights, were its own best score the best
+    "masses",  # if needed: the sum of the bin's weights, were its own best score the best
     "max_logits",
     "logit_masses",  # for a log-probability: the same of the logits, at a temperature of 1
     "live_bins",  # a list, by the search for the floor
@@ -52,7 +52,7 @@ def changes_logits(settings: tl.tensor) -> tl.tensor:
 @triton.jit
 def report(drawn: tl.tensor, name: tl.constexpr, value: tl.tensor) -> None:
     """Through a pointer to a sample's `Drawn`, set one of its fields."""
-    tl.store(drawn + _index("drawn", name), value.to(tl.float64))
+    tl.store(drawn + _index("drawn", name), tl.cast(value, tl.float64))
 
 
 @triton.jit
@@ -65,6 +65,12 @@ def plane(summaries: tl.tensor, name: tl.constexpr, num_bins: tl.tensor) -> tl.t
 def search_field(search: tl.tensor, name: tl.constexpr) -> tl.tensor:
     """From the pointer to a sample's plane "search", the pointer to one field."""
     return search + _index("search", name)
+
+
+@triton.jit
+def or_one(temperature: tl.tensor) -> tl.tensor:
+    """The temperature of a sample's processed log-probabilities, which is 1 if it is greedy."""
+    return tl.where(temperature > 0, temperature, 1.0)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .. import sample_tables
 from . import sample_columns
-from .sample_columns import changes_logits, plane, search_field, setting, weights_of
+from .sample_columns import changes_logits, or_one, plane, search_field, setting, weights_of
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def score_kernel(
     BLOCK_BINS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """BLOCK_BINS bins of one sample. If greedy, it stores only scores that are not its logits."""
+    """BLOCK_BINS bins of one sample. It stores no scores that nothing will read."""
     if DEPENDENT:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -133,10 +133,11 @@ def score_kernel(
         best = tl.max(scores, 1)
     tl.store(plane(summaries, "best_scores", num_bins) + bins, best)
     temperature = setting(settings, "temperature", tl.float32)
-    if temperature > 0:
-        masses = tl.sum(weights_of(scores, best[:, None], temperature), 1)
+    is_weighed = (temperature > 0) | (setting(settings, "is_processed", tl.int32) != 0)
+    if is_weighed:
+        masses = tl.sum(weights_of(scores, best[:, None], or_one(temperature)), 1)
         tl.store(plane(summaries, "masses", num_bins) + bins, masses)
-    if (temperature > 0) | changes_logits(settings):
+    if is_weighed | changes_logits(settings):
         all_scores += (sample * num_bins + tl.program_id(0) * BLOCK_BINS) * sample_columns.BIN
         cells = tl.arange(0, BLOCK_BINS)[:, None] * sample_columns.BIN
         tl.store(all_scores + cells + tl.arange(0, sample_columns.BIN)[None, :], scores)

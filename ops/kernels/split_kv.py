@@ -3,7 +3,7 @@
 The last to arrive merges the parts in a fixed order, so results repeat.
 """
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import torch
 import triton
@@ -29,6 +29,9 @@ class Plan(NamedTuple):
     """None if there are too many decodes for the GPU to run all at once."""
 
 
+UNSPLIT: Final = Plan(splits=1, fewest_blocks=1, workspace=None)
+
+
 class Split(NamedTuple):
     """The blocks of a context that one program takes."""
 
@@ -42,17 +45,19 @@ class Split(NamedTuple):
 
 def plan(gpu: Gpu, q: Tensor, values: Tensor, num_decodes: int) -> Plan:
     """With few decodes, splitting each one's context is what fills the GPU."""
-    _, heads, _ = q.shape
-    _, kv_heads, value_dim = values.shape
-    programs = num_decodes * kv_heads
+    programs = num_decodes * values.shape[1]
     most = max(_FEW_SPLITS, min(gpu.processors // programs, _MAX_SPLITS))
     splits = min(2 * gpu.processors // programs, most)
     if not splits:
-        return Plan(splits=1, fewest_blocks=1, workspace=None)
+        return UNSPLIT
     # A merge costs as much as several blocks, unless most of the GPU would stand idle without it.
     fewest_blocks = 1 if 5 * programs < gpu.processors else 8
-    parts = q.new_empty(num_decodes, heads, splits, part_width(value_dim), dtype=torch.float32)
-    return Plan(splits, fewest_blocks, Workspace(parts, Counters.of(q.device).decode))
+    return Plan(splits, fewest_blocks, new_workspace(q, values, num_decodes, splits))
+
+
+def new_workspace(q: Tensor, values: Tensor, num_decodes: int, splits: int) -> Workspace:
+    shape = (num_decodes, q.shape[1], splits, part_width(values.shape[2]))
+    return Workspace(q.new_empty(shape, dtype=torch.float32), Counters.of(q.device).decode)
 
 
 @triton.jit
@@ -78,7 +83,7 @@ def blocks_of_split(
 
 @triton.constexpr_function
 def part_width(value_dim: int) -> int:
-    """A split's result for one head is followed by its log-sum-exp, padded to 16 bytes."""
+    """A split's result for one head is followed by its softmax's sums, padded to 16 bytes."""
     return value_dim + 4
 
 

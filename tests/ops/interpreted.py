@@ -1,5 +1,6 @@
 """The kernels in Triton's interpreter. `test_kernels` runs this file with TRITON_INTERPRET=1."""
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -7,12 +8,23 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from compiled_lora.ops.experts import expert_linear, expert_routes, route_top_k
-from compiled_lora.ops.kernels import attention, experts, gpu, lora, norm, rotary, routing, tuning
+from compiled_lora.ops.invariance import batch_invariant
+from compiled_lora.ops.kernels import (
+    attention,
+    experts,
+    gpu,
+    lora,
+    norm,
+    rotary,
+    routing,
+    strands,
+    tuning,
+)
 from compiled_lora.ops.kernels.counters import Counters
 from compiled_lora.ops.kernels.fp8 import widen_e4m3
 from compiled_lora.ops.kernels.quantize_kv import quantize_kv
 from compiled_lora.ops.kernels.tuning import LinearConfig, ShrinkConfig, Tuning
-from tests.ops import isolation, recurrent_cases
+from tests.ops import invariance_cases, isolation, recurrent_cases
 from tests.ops.cases import (
     MANY_TILES,
     assert_close,
@@ -168,6 +180,20 @@ def test_routing(tokens):
 def test_attention(requests, window, dtype):
     options = {"softcap": 1.5, "sinks": True, "value_dim": 40} if window else {}
     attention_case(requests, window=window, dtype=dtype, **options).check(attention.attend)
+
+
+@pytest.mark.parametrize("window", [0, 150])
+def test_attention_in_strands(monkeypatch, window):
+    monkeypatch.setattr(strands, "STRETCH_TOKENS", tl.constexpr(64))
+    monkeypatch.setattr(strands, "NUM_STRANDS", tl.constexpr(4))
+    # A CPU's float32 GEMM rounds by a row's place in the block, as tensor cores do not.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b).astype(dtype))
+    options = {"softcap": 1.5, "sinks": True, "value_dim": 40} if window else {}
+    case = attention_case([(0, 330)], 2, 1, 24, window, dtype=torch.float16, **options)
+    with batch_invariant():
+        results = invariance_cases.attention_results(case, num_many=10)
+    assert_close(results["whole"][0], case.expected)
+    assert invariance_cases.differences(results) == {}
 
 
 @pytest.mark.parametrize(

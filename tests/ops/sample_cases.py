@@ -12,6 +12,7 @@ PLAIN = Settings(
     is_wanted=1,
     logits_row=0,
     wants_logprob=0,
+    is_processed=0,
     temperature=1,
     top_k=0,
     top_p=1,
@@ -30,6 +31,7 @@ PLAIN = Settings(
 PADDING = Settings(*[0] * len(PLAIN))
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.2}
 CHAT = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
+PROCESSED = {"wants_logprob": 1, "is_processed": 1}
 KINDS = [
     {"temperature": 0},
     {"temperature": 0, "wants_logprob": 1, "bias_row": 0, "bitmask_row": 1} | PENALTIES,
@@ -44,6 +46,12 @@ KINDS = [
     {"top_k": 40, "bitmask_row": 2},  # more than are allowed
     {"temperature": 1e-5, "top_p": 0.999},
     {"top_p": 5e-324},
+    PROCESSED | {"temperature": 0},
+    PROCESSED | {"temperature": 0, "bitmask_row": 1} | PENALTIES,
+    PROCESSED | {"temperature": 0.6},
+    PROCESSED | {"temperature": 1.3, "top_p": 0.9, "bias_row": 0},
+    PROCESSED | CHAT,
+    PROCESSED | {"min_p": 0.05},
 ]
 ROUNDING = 2e-6
 """Of the total weight: how far float32 may move the ends of a token's share."""
@@ -66,17 +74,19 @@ class SampleCase:
         return self.logits, settings, self.step_token_ids, *changed, self.biases, self.bitmasks
 
     def run(self, sample):
-        return [Drawn(*row) for row in sample(*self.arguments()).tolist()]
+        return [Drawn(*row) for row in sample(*self.arguments())[0].tolist()]
 
     def check(self, sample):
         """Hold all that the op returns and changes to the oracle."""
         arguments = self.arguments()
-        table = sample(*arguments).tolist()
+        table, scores = sample(*arguments)
         sampled, counts = self.sampled_token_ids.clone(), self.counts.clone()
-        for index, (own, row) in enumerate(zip(self.samples, table, strict=True)):
+        for index, (own, row) in enumerate(zip(self.samples, table.tolist(), strict=True)):
             if own.is_wanted:
                 self._check_one(own, Drawn(*row))
                 sampled[index] = int(Drawn(*row).token_id)
+            if own.is_processed:
+                self._check_processed(own, Drawn(*row), scores[index].double())
             if own.saves_counts:
                 counts[own.count_slot] = self._counts(own)
         assert torch.equal(arguments[3], sampled)
@@ -88,14 +98,25 @@ class SampleCase:
         if own.temperature == 0:
             assert token == scores.argmax(), own
         else:
-            top_ps = {own.top_p * (1 + d * (own.top_p < 1)) for d in (-ROUNDING, 0, ROUNDING)}
-            shares = [_share(scores, own._replace(top_p=p), token) for p in top_ps]
+            shares = [_share(scores, each, token) for each in _within_rounding(own)]
             assert any(a < b and a - ROUNDING <= own.uniform < b + ROUNDING for a, b in shares), own
-        if own.wants_logprob:
+        if own.wants_logprob and not own.is_processed:
             logits = self.logits[own.logits_row].double()
-            logprob = drawn.logit - drawn.max_logit - drawn.log_total
+            logprob = drawn.value - drawn.max_value - drawn.log_total
+            assert (drawn.temperature, drawn.floor) == (1, -math.inf)
             assert math.isclose(logprob, logits.log_softmax(0)[token], abs_tol=1e-5), own
             assert drawn.rank == (logits > logits[token]).sum() + 1, own
+
+    def _check_processed(self, own, drawn, given_scores):
+        token, scores = int(drawn.token_id), self._scores(own)
+        torch.testing.assert_close(given_scores, scores, rtol=1e-6, atol=1e-6)
+        assert drawn.value == given_scores[token], own
+        assert drawn.rank == (given_scores > drawn.value).sum() + 1, own
+        logprobs = (given_scores - drawn.max_value) / drawn.temperature - drawn.log_total
+        probabilities = logprobs.exp() * (given_scores >= drawn.floor)
+        own = own._replace(temperature=own.temperature or 1)
+        expected = [_probabilities(scores, each) for each in _within_rounding(own)]
+        assert any(torch.allclose(probabilities, each, 2e-5, 1e-30) for each in expected), own
 
     def _counts(self, own):
         counts = self.counts[own.count_slot].clone()
@@ -124,8 +145,19 @@ class SampleCase:
         return scores.double()
 
 
+def _within_rounding(own):
+    top_ps = {own.top_p * (1 + d * (own.top_p < 1)) for d in (-ROUNDING, 0, ROUNDING)}
+    return [own._replace(top_p=top_p) for top_p in top_ps]
+
+
 def _share(scores, own, token):
     """The random numbers from which, and up to which, this token is drawn."""
+    probabilities = _probabilities(scores, own)
+    start = probabilities[:token].sum()
+    return float(start), float(start + probabilities[token])
+
+
+def _probabilities(scores, own):
     weights = ((scores - scores.max()) / own.temperature).exp()
     ranked = weights.sort(descending=True).values
     floor = max(own.min_p, ranked[own.top_k - 1])
@@ -133,8 +165,7 @@ def _share(scores, own, token):
         mass = ranked[ranked >= floor].cumsum(0)
         floor = ranked[(mass < own.top_p * mass[-1]).sum()]
     kept = weights * (weights >= floor)
-    start = kept[:token].sum() / kept.sum()
-    return float(start), float(start + kept[token] / kept.sum())
+    return kept / kept.sum()
 
 
 def sample_case(vocab_size, kinds=KINDS, spread=3.0, dtype=torch.float32, device="cpu", seed=0):
@@ -215,7 +246,7 @@ def check_other_samples_change_no_bit(sample, device):
     case.samples = samples[:1]
     assert case.run(sample)[0][:2] == together[0][:2]
     case.samples = samples[1:]
-    assert case.run(sample)[0][:-1] == together[1][:-1]
+    assert case.run(sample)[0]._replace(log_total=0) == together[1]._replace(log_total=0)
 
 
 def check_a_penalty_divides_as_float32_does(sample, device):

@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from compiled_lora.ops.invariance import batch_invariant
 from compiled_lora.ops.kernels import attention, experts, lora, norm, rotary, routing, tuning
 from compiled_lora.ops.kernels.linear import launch_linear
 from compiled_lora.ops.kernels.operands import LoRAOperands
@@ -133,6 +134,10 @@ def launch_each_setting(card, dtype, device, tokens=37):
         case = attention_case(requests, 8, 2, 128, **features, **options)
         results.append((case.run(attention.attend)[:-1], case.expected))
     if dtype.itemsize == 2:
+        if card.architecture.startswith("sm_"):
+            case = attention_case([(600, 131), (1700, 1)], 8, 2, 128, sinks=True, **options)
+            with batch_invariant():
+                results.append((case.run(attention.attend)[:-1], case.expected))
         for dim in (256, 512):
             case = attention_case([(100, 131)], 2, 1, dim, **options)
             results.append((case.run(attention.attend)[:-1], case.expected))

@@ -28,7 +28,7 @@ def sample(logits, samples, allowed=(), prompt=(), output=(), uncounted=(0,), pr
     sampler.counts.update([CountUpdate(0, prompt, output)])
     step_token_ids = torch.tensor(uncounted, dtype=torch.int32, device=logits.device)
     bitmasks = dict.fromkeys(range(len(samples)), bitmask(allowed)) if allowed else {}
-    return Drawn(*sampler.sample(logits, samples, step_token_ids, bitmasks).cpu().T)
+    return Drawn(*sampler.sample(logits, samples, step_token_ids, bitmasks).drawn.cpu().T)
 
 
 def frequencies(device, banned=(), **fields):
