@@ -4,14 +4,16 @@ import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, cast
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from ..adapters.adapter import Task
 from ..adapters.loader import AdapterLoader, LoadedAdapter
 from ..adapters.peft import files
+from ..adapters.peft.keys import CLASSIFIERS, parse_key
 from ..adapters.store.packing import unpack
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRARequest
@@ -23,6 +25,7 @@ from ..llm import LLM
 from ..model.binding import quantized_weight_of
 from ..model.decoder import Decoder
 from ..model.hf.build import load_reference_model
+from ..model.hf.causal_lm import PreTrainedModel
 from ..model.hf.simulation import simulate_fp8_inputs, simulate_fp8_kv_cache
 from ..model.names import ModuleNames
 from ..model.quantized_ops import multiplies_in_fp8
@@ -34,12 +37,18 @@ TOLERANCE: Final = 2e-3
 """The most that a log-probability may differ from PEFT's in float32."""
 _SMALLEST_EFFECT = 1e-4
 _NUM_TOP = 20
+_QUANTITIES = {
+    "generate": "a log-probability",
+    "classify": "a label's logit",
+    "embed": "an element of an embedding",
+}
 _TEXT = "The quick brown fox jumps over the lazy dog. What is the capital of France, and why?"
 
 
 class Verdict(NamedTuple):
-    """How an adapter compares. Each distance is the largest difference in a log-probability."""
+    """How an adapter compares. Each distance is the largest difference in one `quantity`."""
 
+    quantity: str
     holds: list[str]
     destinations: dict[str, str]
     """Where each tensor went."""
@@ -97,11 +106,12 @@ class _Rounding(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    """Our log-probabilities of the likeliest tokens at each position of a prompt."""
+    """Our numbers at each position of a prompt."""
 
     positions: Tensor
-    token_ids: Tensor
-    logprobs: Tensor
+    columns: Tensor
+    """The likeliest tokens, or else every label or every element of an embedding."""
+    values: Tensor
 
 
 def verify(
@@ -121,7 +131,8 @@ def verify(
         names = core.executor.targets.names
         loaded = AdapterLoader(core.executor.targets, core.limits.pool.size).load(lora)
         prompt = _prompt(core.input_processor, loaded, text)
-        ours = _score(llm, prompt, lora)
+        task = loaded.adapter.task
+        ours = _score(llm, prompt, lora) if task == "generate" else _pool(llm, prompt, lora, task)
 
     def reference(rounding: _Rounding) -> tuple[Tensor, Tensor]:
         """The base model's scores and PEFT's. A token that the base lacks has none."""
@@ -129,13 +140,18 @@ def verify(
         simulate_fp8_inputs(base, rounding.fp8_inputs)
         simulate_fp8_kv_cache(base, rounding.kv_scales)
         size = base.config.get_text_config().vocab_size
-        plain = _logprobs(base, [min(token_id, size - 1) for token_id in prompt], device)
+        run = _logprobs if task == "generate" else _hidden_states
+        plain = run(base, [min(token_id, size - 1) for token_id in prompt], device)
         if loaded.adapter.vocab_size not in (None, size):
             base.resize_token_embeddings(loaded.adapter.vocab_size, mean_resizing=False)
-        adapted = _logprobs(_with_peft(base, loaded, names), prompt, device)
+        classifier = _add_classifier(base, loaded, plain) if task == "classify" else None
+        adapted = run(_with_peft(base, loaded, names), prompt, device)
+        if classifier:  # the base model is given it too, since it has none
+            with torch.no_grad():
+                plain, adapted = map(base.get_submodule(classifier), (plain, adapted))
         return (
-            plain[ours.positions, ours.token_ids.clamp(max=size - 1)],
-            adapted[ours.positions, ours.token_ids],
+            plain.float().cpu()[ours.positions, ours.columns.clamp(max=plain.shape[1] - 1)],
+            adapted.float().cpu()[ours.positions, ours.columns],
         )
 
     base, exact = reference(_Rounding())
@@ -145,9 +161,10 @@ def verify(
         allowed = max(2 * _distance(rounded, exact), allowed)
     trained_on = loaded.source.read_config().get("base_model_name_or_path")
     return Verdict(
+        quantity=_QUANTITIES[task],
         holds=_describe(loaded),
         destinations=loaded.destinations,
-        from_peft=_distance(ours.logprobs, exact),
+        from_peft=_distance(ours.values, exact),
         allowed=allowed,
         from_base=_distance(exact, base),
         bound=rounding.describe() if allowed > TOLERANCE else None,
@@ -171,6 +188,16 @@ def _with_peft(base: nn.Module, loaded: LoadedAdapter, names: ModuleNames) -> nn
             raise AdapterError(
                 f"it loads here, but PEFT cannot load it to compare: {error}"
             ) from error
+
+
+def _add_classifier(base: nn.Module, loaded: LoadedAdapter, hidden_states: Tensor) -> str:
+    """Give the model a linear for PEFT to load the adapter's classifier into. Returns its name."""
+    modules = {parse_key(key).module for key in loaded.destinations}
+    name = next(name for name in CLASSIFIERS if name in modules)
+    has_bias = loaded.adapter.layout.classifier_bias is not None
+    linear = nn.Linear(hidden_states.shape[1], loaded.adapter.num_labels, has_bias)
+    base.add_module(name, linear.to(hidden_states))
+    return name
 
 
 def _prompt(processor: InputProcessor, loaded: LoadedAdapter, text: str | None) -> list[int]:
@@ -203,6 +230,26 @@ def _score(llm: LLM, prompt: list[int], lora: LoRARequest) -> _Scores:
     return _Scores(*map(torch.tensor, zip(*rows, strict=True)))
 
 
+def _pool(llm: LLM, prompt: list[int], lora: LoRARequest, task: Task) -> _Scores:
+    """Classify or embed each start of the prompt."""
+    starts = [prompt[: position + 1] for position in range(len(prompt))]
+    if task == "classify":
+        classified = llm.classify(starts, lora_request=lora, use_tqdm=False)
+        values = torch.tensor([each.outputs.logits for each in classified])
+    else:
+        embedded = llm.embed(starts, lora_request=lora, normalize=False, use_tqdm=False)
+        values = torch.tensor([each.outputs.embedding for each in embedded])
+    return _Scores(torch.arange(len(prompt))[:, None], torch.arange(values.shape[1]), values)
+
+
+@torch.no_grad()
+def _hidden_states(model: nn.Module, token_ids: list[int], device: torch.device) -> Tensor:
+    """What the head would be given."""
+    body = cast(PreTrainedModel, model).get_decoder()
+    hidden_states: Tensor = body(input_ids=torch.tensor([token_ids], device=device))[0]
+    return hidden_states[0]
+
+
 @torch.no_grad()
 def _logprobs(model: nn.Module, token_ids: list[int], device: torch.device) -> Tensor:
     logits: Tensor = model(input_ids=torch.tensor([token_ids], device=device)).logits
@@ -218,6 +265,7 @@ def _describe(loaded: LoadedAdapter) -> list[str]:
     facts = {
         f"{adapter.exclusive_kind or 'LoRA'} on {len(adapter.adapted)} weights": adapter.adapted,
         f"{len(adapter.replaced)} weights replaced, in whole or in part": adapter.replaced,
+        f"a classifier of {adapter.num_labels} labels": adapter.num_labels,
         f"a vocabulary of {adapter.vocab_size} tokens": adapter.vocab_size,
         f"the invocation {list(adapter.invocation_tokens)}": adapter.invocation_tokens,
         f"{loaded.values.nbytes / 2**20:.2f} MiB on the device": True,

@@ -8,6 +8,7 @@ from ..adapters.loader import LoadedAdapter
 from ..adapters.peft.config import PeftConfig, parse_config
 from ..adapters.peft.files import AdapterConfigJson
 from ..adapters.peft.keys import (
+    CLASSIFIERS,
     FOR_TRAINING,
     OUTSIDE_TEXT_MODEL,
     KeyKind,
@@ -26,18 +27,20 @@ def respell(
 ) -> tuple[AdapterConfigJson, dict[str, Tensor]]:
     """The config and the tensors that act on text, under the names of `base`."""
     saved = loaded.source.read_tensors()
+    if loaded.adapter.task == "embed":
+        names = names.of_body()
     unused = (FOR_TRAINING, OUTSIDE_TEXT_MODEL)
     used = [key for key in saved if loaded.destinations.get(key) not in unused]
-    tensors = {
-        f"base_model.model.{names.in_text_model(plain_key(key))}": saved[key].contiguous().clone()
-        for key in used
-    }
+    tensors = {_respelt(key, names): saved[key].contiguous().clone() for key in used}
     given = loaded.source.read_config()
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | {
+    config = {"peft_type": "LORA"} | {
         name: value
         for name, value in given.items()
         if value is not None and name not in _FOR_TRAINING
     }
+    config["task_type"] = "CAUSAL_LM"  # which `base` is, whatever the adapter's task
+    if loaded.adapter.task == "classify":
+        config["modules_to_save"] = [*config.get("modules_to_save", ()), *CLASSIFIERS]
     keys = [parse_key(key) for key in used]
     adapted = {names.in_text_model(key.module) for key in keys if key.kind is KeyKind.LORA}
     is_renamed = any(names.in_text_model(key.module) != key.module for key in keys)
@@ -50,6 +53,13 @@ def respell(
     if not any("experts." in name for name in adapted):
         config |= {"target_modules": sorted(adapted), **dict.fromkeys(_SELECTING_MODULES)}
     return config, tensors
+
+
+def _respelt(key: str, names: ModuleNames) -> str:
+    plain = plain_key(key)
+    module = parse_key(key).module
+    known = module if plain.startswith(module) else plain
+    return f"base_model.model.{names.in_text_model(known)}{plain.removeprefix(known)}"
 
 
 def _names_paths(target_modules: str | Sequence[str] | None) -> bool:

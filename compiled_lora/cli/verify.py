@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         lines = [re.sub(r"\.\d+(?=\.)", ".*", line) for line in lines]
     for line, count in Counter(lines).items():
         print(f"{count:6} {line}")
-    print("\nLargest difference in a log-probability:")
+    print(f"\nLargest difference in {verdict.quantity}:")
     print(f"  from PEFT in float32   {verdict.from_peft:.2e} (at most {verdict.allowed:.2e})")
     print(f"  from the base model    {verdict.from_base:.2e}\n")
     if verdict.bound:

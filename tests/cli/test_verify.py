@@ -1,7 +1,7 @@
 import pytest
 
 from compiled_lora.cli import main
-from tests.models import VOCAB, edit_tensors, make_adapter
+from tests.models import VOCAB, edit_tensors, make_adapter, make_task_adapter
 
 
 def verify(llama, adapter, *flags):
@@ -25,6 +25,31 @@ def test_an_applied_adapter(llama, tmp_path, capsys, settings, flags, expected):
     output = capsys.readouterr().out
     assert expected in output
     assert "OK: the adapter is applied" in output
+
+
+@pytest.mark.parametrize(
+    ("task_type", "settings", "expected"),
+    [
+        ("SEQ_CLS", {"num_labels": 1}, "a label's logit"),
+        ("SEQ_CLS", {"vocab": VOCAB + 1}, "a classifier of 3 labels"),
+        ("FEATURE_EXTRACTION", {}, "an element of an embedding"),
+        (
+            "FEATURE_EXTRACTION",
+            {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"]},
+            "replaces model.norm.weight",
+        ),
+    ],
+)
+def test_an_adapter_with_a_head(
+    llama, tmp_path, capsys, monkeypatch, task_type, settings, expected
+):
+    make_task_adapter(llama.model, tmp_path, task_type, **settings)
+    verify(llama, tmp_path)
+    assert expected in capsys.readouterr().out
+    monkeypatch.setattr("compiled_lora.adapters.peft.config.PeftConfig.scale_of", lambda *_: 1.1)
+    with pytest.raises(SystemExit, match="1"):
+        verify(llama, tmp_path)
+    assert "MISMATCH" in capsys.readouterr().out
 
 
 def test_an_untrained_adapter_has_no_effect(llama, tmp_path, capsys):
