@@ -65,7 +65,11 @@ class DevicePool:
                 torch.cuda.current_stream().wait_event(done)
 
     def finish_uploads(self) -> None:
-        """Make the host wait for every copy, so that their buffers can be freed."""
+        """Make the host wait for every copy, so that their buffers can be freed.
+
+        The next step fills the table afresh, since sleep may come first, and does not keep it.
+        """
+        self._selected = []
         while self._running:
             self._running.pop().done.synchronize()
 
