@@ -180,11 +180,15 @@ def resize(base, vocab_size):
     return base
 
 
-def make_adapter(model, folder, seed=0, strength=0.05, device="cpu", vocab=None, **settings):
+def make_peft_model(model, seed=0, strength=0.05, device="cpu", vocab=None, **settings):
     torch.manual_seed(seed)
     config = peft.LoraConfig(task_type="CAUSAL_LM", **copy.deepcopy(settings))  # it edits lists
     adapted = peft.get_peft_model(resize(load_base(model, device=device), vocab), config)
-    perturb(adapted, strength)
+    return perturb(adapted, strength)
+
+
+def make_adapter(model, folder, seed=0, strength=0.05, device="cpu", vocab=None, **settings):
+    adapted = make_peft_model(model, seed, strength, device, vocab, **settings)
     adapted.save_pretrained(folder, save_embedding_layers=True if vocab else "auto")
     return folder
 

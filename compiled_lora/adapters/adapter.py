@@ -40,6 +40,7 @@ class Adapter:
     """A loaded adapter, less its weights. Equal contents give one object, compared by identity."""
 
     content_hash: bytes
+    """For one that came from tensors, it is unique, and says nothing of the weights' values."""
     size: int
     """Elements that it takes in the device pool, on each rank."""
     num_tiles: int
@@ -126,7 +127,7 @@ class Placement(NamedTuple):
 
 
 class Upload(NamedTuple):
-    """An adapter's packed weights, to be copied from host memory to their place in the pool."""
+    """An adapter's packed weights, to be copied to their place in the pool."""
 
     placement: Placement
     values: "Tensor"

@@ -1,19 +1,21 @@
 """From an adapter's source to its packed weights, or to all that is wrong with it."""
 
 import contextlib
+import dataclasses
 import hashlib
 import logging
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..api.lora_request import LoRARequest
+from ..api.lora_request import InMemoryLoRARequest, LoRARequest
 from ..errors import AdapterError
 from ..model.targets import AdapterTargets, AsleepError
 from ..utils.parallel import parallel_map, pieces
-from .adapter import Adapter, AdapterLayout
+from .adapter import Adapter
 from .failures import UnreadableError
 from .gate import Gate
 from .mixing import too_large
@@ -23,14 +25,18 @@ from .peft.deltas import Deltas
 from .peft.keys import OUTSIDE_TEXT_MODEL, MatchReport
 from .peft.matching import match_tensors
 from .peft.patterns import SlowPatternError
+from .plans import PackingPlan, PlanCache
 from .sources import AdapterSource, open_source
 from .store import pinned_memory
 from .store.packing import Packer
 from .store.sharding import shard_deltas
+from .tensor_source import TensorSource
 
 logger = logging.getLogger(__name__)
 
 _BYTES_HASHED_AT_ONCE = 2**21
+_HALF_A_HASH = 16
+_HOST = torch.device("cpu")
 
 
 class LoadedAdapter(NamedTuple):
@@ -38,7 +44,7 @@ class LoadedAdapter(NamedTuple):
 
     adapter: Adapter
     values: Tensor
-    """Each rank's shard of the packed weights, end to end, in host memory."""
+    """Each rank's shard of the packed weights, end to end: in host memory, or staged."""
     source: AdapterSource
     destinations: dict[str, str]
     """Where each of the source's tensors went."""
@@ -69,20 +75,43 @@ class AdapterLoader:
     """Reads adapters for one model. Safe on any thread."""
 
     def __init__(self, targets: AdapterTargets, pool_size: int) -> None:
-        self.gate = Gate()
-        """Every read is inside it."""
         self._targets = targets
         self._pool_size = pool_size
         self._stream = torch.cuda.Stream(targets.device) if targets.device.type == "cuda" else None
-        """Keeps work on the model's weights, such as DoRA's norms, out of the steps' stream.
+        """Keeps a read's work on the device, such as DoRA's norms, out of the steps' stream.
 
         All reads share it, since cuBLAS keeps a workspace for every stream that it has met.
         """
+        self.make_locks()
+
+    def make_locks(self) -> None:
+        """A forked child needs its own, since it lacks the threads that held its parent's."""
+        self.gate = Gate()
+        """Every read is inside it."""
+        self._plans = PlanCache()
+
+    def borrow(self, request: LoRARequest) -> TensorSource | None:
+        """The source of a request whose adapter is in memory. For the thread that brought it."""
+        if not isinstance(request, InMemoryLoRARequest):
+            return None
+        with refusing_failures(request):
+            return TensorSource(request, self._targets)
 
     def load(self, request: LoRARequest, source: AdapterSource | None = None) -> LoadedAdapter:
         """Read an adapter, by default from where the request says. Raises only AdapterError."""
         with self.gate.entered(), refusing_failures(request), torch.no_grad():
-            return self._load(request, source or open_source(request.lora_path))
+            source = source or self.borrow(request) or open_source(request.lora_path)
+            if isinstance(source, TensorSource):
+                plan, values = self._pack_tensors(request, source)
+                # It is never read again, so it needs only a hash that no other weights have had.
+                content_hash = plan.adapter.content_hash[:_HALF_A_HASH] + os.urandom(_HALF_A_HASH)
+            else:
+                plan = self._plan(request, source)
+                values = self._pack(request, plan, _HOST)
+                of_values = _hash_pieces(pinned_memory.as_bytes(values))
+                content_hash = hashlib.sha256(plan.adapter.content_hash + of_values).digest()
+        adapter = dataclasses.replace(plan.adapter, content_hash=content_hash)
+        return LoadedAdapter(adapter, values, source, plan.destinations, plan.warnings)
 
     def reload(self, request: LoRARequest, source: AdapterSource, adapter: Adapter) -> Tensor:
         """The packed weights of an adapter that has left every tier."""
@@ -95,7 +124,46 @@ class AdapterLoader:
             )
         return loaded.values
 
-    def _load(self, request: LoRARequest, source: AdapterSource) -> LoadedAdapter:
+    def is_repeat(self, loaded: LoadedAdapter, known: Adapter, values: Tensor | None) -> bool:
+        """Whether tensors have given an adapter that is known already, with these values."""
+        is_alike = loaded.adapter.content_hash[:_HALF_A_HASH] == known.content_hash[:_HALF_A_HASH]
+        if not is_alike or values is None or values.device != loaded.values.device:
+            return False
+        with self._on_own_stream():
+            return torch.equal(values.view(torch.int64), loaded.values.view(torch.int64))
+
+    def _on_own_stream(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+
+    def _pack_tensors(
+        self, request: LoRARequest, source: TensorSource
+    ) -> tuple[PackingPlan, Tensor]:
+        """From a GPU, pack on the device. But other ranks get their shards by way of the host."""
+        if source.is_on_gpu and self._stream and self._targets.num_ranks == 1:
+            try:
+                with self._on_own_stream():
+                    return self._pack_tensors_on(self._targets.device, request, source)
+            except torch.OutOfMemoryError:
+                logger.warning(
+                    "the device has no room to pack the adapter %r, so the host does, more slowly",
+                    request.lora_name,
+                )
+            finally:
+                self._stream.synchronize()  # the trainer may write as soon as this returns
+        return self._pack_tensors_on(_HOST, request, source)
+
+    def _pack_tensors_on(
+        self, device: torch.device, request: LoRARequest, source: TensorSource
+    ) -> tuple[PackingPlan, Tensor]:
+        source = source.on(device)
+        plan = self._plans.find(source)
+        if plan is None:
+            plan = self._plan(request, source)
+            self._plans.add(source, plan)
+        return plan, self._pack(request, plan, device)
+
+    def _plan(self, request: LoRARequest, source: AdapterSource) -> PackingPlan:
+        targets = self._targets
         report = MatchReport()
         reasons: list[str] = []
         try:
@@ -104,8 +172,8 @@ class AdapterLoader:
                 if config is None:
                     raise refusal(request, *reasons)
                 tensors = source.read_tensors()
-            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-                deltas = match_tensors(tensors, config, self._targets, report)
+            with self._on_own_stream():
+                deltas = match_tensors(tensors, config, targets, report)
         except (UnreadableError, SlowPatternError) as error:
             raise refusal(request, *reasons, str(error)) from error
         reasons += report.reasons() + _activation_faults(config, deltas) + _task_faults(deltas)
@@ -113,14 +181,6 @@ class AdapterLoader:
             reasons.append("it holds no tensors")
         if reasons:
             raise refusal(request, *reasons)
-        layout, values = self._pack(request, deltas)
-        warnings = _warnings(config, report)
-        labels = _read_labels(source, deltas, warnings)
-        adapter = self._describe(config, deltas, layout, values, labels)
-        return LoadedAdapter(adapter, values, source, report.destinations, warnings)
-
-    def _pack(self, request: LoRARequest, deltas: Deltas) -> tuple[AdapterLayout, Tensor]:
-        targets = self._targets
         packers = [
             Packer(shard_deltas(deltas, targets.sites, rank), targets.rank_sites, targets.dtype)
             for rank in range(targets.num_ranks)
@@ -128,32 +188,37 @@ class AdapterLoader:
         first = packers[0]  # every rank's shard has the same layout
         if first.size > self._pool_size:
             raise refusal(request, too_large(first.size, self._pool_size))
-        values = pinned_memory.zeros(first.size * len(packers), targets.dtype, targets.device)
-        for packer, shard in zip(packers, values.chunk(len(packers)), strict=True):
+        warnings = _warnings(config, report)
+        adapter = self._describe(config, deltas, first, _read_labels(source, deltas, warnings))
+        return PackingPlan(adapter, packers, report.destinations, warnings)
+
+    def _pack(self, request: LoRARequest, plan: PackingPlan, device: torch.device) -> Tensor:
+        dtype = self._targets.dtype
+        size = plan.adapter.size * len(plan.packers)
+        if device == _HOST:
+            values = pinned_memory.zeros(size, dtype, self._targets.device)
+        else:
+            values = torch.zeros(size, dtype=dtype, device=device)
+        for packer, shard in zip(plan.packers, values.chunk(len(plan.packers)), strict=True):
             packer.fill(shard)
             if name := packer.find_non_finite(shard):
-                reason = f"it has weights that are NaN or infinite in {targets.dtype}, at {name}"
+                reason = f"it has weights that are NaN or infinite in {dtype}, at {name}"
                 raise refusal(request, reason)
-        return first.layout, values
+        return values
 
     def _describe(
-        self,
-        config: PeftConfig,
-        deltas: Deltas,
-        layout: AdapterLayout,
-        values: Tensor,
-        labels: tuple[str, ...],
+        self, config: PeftConfig, deltas: Deltas, packer: Packer, labels: tuple[str, ...]
     ) -> Adapter:
-        traits = (deltas.vocab_size, config.invocation_tokens, config.exclusive_kind)
+        layout = packer.layout
+        traits = (deltas.vocab_size, config.invocation_tokens, config.exclusive_kind, deltas.task)
         classifier = (layout.classifier_weight, layout.classifier_bias, labels)
-        described = (traits, deltas.task, classifier, sorted(deltas.replaced), layout.vocabulary)
+        described = (traits, classifier, sorted(deltas.replaced), layout.vocabulary)
         digest = hashlib.sha256(repr(described).encode())
         digest.update(layout.tile_table.data)
-        digest.update(_hash_pieces(pinned_memory.as_bytes(values)))
         has_vocabulary = layout.vocabulary or deltas.vocab_size != self._targets.vocab_size
         return Adapter(
             content_hash=digest.digest(),
-            size=len(values) // self._targets.num_ranks,
+            size=packer.size,
             num_tiles=len(layout.tile_table),
             layout=layout,
             vocab_size=deltas.vocab_size if has_vocabulary else None,

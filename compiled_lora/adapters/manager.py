@@ -13,17 +13,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..api.config import EngineConfig
-from ..api.lora_request import LoRAChoice, LoRARequest, ScaledLoRA, parts_of
+from ..api.lora_request import InMemoryLoRARequest, LoRAChoice, LoRARequest, ScaledLoRA, parts_of
 from ..errors import AdapterError, RequestError
 from ..model.hf.tokenizer import Tokenizer, TokenizerLoader
 from ..model.targets import AdapterTargets
+from ..utils.gc_control import gc_paused
 from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
-from .gate import Gate
-from .loader import AdapterLoader, refusing_failures
+from .loader import AdapterLoader, LoadedAdapter, refusal, refusing_failures
 from .mixing import check_fits, make_mix
 from .pins import Pins
 from .store.host_cache import HostBudget, HostCache
 from .store.pool_allocator import PoolAllocator
+from .tensor_source import TensorSource
 from .tokenizers import AdapterTokenizers
 
 logger = logging.getLogger(__name__)
@@ -86,7 +87,8 @@ class AdapterManager:
         self._ids_warned_of: set[int] = set()
         self._leases: set[Lease] = set()
         self._references: Counter[Adapter] = Counter()
-        self._unreferenced: list[Adapter] = []
+        self._unreferenced: weakref.WeakSet[Adapter] = weakref.WeakSet()
+        """For `sync` to free. One that no tier has needs nothing, however long that takes."""
 
         self._never_evict: set[Adapter] = set()
         """What `_pins` named at the last `sync`. Both tiers look into this one set."""
@@ -171,8 +173,8 @@ class AdapterManager:
     def sync(self) -> None:
         """Free the adapters that nothing refers to, and give the pinned ones their places."""
         with self._lock:
-            unreferenced = self._unreferenced
-            self._unreferenced = []
+            unreferenced = list(self._unreferenced) if self._unreferenced else []
+            self._unreferenced.difference_update(unreferenced)
             pinned = self._pins.take_adapters() if self._pins.has_changed else None
         self.host_cache.resume_fetches()
         for adapter in unreferenced:
@@ -196,6 +198,11 @@ class AdapterManager:
         self.sync()
         with self._loader.gate.shut():
             self._targets.is_asleep = True
+        try:
+            self.host_cache.unstage()
+        except BaseException:
+            self._targets.is_asleep = self._is_pool_asleep
+            raise
         self._is_pool_asleep = True
         self.pool.clear()
 
@@ -214,7 +221,7 @@ class AdapterManager:
         """In a forked child, let go of what the parent's other threads held: they are not here."""
         self._lock = threading.Condition(threading.Lock())
         self._ids_being_read.clear()
-        self._loader.gate = Gate()
+        self._loader.make_locks()
         self.host_cache.after_fork()
 
     def _place_pinned(self) -> None:
@@ -240,8 +247,7 @@ class AdapterManager:
             for lora_id, registration in by_id.items():
                 self._warn_of_another_path(wanted[lora_id], registration)
             unread = [r for r in wanted.values() if r.load_inplace or r.lora_int_id not in by_id]
-            with ThreadPoolExecutor(_NUM_READERS, "compiled_lora-read") as readers:
-                fresh = list(readers.map(functools.partial(self._read, held=held), unread))
+            fresh = self._read_all(unread, held) if unread else []
             with self._lock:
                 for request, registration in zip(unread, fresh, strict=True):
                     self._check_new(request, registration.adapter)
@@ -254,23 +260,73 @@ class AdapterManager:
                 self._dereference(held)
                 self._ids_being_read -= new_ids
                 self._lock.notify_all()
+                replaced = {adapter for adapter in held if adapter not in self._references}
+            # Now, since any number of reloads may come before the next `sync`.
+            for adapter in replaced:
+                self.host_cache.drop(adapter)
 
-    def _read(self, request: LoRARequest, held: list[Adapter]) -> Registration:
-        """Load an adapter into host memory, with a reference that is noted in `held`."""
-        loaded = self._loader.load(request)
+    def _read_all(self, requests: Sequence[LoRARequest], held: list[Adapter]) -> list[Registration]:
+        """Read on other threads, which the caller's autocast and default device do not reach."""
+        # A collection could take longer than a read from memory. One from files may take minutes.
+        is_brief = all(isinstance(request, InMemoryLoRARequest) for request in requests)
+        with (
+            gc_paused() if is_brief else contextlib.nullcontext(),
+            ThreadPoolExecutor(_NUM_READERS, "compiled_lora-read") as readers,
+        ):
+            borrowed = [self._loader.borrow(request) for request in requests]
+            return list(readers.map(functools.partial(self._read, held=held), requests, borrowed))
+
+    def _read(
+        self, request: LoRARequest, borrowed: TensorSource | None, held: list[Adapter]
+    ) -> Registration:
+        """Load an adapter into `host_cache`, with a reference that is noted in `held`."""
+        loaded = self._loader.load(request, borrowed)
         path = os.fspath(request.lora_path)
         with refusing_failures(request):
             adds_tokens = (loaded.adapter.vocab_size or 0) > self._targets.vocab_size
             tokenizer = self._tokenizers.find(loaded.source, is_required=adds_tokens)
-            with self._lock:
-                adapter = self._by_hash.setdefault(loaded.adapter.content_hash, loaded.adapter)
-                self._hold(adapter, held)
-            reload = functools.partial(self._loader.reload, request, loaded.source, adapter)
-            self.host_cache.add(adapter, loaded.values, path, reload)
+            if borrowed:
+                adapter = self._keep_only_copy(request, loaded, held)
+            else:
+                adapter = self._intern(loaded.adapter, held)
+                reload = functools.partial(self._loader.reload, request, loaded.source, adapter)
+                self.host_cache.add(adapter, loaded.values, path, reload)
         if adapter is loaded.adapter:  # and not one that was loaded before
             for warning in loaded.warnings:
                 logger.warning("the adapter %r: %s", request.lora_name, warning)
         return Registration(adapter, tokenizer, path, request.lora_name)
+
+    def _intern(self, new: Adapter, held: list[Adapter]) -> Adapter:
+        """The one adapter with this hash, held."""
+        with self._lock:
+            adapter = self._by_hash.setdefault(new.content_hash, new)
+            self._hold(adapter, held)
+        return adapter
+
+    def _keep_only_copy(
+        self, request: LoRARequest, loaded: LoadedAdapter, held: list[Adapter]
+    ) -> Adapter:
+        """Find room for an adapter from tensors, unless its id has just these weights already."""
+        with self._lock:
+            known = self.find(request.lora_int_id)
+            is_unused = known in held and self._references[known] == 2  # by its id, and by `held`
+            if known:
+                self._hold(known, held)
+            unreferenced = list(self._unreferenced)
+        for adapter in unreferenced:  # their room counts, though `sync` has yet to free it
+            self.host_cache.drop(adapter)
+        # So that many requests with load_inplace share one place in the pool, and their prefixes.
+        if known and self._loader.is_repeat(loaded, known, self.host_cache.peek(known)):
+            return known
+        adapter = self._intern(loaded.adapter, held)
+        if not self.host_cache.add_only_copy(adapter, loaded.values, known if is_unused else None):
+            raise refusal(
+                request,
+                f"it has no files to be read from again, and neither host memory nor the disk has "
+                f"room for its {loaded.values.nbytes:,} bytes: remove an adapter, or raise "
+                "lora_host_memory_bytes, max_cpu_loras or lora_disk_bytes",
+            )
+        return adapter
 
     def _warn_of_another_path(self, request: LoRARequest, known: Registration) -> None:
         """Say once that a request does not get the adapter that its path names."""
@@ -336,7 +392,7 @@ class AdapterManager:
             if not self._references[adapter]:
                 del self._references[adapter]
                 del self._by_hash[adapter.content_hash]
-                self._unreferenced.append(adapter)
+                self._unreferenced.add(adapter)
 
 
 _managers: "weakref.WeakSet[AdapterManager]" = weakref.WeakSet()
@@ -354,7 +410,7 @@ def _one_for_each_id(requests: Iterable[LoRARequest]) -> dict[int, LoRARequest]:
     wanted: dict[int, LoRARequest] = {}
     for request in requests:
         other = wanted.setdefault(request.lora_int_id, request)
-        if str(other.lora_path) != str(request.lora_path):
+        if other.origin != request.origin:
             paths = f"{other.lora_path} and {request.lora_path}"
             message = f"lora_int_id {request.lora_int_id} is given to both {paths}"
             raise RequestError(message, "lora_request")

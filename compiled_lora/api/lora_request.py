@@ -1,8 +1,10 @@
 """Which adapters a request uses."""
 
+import itertools
 import os
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+import sys
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, TypeAlias, cast
 
 from ..errors import RequestError, quote
@@ -10,6 +12,7 @@ from ..utils.checks import Checker
 from .adapter_url import check_url
 
 _check = Checker(RequestError)
+_serial_numbers = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,91 @@ class LoRARequest:
             message = f"lora_path must be a folder, a URL or a Hub id, not {quote(self.lora_path)}"
             raise RequestError(message, "lora_path")
         check_url(os.fsdecode(self.lora_path))
+
+    @staticmethod
+    def from_tensors(
+        name: str,
+        id: int,
+        tensors: Mapping[str, object],
+        config: object,
+        load_inplace: bool = False,
+    ) -> "LoRARequest":
+        """An adapter from PEFT's state dict, on any device, and a `LoraConfig` or a dict of one.
+
+        The engine copies the tensors when it reads the request. The trainer may then write again.
+        """
+        if not isinstance(tensors, Mapping):
+            message = f"tensors must be a state dict, not a {type(tensors).__name__}"
+            raise RequestError(message, "tensors")
+        if not isinstance(config, Mapping) and not hasattr(config, "peft_type"):
+            message = f"config must be a LoraConfig or a dict, not {quote(config)}"
+            raise RequestError(message, "config")
+        return _in_memory(name, id, StateDict(tensors, config), load_inplace)
+
+    @staticmethod
+    def from_peft(
+        name: str,
+        id: int,
+        model: object,
+        adapter_name: str = "default",
+        load_inplace: bool = False,
+    ) -> "LoRARequest":
+        """One adapter of a live `PeftModel`, as PEFT would save it when the engine reads this."""
+        while not hasattr(model, "peft_config") and hasattr(model, "module"):  # as DDP wraps it
+            model = model.module
+        configs = getattr(model, "peft_config", None)
+        if not isinstance(configs, Mapping):
+            raise RequestError(f"model must be a PeftModel, not a {type(model).__name__}", "model")
+        _check.text("adapter_name", adapter_name)
+        if adapter_name not in configs:
+            message = f"the model has no adapter {quote(adapter_name)}, only {quote([*configs])}"
+            raise RequestError(message, "adapter_name")
+        weights = LiveAdapter(model, adapter_name, configs[adapter_name])
+        return _in_memory(name, id, weights, load_inplace)
+
+    @property
+    def origin(self) -> Hashable:
+        """Equal for two requests that would read the same weights."""
+        return str(self.lora_path)
+
+
+class StateDict(NamedTuple):
+    """The arguments of `from_tensors`."""
+
+    tensors: Mapping[str, object]
+    config: object
+
+
+class LiveAdapter(NamedTuple):
+    """One adapter of a model that PEFT has adapted."""
+
+    model: object
+    adapter_name: str
+    config: object
+
+
+@dataclass(frozen=True, kw_only=True)
+class InMemoryLoRARequest(LoRARequest):
+    """An adapter in a trainer's memory. Its `lora_path` is only a label, which no other has."""
+
+    weights: StateDict | LiveAdapter = field(compare=False, repr=False)
+    stream: object = field(compare=False, repr=False)
+    """The CUDA stream that was current when it was made, since another thread may read it."""
+
+    @property
+    def origin(self) -> Hashable:
+        weights = self.weights
+        holder = weights.model if isinstance(weights, LiveAdapter) else weights.tensors
+        return id(holder), id(weights.config)
+
+
+def _in_memory(
+    name: str, lora_id: int, weights: StateDict | LiveAdapter, load_inplace: bool
+) -> LoRARequest:
+    torch = sys.modules.get("torch")  # whoever has tensors has imported it
+    stream = torch.cuda.current_stream() if torch and torch.cuda.is_initialized() else None
+    label = f"<tensors {next(_serial_numbers)}>"
+    return InMemoryLoRARequest(name, lora_id, label, load_inplace, weights=weights, stream=stream)
 
 
 class ScaledLoRA(NamedTuple):

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from .binding import quantized_weight_of
@@ -68,11 +69,11 @@ class AdapterTargets:
         values = self.values(site.name, expert)
         return (values.mT if site.is_transposed else values)[..., site.outputs, :]
 
-    def bias(self, site: Site) -> Tensor | None:
-        """A site's bias, in float32 on the host."""
+    def bias(self, site: Site, device: torch.device) -> Tensor | None:
+        """A site's bias, in float32."""
         if site.bias_name is None:
             return None
-        return self.values(site.bias_name)[..., site.outputs].float().cpu()
+        return self.values(site.bias_name)[..., site.outputs].to(device, torch.float32)
 
     def _addresses(self, site: Site) -> list[int]:
         return [tensor.data_ptr() for tensor in self.parameters[site.name].tensors().values()]

@@ -1,9 +1,11 @@
+import contextlib
 import shutil
 
 import pytest
 
-from compiled_lora import LoRARequest
+from compiled_lora import LLM, LoRARequest
 from compiled_lora.adapters.loader import AdapterLoader
+from tests.conftest import CPU
 from tests.models import WEIGHTS, edit_config
 
 
@@ -14,6 +16,18 @@ def read(llama):
     return lambda path, room=10**8: (
         AdapterLoader(targets, room).load(LoRARequest("test", 1, path)).adapter
     )
+
+
+@pytest.fixture
+def engine_on(llama):
+    """engine_on(device, **settings): an eager engine, which is closed after the test."""
+
+    def start(device, model=llama.model, **settings):
+        own = {"device": device, "compile": False, "gpu_memory_utilization": 0.03}
+        return engines.enter_context(LLM(model, **CPU | own | settings))
+
+    with contextlib.ExitStack() as engines:
+        yield start
 
 
 def variants(lora, folder, count):

@@ -2,11 +2,11 @@
 
 import json
 
+import fsspec
 import pytest
 import torch
 
-from compiled_lora import LLM, AdapterError, LoRAMix, LoRARequest
-from tests.conftest import CPU
+from compiled_lora import AdapterError, LoRAMix, LoRARequest
 from tests.models import (
     VOCAB,
     edit_config,
@@ -63,6 +63,16 @@ def test_a_classifier_and_its_labels_are_part_of_the_hash(llama, read, tmp_path)
     assert len(hashes | {read(tmp_path).content_hash}) == 3
 
 
+def test_labels_at_a_url(llama, read, tmp_path):
+    make_task_adapter(llama.model, tmp_path, "SEQ_CLS", 1)
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": {0: "reward"}}))
+    url = f"memory://{tmp_path.name}/reward"
+    store = fsspec.filesystem("memory")
+    store.pipe({f"{url}/{path.name}": path.read_bytes() for path in tmp_path.iterdir()})
+    assert read(url).labels == ("reward",)
+    store.rm(url, recursive=True)
+
+
 def test_another_models_labels_are_left_out_with_a_warning(llama, eager, tmp_path, caplog):
     make_task_adapter(llama.model, tmp_path, "SEQ_CLS", 3)
     (tmp_path / "config.json").write_text(json.dumps({"id2label": {0: "no", 1: "yes"}}))
@@ -94,10 +104,10 @@ def test_an_embedder_has_one_meaning_with_or_without_the_bodys_prefix(llama, rea
     assert read(tmp_path).content_hash == bare.content_hash
 
 
-def test_an_embedder_of_a_multimodal_model(tmp_path):
+def test_an_embedder_of_a_multimodal_model(engine_on, tmp_path):
     make_whole_model(tmp_path / "model", "gemma3")
     make_task_adapter(tmp_path / "model", tmp_path, "FEATURE_EXTRACTION", target_modules=["q_proj"])
-    engine = LLM(tmp_path / "model", compile=False, **CPU).llm_engine
+    engine = engine_on("cpu", tmp_path / "model").llm_engine
     engine.add_lora(LoRARequest("embedder", 1, tmp_path))
     assert len(engine.core.adapters.find(1).adapted) == 3
 

@@ -115,7 +115,7 @@ def dora_gain(weight: Tensor, pair: LoRAPair) -> Tensor:
         torch.addmm(rows.float(), b.to(a), a).norm(dim=1)
         for rows, b in zip(weight.split(num_rows), pair.b.split(num_rows), strict=True)
     ]
-    norm = torch.cat(norms).cpu()
+    norm = torch.cat(norms).to(pair.magnitude.device)
     return torch.where(norm == 0, 0, pair.magnitude.float() / norm - 1)
 
 
@@ -139,8 +139,9 @@ def differing_rows(saved: Tensor, base: Tensor) -> Tensor:
     num_common = min(len(saved), len(base))
     num_rows = _rows_at_once(base)
     parts = zip(saved[:num_common].split(num_rows), base[:num_common].split(num_rows), strict=True)
-    differs = torch.cat([(ours.to(theirs) != theirs).any(dim=1) for ours, theirs in parts]).cpu()
-    return torch.cat([differs.nonzero().flatten(), torch.arange(num_common, len(saved))])
+    differs = torch.cat([(ours.to(theirs) != theirs).any(dim=1) for ours, theirs in parts])
+    added = torch.arange(num_common, len(saved), device=saved.device)
+    return torch.cat([differs.to(saved.device).nonzero().flatten(), added])
 
 
 def _rows_at_once(weight: Tensor) -> int:

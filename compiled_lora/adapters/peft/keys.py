@@ -34,7 +34,7 @@ _TRAINING_STATE = re.compile(r"(?P<module>.+?)\.lora_(velora_embed|monteclora_sa
 _OWN_COPY = re.compile(r"\.modules_to_save(?=\.)")
 _BASE_COPY = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
 _REPLACED_COPY = re.compile(r"\.original_module(?=\.)")
-_UNTRAINED_CLASSIFIERS = tuple(f"{name}.original_module." for name in CLASSIFIERS)
+_UNTRAINED_CLASSIFIER = re.compile(r"\.(score|classifier)\.original_module\.")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -91,6 +91,8 @@ class LoRALayer(NamedTuple):
 class SortedTensors:
     """An adapter's tensors, by their kind, and under the text model's names."""
 
+    device: torch.device
+    """Where they all are, and so where the adapter's deltas are worked out."""
     lora: dict[LoRALayer, dict[str, SavedTensor]] = field(default_factory=dict)
     """Then by role, such as lora_A."""
     token_rows: dict[str, SavedTensor] = field(default_factory=dict)
@@ -159,7 +161,8 @@ def sort_tensors(
     tensors: Mapping[str, Tensor], config: PeftConfig, names: ModuleNames, report: MatchReport
 ) -> SortedTensors:
     """Put each tensor that acts on text under its kind, and report those that are faulty."""
-    found = SortedTensors()
+    devices = (tensor.device for tensor in tensors.values() if not tensor.is_meta)
+    found = SortedTensors(next(devices, torch.device("cpu")))
     seen_by_peft = functools.cache(names.seen_by_peft)
     keys = _parse_used_keys(tensors, config, names, report)
     # A head that `ensure_weight_tying` wraps is not in `modules_to_save`, but has these keys.
@@ -203,9 +206,7 @@ def _parse_used_keys(
     for key, parsed in keys.items():
         if parsed.kind is KeyKind.TRAINING_STATE and parsed.module not in adapted:
             report.add_fault("tensors for the training of modules that have no LoRA", key)
-        elif parsed.kind is KeyKind.TRAINING_STATE:
-            report.destinations[key] = FOR_TRAINING
-        elif "original_module" in key and plain_key(key).startswith(_UNTRAINED_CLASSIFIERS):
+        elif parsed.kind is KeyKind.TRAINING_STATE or _UNTRAINED_CLASSIFIER.search(key):
             report.destinations[key] = FOR_TRAINING
         elif is_outside_text_model(parsed.target) or (
             skips_head and names.is_in_head(parsed.target)
@@ -218,7 +219,7 @@ def _parse_used_keys(
 
 def _is_dense_float(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.dtype in _DTYPES and tensor.is_cpu
+    return is_dense and tensor.dtype in _DTYPES and not tensor.is_meta
 
 
 def _place_of(

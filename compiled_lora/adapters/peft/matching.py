@@ -32,7 +32,7 @@ def match_tensors(
     if classifier:
         deltas.classifier = classifier
         deltas.replaced.add("the head")
-    matcher = _Matcher(config, targets, report, deltas)
+    matcher = _Matcher(config, targets, report, deltas, found.device)
 
     for name, saved in found.base_copies.items():
         if name in found.own_copies:
@@ -58,13 +58,19 @@ class _Matcher:
     """Adds an adapter's tensors to its deltas, one module at a time. Whole weights go first."""
 
     def __init__(
-        self, config: PeftConfig, targets: AdapterTargets, report: MatchReport, deltas: Deltas
+        self,
+        config: PeftConfig,
+        targets: AdapterTargets,
+        report: MatchReport,
+        deltas: Deltas,
+        device: torch.device,
     ) -> None:
         self.sites = SiteIndex(targets)
         self._config = config
         self._targets = targets
         self._report = report
         self._deltas = deltas
+        self._device = device
         self._replaced_weights: dict[int, Tensor] = {}
         """By the site's index. DoRA's norms come from these, and not from the model's."""
         self._sites_of_parameter: dict[str, list[int]] = {}
@@ -141,21 +147,24 @@ class _Matcher:
         gain = dora_gain(weight[part.outputs], pair)
         delta = self._deltas.at_site(part.site_index)
         if delta.gain is None:
-            delta.gain = torch.zeros(site.output_shape)
+            delta.gain = torch.zeros(site.output_shape, dtype=torch.float32, device=self._device)
         delta.gain[_outputs(part)] = gain
-        if (bias := self._targets.bias(site)) is not None:  # DoRA leaves the bias unscaled
+        # DoRA leaves the bias unscaled.
+        if (bias := self._targets.bias(site, self._device)) is not None:
             self._bias(part.site_index)[_outputs(part)] -= gain * bias[_outputs(part)]
 
     def _replace(self, index: int, name: str, saved: SavedTensor) -> None:
         site = self._targets.sites[index]
         if site.kind is SiteKind.NORM:
             self._deltas.at_site(index).gain = saved.tensor
-        elif name == site.bias_name and (bias := self._targets.bias(site)) is not None:
+        elif name == site.bias_name:
+            bias = self._targets.bias(site, self._device)
+            assert bias is not None
             self._bias(index).add_(saved.tensor[..., site.outputs].float() - bias)
         elif site.kind is SiteKind.LINEAR and min(site.out_features, site.in_features) <= MAX_RANK:
             weight = saved.tensor.T if site.is_transposed else saved.tensor
             self._replaced_weights[index] = weight
-            difference = weight.float() - self._targets.weight(site).float().cpu()
+            difference = weight.float() - self._targets.weight(site).to(self._device, torch.float32)
             self._deltas.at_site(index).factors.append(_as_full_rank_factor(difference))
         else:
             kind = f"whole experts, or linears of a rank above {MAX_RANK}: merge it into the model"
@@ -165,7 +174,8 @@ class _Matcher:
         """The adapter's bias at a site, to add to."""
         delta = self._deltas.at_site(index)
         if delta.bias is None:
-            delta.bias = torch.zeros(self._targets.sites[index].output_shape)
+            shape = self._targets.sites[index].output_shape
+            delta.bias = torch.zeros(shape, dtype=torch.float32, device=self._device)
         return delta.bias
 
 
@@ -176,6 +186,7 @@ def _outputs(part: SiteOutputs) -> tuple[int | slice, ...]:
 
 def _as_full_rank_factor(difference: Tensor) -> Factor:
     out_features, in_features = difference.shape
+    identity = torch.eye(min(out_features, in_features), device=difference.device)
     if out_features <= in_features:
-        return Factor(a=difference, b=torch.eye(out_features), scale=1.0)
-    return Factor(a=torch.eye(in_features), b=difference, scale=1.0)
+        return Factor(a=difference, b=identity, scale=1.0)
+    return Factor(a=identity, b=difference, scale=1.0)

@@ -62,6 +62,7 @@ class _VocabularyMatcher:
         self, found: SortedTensors, config: PeftConfig, targets: AdapterTargets, report: MatchReport
     ) -> None:
         self._found = found
+        self._device = found.device
         self._config = config
         self._targets = targets
         self._report = report
@@ -106,7 +107,7 @@ class _VocabularyMatcher:
         pair = self._take_pair(site, out_features=table.size, in_features=site.in_features)
         bias = self._take_head_bias(table.size)
         if len(table.ids) and not self._report.faults:
-            if bias is None and (base := self._targets.bias(site)) is not None:
+            if bias is None and (base := self._targets.bias(site, self._device)) is not None:
                 bias = _resized(base, table.size)
             deltas.vocabulary.head_ids = table.ids.int()
             deltas.vocabulary.head_rows, deltas.vocabulary.head_bias = merged(
@@ -117,7 +118,8 @@ class _VocabularyMatcher:
         if pair is None:
             return None
         # A token that the adapter lacks is masked later, so any row serves for it.
-        return pair.select_outputs(torch.arange(site.out_features).clamp(max=table.size - 1))
+        rows = torch.arange(site.out_features, device=self._device).clamp(max=table.size - 1)
+        return pair.select_outputs(rows)
 
     def _tables(self) -> tuple[_Table, _Table]:
         """The adapter's embedding and head, which must have one size if it changes either."""
@@ -189,7 +191,8 @@ class _VocabularyMatcher:
     def _with_whole_copy(self, site: Site, saved: SavedTensor | None) -> _Table:
         num_tokens = site.out_features
         width = site.in_features
-        the_models = _Table(num_tokens, torch.arange(0), torch.empty(0, width), None)
+        no_ids = torch.arange(0, device=self._device)
+        the_models = _Table(num_tokens, no_ids, torch.empty(0, width, device=self._device), None)
         if saved is None:
             return the_models
         size = len(saved.tensor) if saved.tensor.dim() == 2 else num_tokens
@@ -216,7 +219,7 @@ class _VocabularyMatcher:
             )
             return table
         self._report.destinations[saved.key] = _OWN_ROWS
-        trained = torch.tensor(ids, dtype=torch.int64)
+        trained = torch.tensor(ids, dtype=torch.int64, device=self._device)
         kept = ~torch.isin(table.ids, trained)
         all_ids, order = torch.cat([table.ids[kept], trained]).sort()
         rows = torch.cat([table.rows[kept].float(), saved.tensor.float()])[order]

@@ -1,9 +1,10 @@
 """Lays an adapter out as rank tiles in one buffer, which a single copy puts in the pool."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -53,7 +54,8 @@ def blank_adapter(sites: Sequence[Site], dtype: torch.dtype) -> Upload:
 class _TiledFactor(NamedTuple):
     """A factor, and the first of its site's tiles that it fills."""
 
-    factor: Factor
+    number: int
+    """Its place in the packer's `factors`."""
     first_tile: int
 
 
@@ -73,6 +75,7 @@ class Packer:
 
     def __init__(self, deltas: Deltas, sites: Sequence[Site], dtype: torch.dtype) -> None:
         self.size = 0
+        self.factors: list[Factor] = []
         self._itemsize = dtype.itemsize
         self._copies: dict[PackedTensor, Tensor] = {}
         self._tiles: list[_SiteTiles] = []
@@ -91,6 +94,16 @@ class Packer:
         vocabulary = {name: self._plan_copy(name, tensors[name]) for name in names}
         self.layout = AdapterLayout(tile_table, vocabulary, *classifier)
         self.size = max(self.size, TILE_RANK)
+
+    @property
+    def has_only_factors(self) -> bool:
+        return not self._copies
+
+    def with_factors(self, factors: list[Factor]) -> Self:
+        """A packer of the same layout, for factors that differ from these only in their values."""
+        packer = copy.copy(self)
+        packer.factors = factors
+        return packer
 
     def fill(self, values: Tensor) -> None:
         """Write the adapter into a buffer of zeros, which pad its ranks to whole tiles."""
@@ -113,16 +126,17 @@ class Packer:
         for packed, tensor in self._copies.items():
             yield Copy(tensor, unpack(packed, values))
         for tiles in self._tiles:
-            for factor, first_tile in tiles.factors:
-                yield from _tile_copies(factor, first_tile, tiles, values)
+            for number, first_tile in tiles.factors:
+                yield from _tile_copies(self.factors[number], first_tile, tiles, values)
 
     def _plan_site(self, site: Site, delta: SiteDelta) -> _Starts:
         """Reserve room for one site."""
-        factors, num_tiles = _assign_tiles(delta.factors)
+        factors, num_tiles = _assign_tiles(delta.factors, len(self.factors))
+        self.factors += delta.factors
         starts: _Starts = {}
         if factors:
             # Two halves of one parameter may have the same A, and then keep one copy.
-            identity = id(factors[0].factor.a)
+            identity = id(delta.factors[0].a)
             shared_a = self._a_by_identity.get(identity) if len(factors) == 1 else None
             leading = (num_tiles, site.num_experts)
             a = shared_a or self._reserve(site.name, (*leading, TILE_RANK, site.in_features))
@@ -165,17 +179,18 @@ def _tile_table(by_site: Mapping[int, _Starts], num_sites: int) -> NDArray[np.in
     return table
 
 
-def _assign_tiles(factors: Sequence[Factor]) -> tuple[list[_TiledFactor], int]:
+def _assign_tiles(factors: Sequence[Factor], first_number: int) -> tuple[list[_TiledFactor], int]:
     """Each factor's first tile, and the tiles in all. One expert's follow those for all experts."""
     tiled = []
     num_common = 0
     num_by_expert: Counter[int] = Counter()
-    for factor in sorted(factors, key=lambda factor: factor.expert is not None):
+    numbered = enumerate(factors, first_number)
+    for number, factor in sorted(numbered, key=lambda each: each[1].expert is not None):
         if factor.expert is None:
-            tiled.append(_TiledFactor(factor, num_common))
+            tiled.append(_TiledFactor(number, num_common))
             num_common += tile_count(factor.rank)
         else:
-            tiled.append(_TiledFactor(factor, num_common + num_by_expert[factor.expert]))
+            tiled.append(_TiledFactor(number, num_common + num_by_expert[factor.expert]))
             num_by_expert[factor.expert] += tile_count(factor.rank)
     return tiled, num_common + max(num_by_expert.values(), default=0)
 
@@ -185,16 +200,18 @@ def _tile_copies(
 ) -> Iterator[Copy]:
     """Cut a factor into tiles. Its scale goes into B."""
     site = tiles.site
-    a_strides = (TILE_RANK * site.in_features, site.in_features, 1)
-    b_strides = (site.out_features * TILE_RANK, TILE_RANK, 1)
+    a_size = TILE_RANK * site.in_features
+    b_size = site.out_features * TILE_RANK
+    a_strides = [a_size, site.in_features, 1][-factor.a.dim() :]
+    b_strides = [b_size, TILE_RANK, 1][-factor.b.dim() :]
     b_start = tiles.b_start + (factor.outputs.start or 0) * TILE_RANK
-    parts = zip(_by_tile(factor.a, -2), _by_tile(factor.b, -1), strict=True)
-    for tile, (a, b) in enumerate(parts, first_tile):
-        index = tile * site.num_experts + (factor.expert or 0)
+    for tile, a, b in _runs_of_tiles(factor):
+        index = (first_tile + tile) * site.num_experts + (factor.expert or 0)
         if tiles.a_start is not None:
-            yield Copy(a, _place_for(a, values, tiles.a_start + index * a_strides[0], a_strides))
-        target = _place_for(b, values, b_start + index * b_strides[0], b_strides)
-        yield Copy(b, target, factor.scale)
+            strides = (site.num_experts * a_size, *a_strides)
+            yield Copy(a, _place_for(a, values, tiles.a_start + index * a_size, strides))
+        strides = (site.num_experts * b_size, *b_strides)
+        yield Copy(b, _place_for(b, values, b_start + index * b_size, strides), factor.scale)
 
 
 def _place_for(source: Tensor, values: Tensor, start: int, strides: Sequence[int]) -> Tensor:
@@ -204,9 +221,21 @@ def _place_for(source: Tensor, values: Tensor, start: int, strides: Sequence[int
     )
 
 
-def _by_tile(tensor: Tensor, rank_axis: int) -> Sequence[Tensor]:
-    is_one_tile = tensor.shape[rank_axis] <= TILE_RANK
-    return [tensor] if is_one_tile else tensor.split(TILE_RANK, rank_axis)
+def _runs_of_tiles(factor: Factor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """A first tile, with A and B from there on: all whole tiles, on a leading axis, and the rest.
+
+    So a higher rank takes no more copies.
+    """
+    if factor.rank <= TILE_RANK:
+        yield 0, factor.a, factor.b
+        return
+    num_whole, num_left = divmod(factor.rank, TILE_RANK)
+    a, last_a = factor.a.split([num_whole * TILE_RANK, num_left], -2)
+    b, last_b = factor.b.split([num_whole * TILE_RANK, num_left], -1)
+    by_tile = (num_whole, TILE_RANK)
+    yield 0, a.unflatten(-2, by_tile).movedim(-3, 0), b.unflatten(-1, by_tile).movedim(-2, 0)
+    if num_left:
+        yield num_whole, last_a, last_b
 
 
 def _is_finite(numbers: Tensor) -> bool:

@@ -24,34 +24,44 @@ class SpillFile:
         self._capacity = capacity
         self._file: io.FileIO | None = None
         self._space = _Space()
-        self._regions: OrderedDict[Adapter, list[Region]] = OrderedDict()
+        self._regions: dict[Adapter, list[Region]] = {}
+        self._evictable: OrderedDict[Adapter, None] = OrderedDict()
+        """Those that can be read from their sources again. Least recently used first."""
+        self._evictable_bytes = 0
 
     def __contains__(self, adapter: Adapter) -> bool:
         return adapter in self._regions
 
-    def write(self, adapter: Adapter, data: memoryview) -> None:
-        """Keep an adapter if it can be kept. If not, its source still has it."""
+    def has_room(self, num_bytes: int) -> bool:
+        """Whether so much would fit, once all that may be evicted had been."""
+        return self.used - self._evictable_bytes + num_bytes <= self._capacity
+
+    def write(self, adapter: Adapter, data: memoryview, *, is_evictable: bool = True) -> None:
+        """Keep an adapter if it can be kept."""
         if adapter in self._regions:
-            self._regions.move_to_end(adapter)
+            self._touch(adapter)
             return
-        if len(data) > self._capacity:
+        if not self.has_room(len(data)):
             return
         while self.used + len(data) > self._capacity:
-            self._free(next(iter(self._regions)))
+            self._free(next(iter(self._evictable)))
         self._regions[adapter] = self._space.take(len(data))
         self.used += len(data)
+        if is_evictable:
+            self._evictable[adapter] = None
+            self._evictable_bytes += len(data)
         try:
             # Unbuffered, so that a forked child has nothing of ours to flush when it exits.
             self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             _transfer(os.pwritev, self._file, self._regions[adapter], data)
         except OSError as error:
-            logger.warning("an adapter could not be spilled, and will be read again: %s", error)
+            logger.warning("an adapter could not be spilled: %s", error)
             self.drop(adapter)
 
     def read_into(self, adapter: Adapter, data: memoryview) -> bool:
         """Fill `data` with an adapter. If that fails, the file is given up."""
         assert self._file is not None
-        self._regions.move_to_end(adapter)
+        self._touch(adapter)
         try:
             _transfer(os.preadv, self._file, self._regions[adapter], data)
         except OSError as error:
@@ -74,11 +84,22 @@ class SpillFile:
         self._file = None
         self._space = _Space()
         self._regions.clear()
+        self._evictable.clear()
+        self._evictable_bytes = 0
+
+    def _touch(self, adapter: Adapter) -> None:
+        if adapter in self._evictable:
+            self._evictable.move_to_end(adapter)
 
     def _free(self, adapter: Adapter) -> None:
-        for region in self._regions.pop(adapter):
-            self.used -= region.size
+        regions = self._regions.pop(adapter)
+        for region in regions:
             self._space.free(region)
+        size = sum(region.size for region in regions)
+        self.used -= size
+        if adapter in self._evictable:
+            del self._evictable[adapter]
+            self._evictable_bytes -= size
 
 
 class _Space:
