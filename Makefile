@@ -32,7 +32,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,ray,test-formats,test-storage,test-templates]'
+	$(BIN)/pip install --quiet --editable '.[dev,examples,ray,test-formats,test-storage,test-templates]'
 	touch $@
 
 .venv-oldest/installed: .venv/installed
