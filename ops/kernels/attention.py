@@ -303,6 +303,15 @@ def _decode_blocks(gpu: Gpu, row_bytes: int, rows: int, *, are_few: bool) -> dic
     return blocks
 
 
+def _strand_blocks(gpu: Gpu, row_bytes: int, rows: int, prefills: dict[str, int]) -> dict[str, int]:
+    """The blocks of prefill and decode alike, since their shape decides how a row is summed."""
+    blocks = prefills | {"BLOCK_M": max(prefills["BLOCK_M"], rows)}
+    # Each stretch fills the pipeline anew. So deepen it, if two programs still share a processor.
+    if 2 * (blocks["BLOCK_M"] + 3 * 2 * blocks["BLOCK_N"]) * row_bytes <= gpu.shared_memory:
+        blocks["num_stages"] = 5
+    return blocks
+
+
 def attend(
     out: Tensor,
     q: Tensor,
@@ -341,8 +350,8 @@ def attend(
     constants["STRANDS"] = has_strands
     rows = max(16, next_power_of_2(heads // kv_heads))
     blocks = _prefill_blocks(gpu, row_bytes, q.dtype)
-    if has_strands:  # decode takes these too, since a block's shape decides how its rows are summed
-        blocks["BLOCK_M"] = max(blocks["BLOCK_M"], rows)
+    if has_strands:
+        blocks = _strand_blocks(gpu, row_bytes, rows, blocks)
 
     if len(prefills) and not has_strands and hopper.takes(gpu, q, keys, values):
         hopper.attend(gpu, out, q, keys, values, pages, prefills, softmax, group)

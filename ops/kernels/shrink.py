@@ -236,7 +236,7 @@ def shrink(
     slices, rows, width = lora.h.shape
     blocks = routes.most_blocks(config.block_m) if routes else triton.cdiv(rows, config.block_m)
     # Many rows are bound by reading x, which the slices then share.
-    block_s = 1 if config.splits_k else triton.next_power_of_2(slices)
+    block_s = 1 if config.has_few_rows else triton.next_power_of_2(slices)
     band = 1 if routes else config.band
     groups = triton.cdiv(blocks, band) * config.lanes * triton.cdiv(slices, block_s)
     parts = config.parts if groups <= MAX_COUNTERS else 1
@@ -247,7 +247,7 @@ def shrink(
             x.new_empty(parts, *lora.h.shape, dtype=torch.float32), counters.shrink
         )
     split_k = _WARPS if config.splits_k else 1
-    limits = {"maxnreg": _REGISTERS_BESIDE_GEMM} if hands_over and config.splits_k else {}
+    limits = {"maxnreg": _REGISTERS_BESIDE_GEMM} if hands_over and config.has_few_rows else {}
     order, offsets = routes or (None, None)
     launch(
         shrink_kernel, (1 + groups * parts,), gpu,

@@ -41,6 +41,12 @@ class ShrinkConfig:
     """How many programs divide a tile's K between them."""
     band: int = 1
     """Blocks of rows in a band. Many even the work out, where blocks differ in their tiles."""
+    always_splits_k: bool = False
+    """Whether it `splits_k` even with many rows, so that its sums have the order of few rows'."""
+
+    @property
+    def has_few_rows(self) -> bool:
+        return self.block_m == _WARP_ROWS
 
     @property
     def splits_k(self) -> bool:
@@ -49,7 +55,7 @@ class ShrinkConfig:
         Few rows cannot be divided, and one long chain of products would wait on tensor cores that
         the GEMM beside it keeps busy.
         """
-        return self.block_m == _WARP_ROWS
+        return self.has_few_rows or self.always_splits_k
 
 
 @dataclass(frozen=True)

@@ -121,5 +121,6 @@ def test_experts(kind):
 )
 def test_attention(dim, options):
     # Long enough that a strand has two stretches.
-    case = attention_case([(0, 8900)], 6, 2, dim, **options)
+    case = attention_case([(0, 8300)], 4, 2, dim, **options)
+    torch.cuda.empty_cache()  # the oracle's scores take gigabytes
     check(case.expected, cases.attention_results, case)
