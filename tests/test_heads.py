@@ -317,8 +317,10 @@ def test_on_a_gpu_the_error_is_at_most_twice_pefts_own_in_every_kind_of_graph(wi
     kinds = [(CLASSIFY, wide.guard), (LAST, wide.embedder), (MEAN, wide.embedder)]
 
     def reference(head, params, token_ids, dtype):
+        model = head.peft_model.to("cuda")
+        for parameter in model.parameters():  # and not RoPE's frequencies
+            parameter.data = parameter.data.to(dtype)
         with torch.no_grad():
-            model = head.peft_model.to("cuda", dtype)
             found = model(input_ids=torch.tensor([token_ids], device="cuda"))
         if params is CLASSIFY:
             return found.logits[0].float().cpu()

@@ -75,7 +75,7 @@ class EngineLoop:
 
     def __init__(self, core: "EngineCore", listener: Listener) -> None:
         self.core = core
-        self.suspension = Suspension(core, self._emit)
+        self.suspension = Suspension(core)
         self._listener = listener
         self._open: dict[RequestState, None] = {}
         """Submitted requests that have not had their last event."""
@@ -146,7 +146,7 @@ class EngineLoop:
         """Have one of `suspension`'s changes made. It cannot be cancelled."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
-        self._post(functools.partial(self.suspension.add, change, done))
+        self._post(functools.partial(self.suspension.add, change, done, self._emit))
         return done
 
     def stop(self) -> None:
@@ -213,7 +213,7 @@ class EngineLoop:
     def _step(self) -> None:
         self._run_commands()
         if self.suspension.pending:
-            self.suspension.advance()
+            self.suspension.advance(self._emit)
         if self._open and self.suspension.is_running:
             self._emit(self.core.step())
 

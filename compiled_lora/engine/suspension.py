@@ -26,6 +26,9 @@ PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 
 MEMORY_TAGS: Final = frozenset({"weights", "kv_cache"})
 
+_Emit: TypeAlias = Callable[[Sequence["RequestState"]], None]
+"""Is given the requests that a change has advanced or ended."""
+
 _check = Checker(RequestError)
 
 
@@ -46,16 +49,12 @@ class Suspension:
     Any thread may read the state, and build a `Change`. The rest is for the thread that steps.
     """
 
-    def __init__(
-        self, core: "EngineCore", emit: Callable[[Sequence["RequestState"]], None]
-    ) -> None:
-        """`emit` is given the requests that a change has advanced or ended."""
+    def __init__(self, core: "EngineCore") -> None:
         self.is_paused = False
         self.is_running = True
         """Neither paused nor asleep."""
         self.pending: deque[tuple[Change, Future[None]]] = deque()
         self._core = core
-        self._emit = emit
         self._sleeping_tags: frozenset[str] = frozenset()
 
     @property
@@ -105,16 +104,16 @@ class Suspension:
         else:
             self._core.hold(requests)
 
-    def add(self, change: Change, done: "Future[None]") -> None:
+    def add(self, change: Change, done: "Future[None]", emit: _Emit) -> None:
         """Queue a change. An abort does not wait its turn, so it can cut a "wait" short."""
         self.pending.append((change, done))
         if change.mode == "abort":
             aborted = self._core.scheduled_requests()
             self._core.abort(aborted)
-            self._emit(aborted)
-        self.advance()
+            emit(aborted)
+        self.advance(emit)
 
-    def advance(self) -> None:
+    def advance(self, emit: _Emit) -> None:
         """Make the changes that need wait no longer. It fails as a step does."""
         while self.pending:
             change, done = self.pending[0]
@@ -122,7 +121,7 @@ class Suspension:
                 return
             self.pending.popleft()
             try:
-                self._emit(self._core.finish_step())
+                emit(self._core.finish_step())
                 self._apply(change, done)
             except BaseException as error:
                 done.set_exception(error)

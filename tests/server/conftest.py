@@ -70,8 +70,9 @@ def wait_for(condition, seconds=20):
 class Server:
     """A real `compiled-lora serve`, on a free port of the loopback address."""
 
-    def __init__(self, model, *flags):
-        shared = ["--port", 0, "--api-key", KEY, "--served-model-name", "base", "--no-compile"]
+    def __init__(self, model, *flags, has_key=True):
+        shared = ["--port", 0, "--served-model-name", "base", "--no-compile"]
+        shared += ["--api-key", KEY] if has_key else []
         shared += ["--device", "cpu", "--kv-cache-memory-bytes", 2**24]
         self.process, self.log = spawn("-m", "compiled_lora", "serve", model, *shared, *flags), []
         while not (found := re.search(r"listening on (\S+)", self.log[-1] if self.log else "")):
@@ -111,8 +112,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
-    server = Server(model, *flags)
+def serving(model, *flags, **options):
+    server = Server(model, *flags, **options)
     try:
         yield server
     finally:

@@ -19,6 +19,7 @@ from compiled_lora.server.config import HttpConfig, ServingConfig
 from compiled_lora.server.messages import ApiError, NamedAdapter, TokenizerQuery
 from compiled_lora.server.run import bind
 from tests.distributed.conftest import is_running
+from tests.heads import make_head
 from tests.processes import spawn
 from tests.server.conftest import serving, wait_for
 from tests.server.scripted import CITY, make_scripted
@@ -92,6 +93,22 @@ def test_requests_go_to_the_replica_that_holds_their_adapter(server, expected):
         after = by_replica(server, "generation_tokens_total")
         assert sorted(after[replica] - before[replica] for replica in before) == [0, 80]
     assert sum(by_replica(server, "lora_adapters").values()) == 2 * len(MODULES) + 4
+
+
+def test_a_replica_classifies_and_embeds(server, llama, root):
+    guard = make_head(llama.model, root / "guard", 9, num_labels=3)
+    try:
+        (entry,) = server.http.post("/classify", json={"model": "guard", "input": PROMPT}).json()[
+            "data"
+        ]
+    finally:
+        server.post("unload_lora_adapter", lora_name="guard")
+        shutil.rmtree(root / "guard")
+    assert entry["logits"] == pytest.approx(guard.logits(PROMPT).tolist(), abs=2e-3)
+    expected = llama.engine().embed([PROMPT, PROMPT[:2]], lora_request=llama.loras[1])
+    found = server.client.embeddings.create(model="fixed", input=[PROMPT, PROMPT[:2]])
+    for entry, output in zip(found.data, expected, strict=True):
+        assert entry.embedding == pytest.approx(output.outputs.embedding, abs=1e-4)
 
 
 def test_the_routes_are_those_of_one_server(server, expected, offline):
