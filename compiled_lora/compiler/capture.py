@@ -2,13 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .internals import borrow
 from .program import BoundaryHook, BoundaryOp
+
+if TYPE_CHECKING:
+    from torch.cuda import _POOL_HANDLE
 
 
 class _BoundaryCall(NamedTuple):
@@ -39,7 +42,7 @@ class GraphRecorder:
     """Captures graphs that share one memory pool. Capture the largest first, to keep it small."""
 
     def __init__(self, device: torch.device, pool: tuple[int, int]) -> None:
-        self._pool = pool
+        self._pool = cast("_POOL_HANDLE", pool)
         self._stream = torch.cuda.Stream(device)
 
     @contextlib.contextmanager

@@ -46,6 +46,7 @@ class Executor:
     def sleep(self) -> None:
         """Give the device's memory back. All but the weights lose their contents."""
         self.finish_uploads()
+        self.runner.pool.forget_selection()
         with self.on_device():
             self._memory.sleep()
 

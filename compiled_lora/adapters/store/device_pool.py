@@ -45,6 +45,10 @@ class DevicePool:
         self.tile_table[: len(rows)].copy_(rows, non_blocking=True)
         self._selected = selected
 
+    def forget_selection(self) -> None:
+        """Have the next `select` fill the table, whatever that was last filled with."""
+        self._selected = []
+
     def upload(self, uploads: Sequence[Upload]) -> None:
         """Copy beside the next step, but after those before it, which may read the same place."""
         for upload in uploads:
@@ -65,11 +69,7 @@ class DevicePool:
                 torch.cuda.current_stream().wait_event(done)
 
     def finish_uploads(self) -> None:
-        """Make the host wait for every copy, so that their buffers can be freed.
-
-        The next step fills the table afresh, since sleep may come first, and does not keep it.
-        """
-        self._selected = []
+        """Make the host wait for every copy, so that their buffers can be freed."""
         while self._running:
             self._running.pop().done.synchronize()
 
