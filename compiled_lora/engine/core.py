@@ -76,6 +76,7 @@ class EngineCore:
         """Requests that wait for the engine to run again, outside the scheduler."""
         self._in_flight: PendingResult | None = None
         self._advanced: dict[RequestState, None] = {}
+        self._has_lost_pool = False
         self._totals_at_reset: Counter[str] = Counter()
         self._start_afresh()
 
@@ -144,6 +145,7 @@ class EngineCore:
         """Free the device's memory, after `finish_step`. No step may run until it is all back."""
         self.clear_kv_cache()
         self.adapters.sleep()
+        self._has_lost_pool = True
         self.executor.sleep()
 
     def wake_up(self, tags: Collection[str], still_asleep: Collection[str]) -> None:
@@ -154,7 +156,8 @@ class EngineCore:
             advice = "free some of its memory, and call wake_up again"
             message = f"the engine stays asleep, since the device has no room for it: {advice}"
             raise AsleepError(f"{message} ({shorten(str(error))})") from error
-        if not still_asleep:
+        if self._has_lost_pool and not still_asleep:
+            self._has_lost_pool = False
             self.adapters.pool.clear()  # of the adapters of requests that have ended meanwhile
         if "weights" not in still_asleep:
             self.adapters.wake_up(with_pool=not still_asleep)

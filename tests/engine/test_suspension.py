@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from compiled_lora import LLM, AsyncLLM, RequestError, SamplingParams
+from compiled_lora.adapters.manager import AdapterManager
 from compiled_lora.runner.executor import Executor
 from compiled_lora.runner.model_runner import ModelRunner
 from tests.conftest import CPU
@@ -169,10 +170,11 @@ def test_a_wake_that_finds_no_room_can_be_tried_again(llm, llama, device):
     llama.oracle.assert_matches(run_out(llm.llm_engine)["a"])
 
 
-def test_a_sleep_that_fails_leaves_it_awake(llm, llama):
+@pytest.mark.parametrize("owner", [AdapterManager, Executor])
+def test_a_sleep_that_fails_leaves_it_awake(llm, llama, owner):
     llm.llm_engine.add_request("a", PROMPT, scored(), lora_request=llama.loras[0])
-    llm.llm_engine.step()
-    no_room = mock.patch.object(Executor, "sleep", side_effect=MemoryError)
+    llm.llm_engine.core.scheduler.waiting.activate_lanes()  # so that its upload is under way
+    no_room = mock.patch.object(owner, "sleep", side_effect=MemoryError)
     with no_room, pytest.raises(MemoryError):
         llm.sleep()
     assert not llm.is_sleeping()
