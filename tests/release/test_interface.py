@@ -40,6 +40,8 @@ SIGNATURES = {
     "LLM.close": "self",
     "LLM.__enter__": "self",
     "LoRARequest": "lora_name, lora_int_id, lora_path, load_inplace=False",
+    "LoRARequest.from_tensors": "name, id, tensors, config, load_inplace=False",
+    "LoRARequest.from_peft": "name, id, model, adapter_name='default', load_inplace=False",
     "LoRAMix": "adapters",
     "SamplingParams": "n=1, *, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, seed=None, "
     "max_tokens=16, min_tokens=0, stop=None, stop_token_ids=None, ignore_eos=False, logprobs=None, "
