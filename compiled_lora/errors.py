@@ -29,6 +29,10 @@ class RequestError(UserError):
     """A request or call that is invalid. The engine carries on."""
 
 
+class AsleepError(RequestError):
+    """The engine is asleep. The same call may succeed later."""
+
+
 class UnsupportedModelError(UserError):
     """A model that we would get wrong. The message names the feature."""
 

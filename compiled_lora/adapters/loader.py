@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..api.lora_request import InMemoryLoRARequest, LoRARequest
-from ..errors import AdapterError
-from ..model.targets import AdapterTargets, AsleepError
+from ..errors import AdapterError, AsleepError
+from ..model.targets import AdapterTargets
 from ..utils.parallel import parallel_map, pieces
 from .adapter import Adapter
 from .failures import UnreadableError

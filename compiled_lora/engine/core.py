@@ -11,7 +11,7 @@ from ..adapters.manager import AdapterManager
 from ..api.config import EngineConfig
 from ..api.request import Request
 from ..api.stats import Acceptance, CompileStats, EngineStats
-from ..errors import shorten
+from ..errors import AsleepError, shorten
 from ..kv_cache.manager import KVCacheManager
 from ..model.hf.config import load_hf_config
 from ..model.hf.sampling_defaults import load_sampling_defaults
@@ -26,7 +26,6 @@ from .executors import create_executor
 from .input_processor import InputProcessor
 from .prompts import Vocabulary
 from .request_state import RequestState
-from .suspension import AsleepError
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +75,6 @@ class EngineCore:
         """Requests that wait for the engine to run again, outside the scheduler."""
         self._in_flight: PendingResult | None = None
         self._advanced: dict[RequestState, None] = {}
-        self._has_lost_pool = False
         self._totals_at_reset: Counter[str] = Counter()
         self._start_afresh()
 
@@ -145,7 +143,6 @@ class EngineCore:
         """Free the device's memory, after `finish_step`. No step may run until it is all back."""
         self.clear_kv_cache()
         self.adapters.sleep()
-        self._has_lost_pool = True
         self.executor.sleep()
 
     def wake_up(self, tags: Collection[str], still_asleep: Collection[str]) -> None:
@@ -156,9 +153,6 @@ class EngineCore:
             advice = "free some of its memory, and call wake_up again"
             message = f"the engine stays asleep, since the device has no room for it: {advice}"
             raise AsleepError(f"{message} ({shorten(str(error))})") from error
-        if self._has_lost_pool and not still_asleep:
-            self._has_lost_pool = False
-            self.adapters.pool.clear()  # of the adapters of requests that have ended meanwhile
         if "weights" not in still_asleep:
             self.adapters.wake_up(with_pool=not still_asleep)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Final, Literal, NamedTuple, TypeAlias, get_args
 
-from ..errors import RequestError, quote
+from ..errors import AsleepError, RequestError, quote
 from ..utils.checks import Checker
 
 if TYPE_CHECKING:
@@ -30,10 +30,6 @@ _Emit: TypeAlias = Callable[[Sequence["RequestState"]], None]
 """Is given the requests that a change has advanced or ended."""
 
 _check = Checker(RequestError)
-
-
-class AsleepError(RequestError):
-    """The engine is asleep. The same call may succeed later."""
 
 
 class Change(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..errors import AsleepError
 from .binding import quantized_weight_of
 from .formats import DenseWeight, WeightFormat
 from .hf.internals import key_renamer
@@ -13,10 +14,6 @@ from .loader import LoadedModel
 from .names import ModuleNames
 from .shard import Shard, ShardRule
 from .spec import ModelSpec, Site
-
-
-class AsleepError(Exception):
-    """The base weights were asked for while the engine sleeps."""
 
 
 class AdapterTargets:

@@ -20,8 +20,7 @@ from ..api.outputs import CompletionDelta
 from ..api.request import Chat
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
-from ..engine.suspension import AsleepError
-from ..errors import ConfigError, RankError, UserError, quote
+from ..errors import AsleepError, ConfigError, RankError, UserError, quote
 from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames

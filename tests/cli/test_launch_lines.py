@@ -109,6 +109,12 @@ LINES = {
         "--tensor-parallel-size 1 --max-num-seqs 32 --gpu_memory_utilization 0.95 --max_loras 4",
         {"gpu_memory_utilization": 0.95, "max_loras": 4, "max_num_seqs": 32},
     ),
+    "TRL's trl/generation/vllm_client.py": Line(
+        """serve Qwen/Qwen2.5-7B --weight-transfer-config '{"backend": "nccl"}' """
+        "--logprobs-mode processed_logprobs",
+        {"logprobs_mode": "processed_logprobs"},
+        ("--weight-transfer-config",),
+    ),
     "KServe's config/runtimes/kserve-vllmserver.yaml": Line(
         "serve --port=8080 --served-model-name=llm --model=/mnt/models",
         {"model": "/mnt/models", "model_names": ["llm"], "port": 8080},

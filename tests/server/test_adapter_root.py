@@ -142,6 +142,14 @@ def test_what_is_read_may_lie_anywhere_inside_the_root(adapter_copy, tmp_path_fa
         (adapter_copy / name).unlink()
 
 
+def test_a_model_config_outside_the_root_counts_only_if_it_would_be_read(adapter_copy):
+    root = open_root(str(adapter_copy.parent))
+    (adapter_copy / "config.json").symlink_to(__file__)
+    assert root.snapshot("adapter") is not None
+    edit_config(adapter_copy, task_type="SEQ_CLS")
+    assert root.snapshot("adapter") is None
+
+
 def test_a_trainers_logs_and_checkpoints_are_no_change(adapter_copy):
     root = open_root(str(adapter_copy.parent))
     before = root.snapshot("adapter")

@@ -31,7 +31,7 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         else:
             _clear_last_error(device)
             logger.warning(
-                "an adapter is not page-locked, so its uploads hold steps up: %s", status
+                "weights on the host are not page-locked, so they upload slowly: %s", status
             )
     return torch.from_numpy(array).view(dtype)
 

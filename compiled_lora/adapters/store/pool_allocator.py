@@ -131,6 +131,7 @@ class PoolAllocator:
 
     def refill(self) -> None:
         """After `clear`: have the held and the pinned adapters uploaded again."""
+        self.clear()  # of those whose requests have ended meanwhile
         for adapter in self._held_adapters:
             self._start_fetch(adapter)
         self.place_pinned()

@@ -55,7 +55,7 @@ SETTINGS: Final[Table] = {
         calculate_kv_scales=False,
     ),
     **refused(
-        "models only generate text, token by token",
+        "the base model generates, and only its adapters have other tasks",
         runner=("auto", "generate"), task=("auto", "generate"), convert=("auto", "none"),
         pooler_config=None, override_pooler_config=None, diffusion_config=None,
     ),
@@ -129,8 +129,11 @@ SETTINGS: Final[Table] = {
         offload_group_size=0, offload_num_in_group=1, offload_prefetch_step=1,
     ),
     **refused(
-        "engines exchange no caches and no weights",
-        kv_transfer_config=None, ec_transfer_config=None, weight_transfer_config=None,
+        "engines exchange no caches", kv_transfer_config=None, ec_transfer_config=None,
+    ),
+    **logged(
+        "a trainer sends adapters, and the routes for whole weights refuse them",
+        weight_transfer_config=None,
     ),
     **refused(
         "there is one kind of sleep, which keeps the weights and frees all else",

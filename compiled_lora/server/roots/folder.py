@@ -72,6 +72,14 @@ class FolderRoot(AdapterRoot):
                 if weights := files.find_weights(folder):
                     shards = {folder / name for name in files.read_index(weights).values()}
                     paths |= {shard: self._resolve(shard) for shard in shards}
+            with contextlib.suppress(UnreadableError):
+                # Only a classifier reads it. Others often have a link to their base model's.
+                labels = folder / files.MODEL_CONFIG
+                if (
+                    labels.is_symlink()
+                    and files.read_config(folder).get("task_type") != "CAUSAL_LM"
+                ):
+                    self._resolve(labels)
         except (OSError, ValueError):
             return None
         stamps = {str(path): stamp for path, real in paths.items() if (stamp := _stamp(real))}
