@@ -147,6 +147,12 @@ def add_bias(
 
 
 @triton.jit
+def apply_gate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """silu(gate) * up. Every kernel takes it from here, so that all of them round it alike."""
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
 def load_starts(
     vector_starts: tl.tensor,
     table: tl.tensor,

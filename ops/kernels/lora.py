@@ -27,7 +27,8 @@ def shrink_into(h: Tensor, x: Tensor, lora: LoRA) -> None:
 
 def expand_into(y: Tensor, h: Tensor, lora: LoRA) -> None:
     """The GPU path of `lora_expand`, in place."""
-    config = _untuned_settings(len(y)).adapted
+    # With no GEMM before it, the expand is batch invariant as it is.
+    config = tuning.choose(tuning.untuned("linear"), len(y)).adapted
     launch_linear(Gpu.of(y.device), config, [y], lora=LoRAOperands.of(lora, h[None]))
 
 
@@ -43,7 +44,7 @@ def linear(
 ) -> list[Tensor]:
     """The GPU path of `fused_linear` and `gate_gemm`, with the settings in `op`'s table."""
     gpu = Gpu.of(x.device)
-    settings = choose_settings(gpu, op, x, weights, "dense", lora)
+    settings = choose_settings(gpu, op, x, weights, biases, "dense", lora)
     config = settings.adapted if lora else settings.plain
     if config.gemv:
         y = x.new_empty(len(x), len(weights[0]), dtype=out_dtype)
@@ -86,7 +87,7 @@ def swiglu(
 ) -> Tensor:
     """The GPU path of `fused_swiglu`."""
     gpu = Gpu.of(x.device)
-    settings = choose_settings(gpu, "swiglu", x, weights, "dense", lora)
+    settings = choose_settings(gpu, "swiglu", x, weights, biases, "dense", lora)
     config = settings.adapted if lora else settings.plain
     if not config.fused:
         return activate(gpu, *linear(x, weights, biases, lora, reads_ahead=reads_ahead))
@@ -106,6 +107,7 @@ def choose_settings(
     op: tuning.Op,
     x: Tensor,
     weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
     form: tuning.Form,
     lora: LoRA | None,
 ) -> tuning.Tuning:
@@ -114,7 +116,8 @@ def choose_settings(
         raise ValueError(f"a fused linear takes 1 to {MAX_SLICES} weights, not {len(weights)}")
     if not (len(x) and tuning.are_aligned(x, weights, lora)):
         return _untuned_settings(len(x), op, form)
-    rows = tuned_rows(gpu, op, form, x.dtype, is_batch_invariant(), *map(len, weights))
+    outputs = map(len, weights)
+    rows = tuned_rows(gpu, op, form, x.dtype, is_batch_invariant(), bool(biases), *outputs)
     return tuning.choose(rows, len(x))
 
 
@@ -125,13 +128,14 @@ def tuned_rows(
     form: tuning.Form,
     dtype: torch.dtype,
     is_invariant: bool,
+    has_bias: bool,
     *outputs: int,
 ) -> Sequence[tuning.Tuning]:
     """A linear's settings for each number of tokens: worked out once, not on each call."""
     rows = tuning.untuned(op, form)
     if not any(size % 8 for size in outputs):
         rows = tuning.for_width(tuning.table(gpu, dtype, op, form), sum(outputs))
-    return in_order.settings(tuple(rows), op, form) if is_invariant else rows
+    return in_order.settings(tuple(rows), op, form, has_bias) if is_invariant else rows
 
 
 def _untuned_settings(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import packed
 from ..layout import QuantizedRows
+from .blocks import apply_gate
 from .fp8 import narrow_to_e4m3
 from .gpu import Gpu, launch
 
@@ -38,7 +39,7 @@ def quantize_kernel(
     values = tl.load(x + elements, n < WIDTH, 0.0)
     if up is not None:
         gate = values.to(tl.float32)
-        product = gate * tl.sigmoid(gate) * tl.load(up + elements, n < WIDTH, 0.0).to(tl.float32)
+        product = apply_gate(gate, tl.load(up + elements, n < WIDTH, 0.0).to(tl.float32))
         values = product.to(x.dtype.element_ty)
         tl.store(x + elements, values, n < WIDTH)
     store_quantized(row, values, out, WIDTH)

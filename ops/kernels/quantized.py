@@ -27,7 +27,8 @@ def linear(
     """The GPU path of `quantized_linear`."""
     gpu = Gpu.of(x.device)
     operand, codes = _gemm_operands(x, rows, weights)
-    settings = dense.choose_settings(gpu, "linear", x, codes, form_of(weights[0], rows), lora)
+    form = form_of(weights[0], rows)
+    settings = dense.choose_settings(gpu, "linear", x, codes, biases, form, lora)
     config = settings.adapted if lora else settings.plain
     if not config.fused:
         # With many rows, widening in the GEMM would repeat that work for each block of them.
@@ -52,7 +53,8 @@ def swiglu(
     """The GPU path of `quantized_swiglu`."""
     gpu = Gpu.of(x.device)
     operand, codes = _gemm_operands(x, rows, weights)
-    settings = dense.choose_settings(gpu, "swiglu", x, codes, form_of(weights[0], rows), lora)
+    form = form_of(weights[0], rows)
+    settings = dense.choose_settings(gpu, "swiglu", x, codes, biases, form, lora)
     config = settings.adapted if lora else settings.plain
     if not config.fused:
         gate, up = linear(x, rows, weights, biases, lora)

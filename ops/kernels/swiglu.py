@@ -13,6 +13,7 @@ from .blocks import (
     OutputBlock,
     TileStorage,
     add_bias,
+    apply_gate,
     apply_vectors,
     expand_step,
     load_spans,
@@ -130,7 +131,7 @@ def swiglu_kernel(
                 up = apply_vectors(
                     up, begin, end, has_vectors, tile_tables[1], out, storage, TRANSPOSED
                 )
-        result = (gate * tl.sigmoid(gate) * up).to(y.dtype)
+        result = apply_gate(gate, up).to(y.dtype)
         y.store([m0, n0], result.T if TRANSPOSED else result)
 
 
@@ -152,7 +153,7 @@ def activation_kernel(
     row = tl.program_id(0).to(tl.int64)
     offsets = row * stride + n
     g = tl.load(gate + offsets, n < width).to(tl.float32)
-    result = g * tl.sigmoid(g) * tl.load(up + offsets, n < width).to(tl.float32)
+    result = apply_gate(g, tl.load(up + offsets, n < width).to(tl.float32))
     tl.store(y + row * width + n, result.to(y.dtype.element_ty), n < width)
 
 

@@ -101,15 +101,16 @@ def test_norm_of_a_mixture():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [21, 300])
-def test_shrink_then_expand(dtype, tokens):
+@pytest.mark.parametrize(("tokens", "is_invariant"), [(21, False), (300, False), (9, True)])
+def test_shrink_then_expand(dtype, tokens, is_invariant):
     case = linear_case(tokens, inputs=37, outputs=(19, 70), dtype=dtype)
     ys = lora.base_outputs(case.x, case.weights, case.biases)
     for y, table, expected in zip(ys, case.tile_tables, case.expected, strict=True):
         h = torch.full((tokens, 48), torch.nan, dtype=dtype)
         one = case.lora._replace(tile_tables=[table])
-        lora.shrink_into(h, case.x, one)
-        lora.expand_into(y, h, one)
+        with batch_invariant(is_invariant):
+            lora.shrink_into(h, case.x, one)
+            lora.expand_into(y, h, one)
         assert_close(y, expected)
 
 

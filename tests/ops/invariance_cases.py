@@ -42,6 +42,21 @@ def linear_results(case, op):
     return _by_token_count(run, case.lora)
 
 
+def unfused_results(case):
+    """For a case of one slice, whose base product is the same for every count."""
+    (base,) = lora.base_outputs(case.x, case.weights, case.biases)
+
+    def run(count, adapters):
+        y = base[:count].clone()
+        if adapters:
+            h = case.x.new_empty(count, adapters.width)
+            lora.shrink_into(h, case.x[:count], adapters)
+            lora.expand_into(y, h, adapters)
+        return y
+
+    return _by_token_count(run, case.lora)
+
+
 def quantized_results(case, op):
     def run(count, adapters):
         arguments = (case.x[:count], _first(case.rows, count), case.weights, case.biases, adapters)

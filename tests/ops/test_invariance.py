@@ -18,6 +18,7 @@ TOKENS = cases.TOKEN_COUNTS[0]
 BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
 FP16 = {"dtype": torch.float16, "device": "cuda"}
 FP32 = {"dtype": torch.float32, "device": "cuda"}
+NO_BIAS = {"bias": False}
 
 
 def check(expected, results_of, *arguments, dtype=None):
@@ -31,18 +32,21 @@ def check(expected, results_of, *arguments, dtype=None):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_every_tier_of_a_linear_has_one_kernel_and_one_order(architecture):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_every_tier_of_a_linear_has_one_order(architecture, has_bias):
     card = gpu.Gpu(0, architecture, 132, 200_000, False)
     kinds = itertools.product(get_args(tuning.Op), get_args(tuning.Form), (32, 256, 4096, 30_000))
     for op, form, outputs in kinds:
         table = tuple(tuning.for_width(tuning.table(card, torch.bfloat16, op, form), outputs))
-        rows = in_order.settings(table, op, form)
+        rows = in_order.settings(table, op, form, has_bias)
         configs = [config for row in rows for config in (row.plain, row.adapted)]
-        assert len({(config.fused, config.hopper) for config in configs}) == 1
+        assert len({config.fused for config in configs}) == 1
+        if has_bias or op == "experts":
+            assert len({config.hopper for config in configs}) == 1
         if configs[0].fused:
             assert not any(c.gemv or c.by_warps or c.parts > 1 for c in configs)
             assert all(c.block_n >= 64 for c in configs if c.hopper)
-            assert len({(r.shrink.block_m, r.shrink.block_k, r.shrink.parts) for r in rows}) == 1
+            assert len({(r.shrink.splits_k, r.shrink.block_k, r.shrink.parts) for r in rows}) == 1
         else:
             assert op == "swiglu"
 
@@ -60,16 +64,18 @@ def test_without_it_the_bits_do_change():
     ("op", "inputs", "outputs", "options"),
     [
         ("linear", 4096, (4096, 1024, 1024), BF16),
-        ("linear", 14336, (4096,), BF16),
+        ("linear", 4096, (4096, 1024, 1024), BF16 | NO_BIAS),
+        ("linear", 14336, (4096,), BF16 | NO_BIAS),
         ("linear", 2048, (2048,), FP16),
         ("linear", 1024, (40_000,), BF16),
         ("linear", 1000, (1001,), BF16),
         ("linear", 512, (256,), FP32),
         ("swiglu", 4096, (14336, 14336), BF16),
-        ("swiglu", 2048, (6144, 6144), FP16),
+        ("swiglu", 4096, (14336, 14336), BF16 | NO_BIAS),
+        ("swiglu", 2048, (6144, 6144), FP16 | NO_BIAS),
         ("swiglu", 1000, (1001, 1001), BF16),
         ("gate", 2880, (32,), BF16),
-        ("gate", 2048, (128,), BF16),
+        ("gate", 2048, (128,), BF16 | NO_BIAS),
         ("gate", 7168, (256,), FP16),
     ],
 )
@@ -77,6 +83,13 @@ def test_dense_linears(op, inputs, outputs, options):
     case = linear_case(TOKENS, inputs, outputs, ordered=False, **options)
     expected = case.swiglu if op == "swiglu" else torch.cat(case.expected, 1)
     check(expected, cases.linear_results, case, op, dtype=options["dtype"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("outputs", [6, 256])
+def test_a_shrink_and_an_expand_that_no_pass_has_fused(outputs):
+    case = linear_case(TOKENS, 512, (outputs,), ordered=False, **FP32)
+    check(case.expected[0], cases.unfused_results, case)
 
 
 @pytest.mark.gpu

@@ -72,7 +72,6 @@ def test_it_frees_the_memory_and_wakes_with_the_same_answers(built, family, sett
 
 
 def weight_bytes(llm):
-
     return count_weight_bytes(llm.llm_engine.core.executor.runner.decoder.model)
 
 

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from ..blocks import load_spans, pick, pick_descriptor
+from ..blocks import apply_gate, load_spans, pick, pick_descriptor
 from ..columns import bias_column, gain_column
 from .gemm_tasks import Adapters, Problem, Task, Tiles, columns_of, rows_of
 from .pipeline import one_each, row_major_layout
@@ -78,7 +78,7 @@ def finish(
         gate, up = _split_columns(total)
         gate = _add_vectors(gate, 0, task, tiles, biases, problem, adapters, BUILD)
         up = _add_vectors(up, 1, task, tiles, biases, problem, adapters, BUILD)
-        result = gl.fdiv(gate, 1 + gl.exp(-gate)) * up
+        result = apply_gate(gate, up)
     return result
 
 
