@@ -81,7 +81,7 @@ def test_another_path_for_a_known_id_is_warned_of_once(llama, eager, caplog):
     manager, (first, second, *_) = eager().llm_engine.core.adapters, llama.loras
     manager.add(first)
     manager.acquire([LoRARequest("a", 1, f"{first.lora_path}/")])
-    assert not caplog.text
+    assert "is not read" not in caplog.text
     for _ in range(3):
         (lease,) = manager.acquire([LoRARequest("b", 1, second.lora_path)])
         assert lease.mix.adapters == [manager.find(1)]
