@@ -23,7 +23,6 @@ _RELEASED_ABBREVIATIONS = {
     "--di": "--disabled-passes",
     "--co": "--compile",
     "--g": "--gpu-memory-utilization",
-    "--log": "--log-level",
     "--no-t": "--no-trust-remote-code",
     "--to": "--tokenizer",
     "--tr": "--trust-remote-code",

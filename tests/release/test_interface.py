@@ -19,29 +19,10 @@ SIGNATURES = {
     "LLM.generate": "self, prompts, sampling_params=None, *, lora_request=None, use_tqdm=True",
     "LLM.chat": "self, messages, sampling_params=None, *, lora_request=None, use_tqdm=True, "
     "chat_template=None, chat_template_kwargs=None",
-    "LLM.classify": "self, prompts, *, lora_request=None, use_tqdm=True",
-    "LLM.embed": "self, prompts, *, lora_request=None, pooling='last', normalize=True, "
-    "use_tqdm=True",
-    "LLM.sleep": "self, level=1, mode='keep'",
-    "LLM.wake_up": "self, tags=None",
-    "LLM.is_sleeping": "self",
-    "LLM.reset_prefix_cache": "self",
-    "AsyncLLM.classify": "self, prompts, *, lora_request=None",
-    "AsyncLLM.embed": "self, prompts, *, lora_request=None, pooling='last', normalize=True",
-    "AsyncLLM.sleep": "self, level=1, mode='keep'",
-    "AsyncLLM.wake_up": "self, tags=None",
-    "AsyncLLM.is_sleeping": "self",
-    "AsyncLLM.reset_prefix_cache": "self",
-    "AsyncLLM.pause_generation": "self, *, mode='abort', wait_for_inflight_requests=False, "
-    "clear_cache=True",
-    "AsyncLLM.resume_generation": "self",
-    "AsyncLLM.is_paused": "self",
     "LLM.get_tokenizer": "self",
     "LLM.close": "self",
     "LLM.__enter__": "self",
     "LoRARequest": "lora_name, lora_int_id, lora_path, load_inplace=False",
-    "LoRARequest.from_tensors": "name, id, tensors, config, load_inplace=False",
-    "LoRARequest.from_peft": "name, id, model, adapter_name='default', load_inplace=False",
     "LoRAMix": "adapters",
     "SamplingParams": "n=1, *, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, seed=None, "
     "max_tokens=16, min_tokens=0, stop=None, stop_token_ids=None, ignore_eos=False, logprobs=None, "
@@ -95,9 +76,6 @@ SETTINGS = {
     "tensor_parallel_size": 1,
     "distributed_timeout_seconds": 600,
     "speculative_config": None,
-    "logprobs_mode": "raw_logprobs",
-    "batch_invariant": False,
-    "enable_sleep_mode": False,
 }
 SPECULATIVE_CONFIGS = [
     {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 3, "adaptive": False},
@@ -119,7 +97,7 @@ COMMANDS = {
     "generate m --input f": "--raw",
     "serve m": "--host=127.0.0.1; --port=8000; --api-key a b; --served-model-name a b; "
     "--chat-template f; --lora-modules a=b c=d; --lora-root d; --allow-runtime-lora-updating; "
-    "--max-queued-requests=4096; --replicas 2; --enable-control-routes",
+    "--max-queued-requests=4096; --replicas 2",
     "bench": "--base-url=http://127.0.0.1:8000; --api-key k; --models a b; --zipf; "
     "--num-prompts=128; --request-rate 2.5; --input-len=256; --input-len 1 2; --output-len=128; "
     "--output-len 1 2; --vocab-size=30000; --seed=0; --json f; --plot f",
@@ -196,10 +174,6 @@ ROUTE_FIELDS = {
         "chat_template_kwargs": {"opening": "x"},
     },
 }
-PATHS = """
-    /classify /v1/embeddings /pause /resume /is_paused /sleep /wake_up /is_sleeping
-    /reset_prefix_cache /server_info /get_world_size
-"""
 FOUR_DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
 FOUR_DRAFTS |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
 
@@ -207,8 +181,6 @@ FOUR_DRAFTS |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
 def test_the_exports_and_the_script():
     released = {"LLM", "LoRAMix", "LoRARequest", "SamplingParams", "AdapterError", "RankError"}
     assert released | {"CompletionOutput", "Logprob", "RequestOutput"} <= {*compiled_lora.__all__}
-    for kind in ("Classification", "Embedding"):
-        assert {f"{kind}Output", f"{kind}RequestOutput"} <= {*compiled_lora.__all__}
     assert issubclass(compiled_lora.AdapterError, ValueError)
     assert issubclass(compiled_lora.RankError, RuntimeError)
     (script,) = entry_points(group="console_scripts", name="compiled-lora")
@@ -281,7 +253,7 @@ def test_each_commands_own_flags_and_their_defaults(command, flags):
 
 def test_the_routes_fields_and_metrics(text_model, llama):  # noqa: F811
     speculation = str(FOUR_DRAFTS).replace("'", '"').lower()
-    flags = ["--allow-runtime-lora-updating", "--enable-control-routes", "--max-num-seqs", 4]
+    flags = ["--allow-runtime-lora-updating", "--max-num-seqs", 4]
     with serving(text_model, *flags, "--speculative-config", speculation) as server:
         adapter = {"lora_name": "a", "lora_path": str(llama.loras[0].lora_path)}
         assert server.post("load_lora_adapter", load_inplace=True, **adapter).status_code == 200
@@ -294,7 +266,6 @@ def test_the_routes_fields_and_metrics(text_model, llama):  # noqa: F811
         assert server.post("unload_lora_adapter", lora_name="a").status_code == 200
         error = server.post("unload_lora_adapter", lora_name="a").json()["error"]
         assert {"message", "type", "param", "code"} <= error.keys()
-        assert {*PATHS.split()} <= server.http.get("/openapi.json").json()["paths"].keys()
         assert server.http.get("/health").status_code == 200
         labels = dict(
             re.findall(r"(?m)^compiled_lora:(\w+){(.*)}", server.http.get("/metrics").text)

@@ -173,7 +173,7 @@ def test_a_reply_that_cannot_be_pickled_is_a_500(engine):
 def test_requests_that_wait_for_one_slow_thing_hold_up_no_others(engine, slow, monkeypatch):
     monkeypatch.setattr(adapter_names, "RECHECK_SECONDS", 60)
     release, chat = threading.Event(), Chat([], None, {})
-    patch = before(AdapterLoader, "load", lambda lora: lora.lora_name == "a" and release.wait(60))
+    patch = before(AdapterLoader, "load", lambda r, _: r.lora_name == "a" and release.wait(60))
     if slow == "template":
         patch = before(
             InputProcessor, "process", lambda r, _: r.prompt == chat and release.wait(60)
@@ -218,7 +218,7 @@ def test_files_that_change_while_they_are_read_are_not_served(engine, root):
         result = engine.generate(5, [name])
         return result if isinstance(result, ApiError) else result.logprobs
 
-    def finish_copy(_):
+    def finish_copy(*_):
         shutil.copytree(root / "b", root / "a", dirs_exist_ok=True)
 
     old, new = score("a"), score("b")
@@ -237,7 +237,7 @@ def test_a_request_keeps_the_adapter_that_it_found(engine, root):
     """Between its finding one adapter and its next, the first is unloaded and deleted."""
     found, release = threading.Event(), threading.Event()
     engine.generate(5, ["a"])
-    with before(AdapterLoader, "load", lambda _: (found.set(), release.wait(20))):
+    with before(AdapterLoader, "load", lambda *_: (found.set(), release.wait(20))):
         job_id = engine.start(5, ["a", "b"])
         assert found.wait(20)
         assert engine.call("unload_adapter", "a") is None
