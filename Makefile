@@ -8,8 +8,9 @@ demo: install
 		--lora-modules pirate=examples/pirate json=examples/json \
 		--prompt "What is the capital of France?"
 
+# Files with few tests would be put last, and the kernels' would then keep one core waiting.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The compiler and the models' hooks lean on other libraries' internals, so their tests also run on
 # the oldest versions we declare.
