@@ -37,7 +37,7 @@ def test_a_kv_cache_larger_than_the_memory(eager):
 
 def test_an_allocation_that_fails(eager):
     with (
-        mock.patch.object(startup, "ModelRunner", lambda *_, **__: torch.empty(2**50)),
+        mock.patch.object(startup, "ModelRunner", side_effect=lambda *_, **__: torch.empty(2**50)),
         pytest.raises(ConfigError, match="too little memory: choose"),
     ):
         eager()
