@@ -270,7 +270,7 @@ def _read_labels(source: AdapterSource, deltas: Deltas, warnings: list[str]) -> 
     model_config = source.read_model_config()
     labels = label_names(model_config, num_labels)
     if model_config.get("id2label") and not labels:
-        warnings.append(f"id2label does not number its {num_labels} labels, so they have no names")
+        warnings.append(f"id2label does not name just its {num_labels} labels, so none is named")
     return labels
 
 

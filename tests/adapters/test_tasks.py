@@ -73,13 +73,14 @@ def test_labels_at_a_url(llama, read, tmp_path):
     store.rm(url, recursive=True)
 
 
-def test_another_models_labels_are_left_out_with_a_warning(llama, eager, tmp_path, caplog):
+@pytest.mark.parametrize("names", [{0: "no", 1: "yes"}, {0: "no", 1: "yes", 2: None}])
+def test_labels_that_do_not_fit_are_left_out_with_a_warning(llama, eager, tmp_path, caplog, names):
     make_task_adapter(llama.model, tmp_path, "SEQ_CLS", 3)
-    (tmp_path / "config.json").write_text(json.dumps({"id2label": {0: "no", 1: "yes"}}))
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": names}))
     engine = eager().llm_engine
     engine.add_lora(LoRARequest("head", 1, tmp_path))
     assert engine.core.adapters.find(1).labels == ()
-    assert "id2label does not number its 3 labels" in caplog.text
+    assert "id2label does not name just its 3 labels" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

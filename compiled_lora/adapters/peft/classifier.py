@@ -44,6 +44,6 @@ def label_names(model_config: Mapping[str, object], num_labels: int) -> tuple[st
     """The names in a model config's `id2label`, if it has one for each label and no more."""
     by_id = model_config.get("id2label")
     ids = [str(index) for index in range(num_labels)]
-    if not isinstance(by_id, dict) or by_id.keys() != set(ids):
+    if not isinstance(by_id, dict) or by_id.keys() != set(ids) or None in by_id.values():
         return ()
     return tuple(str(by_id[each]) for each in ids)
