@@ -21,6 +21,12 @@ from tests.tiny_tokenizers import byte_level
 KEY = "test-key"
 
 
+@pytest.fixture(autouse=True)
+def untouched_log(monkeypatch):
+    """An app that is built in this process would take over its log, for every later test."""
+    monkeypatch.setattr("compiled_lora.server.monitoring.routes.start_logging", lambda _: None)
+
+
 @pytest.fixture(scope="session")
 def text_model(tiny, tmp_path_factory):
     """The tiny Llama with a tokenizer of single bytes, so that characters span tokens."""

@@ -25,9 +25,8 @@ def config_of(*flags):
 
 
 @pytest.fixture
-def client(monkeypatch, caplog):
+def client(caplog):
     """client(*flags) gives a function that sends a GET."""
-    monkeypatch.setattr(routes, "start_logging", lambda _: None)
     caplog.set_level(logging.INFO, "compiled_lora")
 
     def build(*flags):

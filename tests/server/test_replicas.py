@@ -250,8 +250,7 @@ def test_the_ingress_has_the_engines_defaults_and_asks_its_tokenizer(start_repli
             await ingress.ask_tokenizer(query)
         assert refusal.value == ApiError(400, "no such token")
 
-    with mock.patch("compiled_lora.server.ingress.make_app"):  # which takes over the process's log
-        asyncio.run(ask())
+    asyncio.run(ask())
 
 
 @pytest.mark.slow
