@@ -33,13 +33,13 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,examples,ray,test-formats,test-storage,test-templates]'
+	$(BIN)/pip install --quiet --editable '.[dev,examples,images,ray,test-formats,test-storage,test-templates]'
 	touch $@
 
 .venv-oldest/installed: .venv/installed
 	$(PYTHON) -m venv --clear .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode \
-		--resolution lowest-direct --editable '.[dev,serve]'
+		--resolution lowest-direct --editable '.[dev,images,serve]'
 	touch $@
 
 # Other people's clients, unchanged, whose requirements need not agree with ours.

@@ -32,6 +32,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     group: int = 0,
     kv_scales: Tensor | None = None,
+    two_way: Tensor | None = None,
 ) -> None:
     """out[m] = softmax(scale * q[m] K^T) V over the tokens of row m's request, up to its own.
 
@@ -53,6 +54,8 @@ def paged_attention(
         sinks: [heads], one more score in each softmax, whose value is zero.
         kv_scales: float32 [2], if and only if the cache is FP8: it then holds the bytes that
             `quantize_kv` gave with these scales.
+        two_way: more segments, of any length, over rows that the others name too. Such a row
+            sees on to its segment's end, however far that is.
     """
     if (kv_scales is not None) != (keys.dtype == torch.uint8):
         raise ValueError("paged_attention takes kv_scales with an FP8 cache, and with no other")
@@ -60,7 +63,9 @@ def paged_attention(
     if q.is_cuda:
         from .kernels import attention as kernels
 
-        kernels.attend(out, q, keys, values, pages, decodes, prefills, softmax, group, kv_scales)
+        kernels.attend(
+            out, q, keys, values, pages, decodes, prefills, softmax, group, kv_scales, two_way
+        )
         return
     key_scale, value_scale = (1.0, 1.0) if kv_scales is None else kv_scales.tolist()
     cache = _Cache(keys, values, pages[:, group], key_scale, value_scale)
@@ -70,6 +75,9 @@ def paged_attention(
         if batch.segments[0].num_rows > 1 and not result.sum(dtype=torch.float32).isfinite():
             for segment in batch.segments:
                 _mend_first_rows(out, q, cache, segment, softmax)
+    for row in () if two_way is None else two_way.tolist():
+        batch = _batch([Segment(*row)], window, is_causal=False)
+        out[batch.rows] = _attend(q, cache, batch, softmax)
 
 
 @paged_attention.register_fake
@@ -119,7 +127,7 @@ def _batches(contents: bytes, window: int) -> list[_Batch]:
     return batches
 
 
-def _batch(segments: Sequence[Segment], window: int) -> _Batch:
+def _batch(segments: Sequence[Segment], window: int, *, is_causal: bool = True) -> _Batch:
     first_row, _, first_position, first_page = torch.tensor(segments).split(1, dim=1)
     offsets = torch.arange(segments[0].num_rows)
     positions = first_position + offsets
@@ -129,12 +137,13 @@ def _batch(segments: Sequence[Segment], window: int) -> _Batch:
     if window:
         source = torch.maximum(source, first_position - window + 1)
     distance = positions[:, None, :, None] - context
+    visible = distance >= 0 if is_causal else torch.ones_like(distance, dtype=torch.bool)
     return _Batch(
         segments=segments,
         rows=first_row + offsets,
         page_index=first_page + source // PAGE_SIZE,
         page_offset=source % PAGE_SIZE,
-        visible=(distance >= 0) & (distance < window) if window else distance >= 0,
+        visible=visible & (distance < window) if window else visible,
     )
 
 

@@ -33,6 +33,9 @@ class AdapterLayout(NamedTuple):
     """By the name of their field in `VocabularyDeltas`."""
     classifier_weight: PackedTensor | None = None
     classifier_bias: PackedTensor | None = None
+    tower_lora: Mapping[str, tuple[PackedTensor | None, ...]] = {}
+    """By module: the fields of its `ModuleLoRA`."""
+    tower_replaced: Mapping[str, PackedTensor] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +62,10 @@ class Adapter:
     task: Task = "generate"
     labels: tuple[str, ...] = ()
     """The names of its classifier's labels, if its folder gives them."""
+
+    @property
+    def changes_tower(self) -> bool:
+        return bool(self.layout.tower_lora or self.layout.tower_replaced)
 
     @property
     def num_labels(self) -> int:
@@ -106,6 +113,10 @@ class Mix(tuple[ScaledAdapter, ...]):
     @property
     def invocation_tokens(self) -> tuple[int, ...]:
         return self[0].adapter.invocation_tokens if self else ()
+
+    def for_tower(self) -> "Mix":
+        """The part that an image's features depend on."""
+        return Mix(part for part in self if part.adapter.changes_tower)
 
     def fingerprint(self) -> bytes:
         """Equal for two mixes that give the same numbers, whenever their adapters were loaded."""

@@ -22,7 +22,7 @@ from .mixing import too_large
 from .peft.classifier import label_names
 from .peft.config import PeftConfig, parse_config
 from .peft.deltas import Deltas
-from .peft.keys import OUTSIDE_TEXT_MODEL, MatchReport
+from .peft.keys import NOT_SERVED, MatchReport
 from .peft.matching import match_tensors
 from .peft.patterns import SlowPatternError
 from .plans import PackingPlan, PlanCache
@@ -212,7 +212,8 @@ class AdapterLoader:
         layout = packer.layout
         traits = (deltas.vocab_size, config.invocation_tokens, config.exclusive_kind, deltas.task)
         classifier = (layout.classifier_weight, layout.classifier_bias, labels)
-        described = (traits, classifier, sorted(deltas.replaced), layout.vocabulary)
+        tower = (layout.tower_lora, layout.tower_replaced)
+        described = (traits, classifier, sorted(deltas.replaced), layout.vocabulary, tower)
         digest = hashlib.sha256(repr(described).encode())
         digest.update(layout.tile_table.data)
         has_vocabulary = layout.vocabulary or deltas.vocab_size != self._targets.vocab_size
@@ -246,6 +247,8 @@ def _activation_faults(config: PeftConfig, deltas: Deltas) -> list[str]:
         reasons.append("alora_invocation_tokens goes only with the task_type CAUSAL_LM, as in PEFT")
     elif config.use_dora or deltas.replaced or deltas.vocabulary.tensors():
         reasons.append("alora_invocation_tokens goes only with plain LoRA on linears")
+    elif deltas.tower.lora:
+        reasons.append("alora_invocation_tokens does not go with LoRA on the vision tower")
     if max(config.invocation_tokens) >= deltas.vocab_size:
         reasons.append(f"alora_invocation_tokens exceed the vocabulary of {deltas.vocab_size}")
     return reasons
@@ -278,11 +281,9 @@ def _warnings(config: PeftConfig, report: MatchReport) -> list[str]:
     warnings = []
     if config.alpha == 0:
         warnings.append("lora_alpha is 0, so its LoRA adds nothing but where alpha_pattern says")
-    if outside := [
-        key for key, place in report.destinations.items() if place == OUTSIDE_TEXT_MODEL
-    ]:
+    if outside := [key for key, place in report.destinations.items() if place == NOT_SERVED]:
         warnings.append(
             f"{len(outside)} of its {len(report.destinations)} tensors, such as {outside[0]}, "
-            "are for parts of the model that text does not pass through"
+            "are for parts of the model that no request passes through"
         )
     return warnings

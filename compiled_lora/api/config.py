@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Self, TypeVar
+from typing import Any, Final, Self, TypeVar, cast
 
 from ..errors import ConfigError, quote
 from ..utils.checks import Checker
@@ -42,6 +43,8 @@ LOGPROBS_MODES: Final = ("raw_logprobs", "processed_logprobs")
 
 MAX_STEP_TOKENS: Final = 32_768
 """Compiled kernels index activations with 32 bits."""
+
+DEFAULT_MAX_IMAGES: Final = 64
 
 LORA_SIZES: Final = (
     "max_loras",
@@ -94,6 +97,17 @@ class EngineConfig:
         False, "Give a request the same bits, whatever runs beside it. Needs a GPU."
     )
     enable_sleep_mode: bool = _setting(False, "Let `sleep` give the GPU's memory back.")
+
+    language_model_only: bool = _setting(False, "Leave the vision tower out, and refuse images.")
+    limit_mm_per_prompt: Mapping[str, Any] | None = _setting(
+        None, f'Most images in a prompt: by default {{"image": {DEFAULT_MAX_IMAGES}}}.'
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = _setting(
+        None, "Options for the model's image processor, such as its size."
+    )
+    allowed_media_domains: Sequence[str] = _setting(
+        (), "Hosts from which an image's URL may be fetched: by default none."
+    )
 
     compile: bool = _setting(True, "Compile the model and, on a GPU, capture CUDA graphs.")
     cuda_graphs: bool = _setting(True, "Capture CUDA graphs when compiling for a GPU.")
@@ -166,6 +180,12 @@ class EngineConfig:
         return self.tensor_parallel_size > 1
 
     @property
+    def max_images(self) -> int:
+        """In one prompt. With 0, the tower is not loaded."""
+        limit = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
+        return 0 if self.language_model_only else _count_of(limit)
+
+    @property
     def torchrun_rank(self) -> int | None:
         """This process's rank, if torchrun has started it as one of the ranks."""
         is_started = self.is_parallel and "TORCHELASTIC_RUN_ID" in os.environ
@@ -202,11 +222,31 @@ class EngineConfig:
             _check.integer(
                 "max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS
             )
-        if not isinstance(self.hf_overrides, Mapping | None):
-            raise ConfigError("hf_overrides must be a dict of the config's fields", "hf_overrides")
+        for name, contents in (
+            ("hf_overrides", "the config's fields"),
+            ("limit_mm_per_prompt", "counts, such as {'image': 4}"),
+            ("mm_processor_kwargs", "the processor's options"),
+        ):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise ConfigError(f"{name} must be a dict of {contents}", name)
         if isinstance(self.disabled_passes, str):
             raise ConfigError("disabled_passes must be a list of names", "disabled_passes")
+        self._check_media()
         self._check_combinations()
+
+    def _check_media(self) -> None:
+        for kind, limit in (self.limit_mm_per_prompt or {}).items():
+            if kind not in ("image", "audio", "video"):
+                message = f"limit_mm_per_prompt has {quote(kind)}, and not image, audio or video"
+                raise ConfigError(message, "limit_mm_per_prompt")
+            _check.integer(f"limit_mm_per_prompt[{kind!r}]", _count_of(limit), 0)
+            if kind != "image" and _count_of(limit):
+                warn_once(f"limit_mm_per_prompt allows {kind}, which is refused even so")
+        name = "allowed_media_domains"
+        for host in _check.items(name, self.allowed_media_domains, "a list of hosts"):
+            if not (isinstance(host, str) and re.fullmatch(r"[\w.:\[\]-]+", host)):
+                message = f"{name} takes hosts, such as 'example.com', and not {quote(host)}"
+                raise ConfigError(message, name)
 
     def _check_combinations(self) -> None:
         for switch, is_on, dependents in (
@@ -225,6 +265,13 @@ class EngineConfig:
             raise not_batch_invariant("with tensor_parallel_size, NCCL orders a sum by its size")
         if self.batch_invariant and not self.compile:
             raise not_batch_invariant("without compile, torch picks kernels by the batch's size")
+
+
+def _count_of(limit: Any) -> int:
+    """One of `limit_mm_per_prompt`'s values. In vLLM's longer form, the rest is for profiling."""
+    return cast(
+        int, limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, Mapping) else limit
+    )
 
 
 def not_batch_invariant(reason: str) -> ConfigError:

@@ -1,8 +1,8 @@
 """A request as every client hands it to the engine, before it is checked or tokenised."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Final, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Final, Literal, NamedTuple, TypeAlias, TypeGuard
 
 from .lora_request import LoRAChoice
 from .pooling_params import PoolingParams
@@ -10,13 +10,31 @@ from .sampling_params import SamplingParams
 from .structured_outputs import JsonSchema
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, object]
-"""Text, token ids, or a dict with `prompt` or `prompt_token_ids`, and perhaps `cache_salt`."""
+"""Text, token ids, or a dict with `prompt` or `prompt_token_ids`.
+
+The dict may also have `cache_salt`, and `multi_modal_data` with an `image` or a list of them.
+"""
 
 Conversation: TypeAlias = Sequence[Mapping[str, object]]
 """Messages, each with a role and its content."""
 
 LONG_CONVERSATION: Final = 256
 """In messages. Some real templates, such as Gemma 4's, take time by the square of their number."""
+
+
+IMAGE_TYPES: Final = ("image_url", "image_pil", "image")
+"""Of a content part: OpenAI's, vLLM's and transformers'. Each is the name of its field too."""
+
+
+def is_image(part: object) -> TypeGuard[Mapping[str, object]]:
+    """Whether a part of a message's content is an image."""
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
+
+
+def image_parts(messages: Conversation) -> Iterator[Mapping[str, object]]:
+    """The parts of a conversation that are images, in order."""
+    for content in (message.get("content") for message in messages):
+        yield from filter(is_image, content if isinstance(content, list | tuple) else [content])
 
 
 class Tool(NamedTuple):
@@ -61,6 +79,10 @@ class Chat(NamedTuple):
     @property
     def continues_final_message(self) -> bool:
         return bool(self.template_kwargs.get("continue_final_message"))
+
+    @property
+    def has_images(self) -> bool:
+        return any(image_parts(self.messages))
 
     @property
     def is_long(self) -> bool:

@@ -12,12 +12,13 @@ from tqdm import tqdm
 
 from ..api.lora_request import LoRARequest
 from ..api.outputs import CompletionOutput, RequestOutput
-from ..api.request import Chat, Request
+from ..api.request import Chat, Prompt, Request
 from ..api.sampling_params import SamplingParams
 from ..errors import ConfigError, RequestError, quote
 from ..utils.strict_json import parse_json
 from .adapter_flags import add_adapter_flags, parse_adapters
 from .flags import Subcommands, add_engine_flags, start_llm
+from .values import image_argument
 
 _BASE = "base"
 
@@ -43,6 +44,14 @@ def register(commands: Subcommands) -> None:
         help='One {"prompt": TEXT} a line, with "adapter": NAME or null to ask only that one. '
         "The answers are printed as JSON lines.",
     )
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        type=image_argument,
+        metavar="FILE",
+        help="Goes ahead of every prompt or, with --raw, at its placeholder. May be repeated.",
+    )
     add_adapter_flags(parser)
     parser.add_argument("--raw", action="store_true", help="Leave out the chat template.")
     parser.add_argument("--json", action="store_true", help="Print the answers as JSON lines.")
@@ -65,7 +74,12 @@ def run(options: argparse.Namespace) -> None:
     else:
         jobs = [_Job(prompt, name) for prompt in options.prompt for name in adapters]
     requests = [
-        Request(str(index), _prompt(job, is_raw=options.raw), params, adapters[job.adapter])
+        Request(
+            str(index),
+            _prompt(job, options.image, is_raw=options.raw),
+            params,
+            adapters[job.adapter],
+        )
         for index, job in enumerate(jobs)
     ]
     show = _as_json if options.input or options.json else _as_text
@@ -87,8 +101,14 @@ def run(options: argparse.Namespace) -> None:
         sys.exit("\n".join(failures))
 
 
-def _prompt(job: _Job, *, is_raw: bool) -> str | Chat:
-    return job.prompt if is_raw else Chat([{"role": "user", "content": job.prompt}], None, {})
+def _prompt(job: _Job, images: Sequence[bytes], *, is_raw: bool) -> Prompt | Chat:
+    if is_raw:
+        return {"prompt": job.prompt, "multi_modal_data": {"image": images}}
+    parts = [
+        *({"type": "image", "image": image} for image in images),
+        {"type": "text", "text": job.prompt},
+    ]
+    return Chat([{"role": "user", "content": parts if images else job.prompt}], None, {})
 
 
 def _in_input_order(ended: Iterable[RequestOutput]) -> Iterator[CompletionOutput]:

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple, cast
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..adapters.adapter import Task
@@ -17,9 +18,11 @@ from ..adapters.peft.keys import CLASSIFIERS, parse_key
 from ..adapters.store.packing import unpack
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRARequest
+from ..api.request import Prompt
 from ..api.sampling_params import SamplingParams
 from ..engine.input_processor import InputProcessor
 from ..errors import AdapterError
+from ..images.processed import ProcessedImage
 from ..kv_cache.spec import KVScales
 from ..llm import LLM
 from ..model.binding import quantized_weight_of
@@ -29,6 +32,7 @@ from ..model.hf.causal_lm import PreTrainedModel
 from ..model.hf.simulation import simulate_fp8_inputs, simulate_fp8_kv_cache
 from ..model.names import ModuleNames
 from ..model.quantized_ops import multiplies_in_fp8
+from ..model.tower_loader import reference_with_tower
 from ..utils.imports import needing_extra
 from .peft_spelling import respell
 from .trained_base import base_mismatch
@@ -59,6 +63,8 @@ class Verdict(NamedTuple):
     """The run whose own distance, doubled, is `allowed`; None if that is TOLERANCE."""
     base_mismatch: str | None
     """What to do, if the adapter was trained on a 4-bit base other than this one."""
+    needs_image: bool = False
+    """Whether it changes the vision tower, which the prompt has not passed through."""
 
     @property
     def matches(self) -> bool:
@@ -114,8 +120,41 @@ class _Scores(NamedTuple):
     values: Tensor
 
 
+class _Sample(NamedTuple):
+    """The prompt to compare on. Its image, if it has one, follows its first token."""
+
+    text_ids: list[int]
+    image_file: bytes | None = None
+    image: ProcessedImage | None = None
+
+    @property
+    def token_ids(self) -> list[int]:
+        first, *rest = self.text_ids
+        return [first, *(self.image.token_ids if self.image else ()), *rest]
+
+    def for_engine(self, length: int | None = None) -> Prompt:
+        images = {"image": self.image_file}
+        return {"prompt_token_ids": self.token_ids[:length], "multi_modal_data": images}
+
+    def for_reference(self, model: PreTrainedModel, vocab_size: int) -> dict[str, Tensor]:
+        """Any token will do in the place of one that the model lacks."""
+        inputs = dict(self.image.inputs) if self.image else {}
+        by_token = [name for name in inputs if inputs[name].shape == inputs["input_ids"].shape]
+        for name in by_token:  # masks, and tokens' types, of which text's is 0
+            inputs[name] = F.pad(inputs[name], (1, len(self.text_ids) - 1), value="mask" in name)
+        inputs["input_ids"] = torch.tensor([self.token_ids]).clamp(max=vocab_size - 1)
+        return {
+            name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+            for name, tensor in inputs.items()
+        }
+
+
 def verify(
-    model: str, settings: Mapping[str, object], lora: LoRARequest, text: str | None
+    model: str,
+    settings: Mapping[str, object],
+    lora: LoRARequest,
+    text: str | None,
+    image: bytes | None = None,
 ) -> Verdict:
     """Score one prompt with the engine and then, once that has closed, with PEFT.
 
@@ -130,7 +169,11 @@ def verify(
         rounding = _Rounding.of(core.executor.runner.decoder)
         names = core.executor.targets.names
         loaded = AdapterLoader(core.executor.targets, core.limits.pool.size).load(lora)
-        prompt = _prompt(core.input_processor, loaded, text)
+        prompt = _Sample(_prompt(core.input_processor, loaded, text))
+        if image is not None:
+            reader = core.input_processor.prompts.images.for_count(1, "image")
+            (processed,) = reader.read([image], None, "image")
+            prompt = prompt._replace(image_file=image, image=processed)
         task = loaded.adapter.task
         ours = _score(llm, prompt, lora) if task == "generate" else _pool(llm, prompt, lora, task)
 
@@ -139,13 +182,16 @@ def verify(
         base = load_reference_model(config, device, rounding.dtype)
         simulate_fp8_inputs(base, rounding.fp8_inputs)
         simulate_fp8_kv_cache(base, rounding.kv_scales)
+        if prompt.image:
+            base = reference_with_tower(config, base)
         size = base.config.get_text_config().vocab_size
         run = _logprobs if task == "generate" else _hidden_states
-        plain = run(base, [min(token_id, size - 1) for token_id in prompt], device)
+        plain = run(base, prompt.for_reference(base, size))
         if loaded.adapter.vocab_size not in (None, size):
             base.resize_token_embeddings(loaded.adapter.vocab_size, mean_resizing=False)
         classifier = _add_classifier(base, loaded, plain) if task == "classify" else None
-        adapted = run(_with_peft(base, loaded, names), prompt, device)
+        inputs = prompt.for_reference(base, loaded.adapter.vocab_size or size)
+        adapted = run(_with_peft(base, loaded, names, has_tower=bool(prompt.image)), inputs)
         if classifier:  # the base model is given it too, since it has none
             with torch.no_grad():
                 plain, adapted = map(base.get_submodule(classifier), (plain, adapted))
@@ -169,14 +215,17 @@ def verify(
         from_base=_distance(exact, base),
         bound=rounding.describe() if allowed > TOLERANCE else None,
         base_mismatch=base_mismatch(trained_on, config),
+        needs_image=loaded.adapter.changes_tower and image is None,
     )
 
 
-def _with_peft(base: nn.Module, loaded: LoadedAdapter, names: ModuleNames) -> nn.Module:
-    """The text model with an adapter that PEFT has applied."""
+def _with_peft(
+    base: nn.Module, loaded: LoadedAdapter, names: ModuleNames, *, has_tower: bool
+) -> nn.Module:
+    """The model with an adapter that PEFT has applied."""
     import peft
 
-    config, tensors = respell(loaded, names, base)
+    config, tensors = respell(loaded, names, base, has_tower=has_tower)
     if not tensors:
         return base
     with tempfile.TemporaryDirectory() as folder:
@@ -214,13 +263,11 @@ def _prompt(processor: InputProcessor, loaded: LoadedAdapter, text: str | None) 
     return [first, *own, *adapter.invocation_tokens, *rest]
 
 
-def _score(llm: LLM, prompt: list[int], lora: LoRARequest) -> _Scores:
+def _score(llm: LLM, prompt: _Sample, lora: LoRARequest) -> _Scores:
     params = SamplingParams(
         temperature=0, max_tokens=1, prompt_logprobs=_NUM_TOP, logprobs=_NUM_TOP
     )
-    (output,) = llm.generate(
-        {"prompt_token_ids": prompt}, params, lora_request=lora, use_tqdm=False
-    )
+    (output,) = llm.generate(prompt.for_engine(), params, lora_request=lora, use_tqdm=False)
     positions = [*(output.prompt_logprobs or [])[1:], *(output.outputs[0].logprobs or [])]
     rows = [
         (index, token_id, entry.logprob)
@@ -230,29 +277,32 @@ def _score(llm: LLM, prompt: list[int], lora: LoRARequest) -> _Scores:
     return _Scores(*map(torch.tensor, zip(*rows, strict=True)))
 
 
-def _pool(llm: LLM, prompt: list[int], lora: LoRARequest, task: Task) -> _Scores:
-    """Classify or embed each start of the prompt."""
-    starts = [prompt[: position + 1] for position in range(len(prompt))]
+def _pool(llm: LLM, prompt: _Sample, lora: LoRARequest, task: Task) -> _Scores:
+    """Classify or embed each start of the prompt that has all of its image."""
+    positions = range(len(prompt.token_ids))[-len(prompt.text_ids) :]
+    starts = [prompt.for_engine(position + 1) for position in positions]
     if task == "classify":
         classified = llm.classify(starts, lora_request=lora, use_tqdm=False)
         values = torch.tensor([each.outputs.logits for each in classified])
     else:
         embedded = llm.embed(starts, lora_request=lora, normalize=False, use_tqdm=False)
         values = torch.tensor([each.outputs.embedding for each in embedded])
-    return _Scores(torch.arange(len(prompt))[:, None], torch.arange(values.shape[1]), values)
+    return _Scores(torch.tensor(positions)[:, None], torch.arange(values.shape[1]), values)
 
 
 @torch.no_grad()
-def _hidden_states(model: nn.Module, token_ids: list[int], device: torch.device) -> Tensor:
+def _hidden_states(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
     """What the head would be given."""
+    batches: list[Tensor] = []
     body = cast(PreTrainedModel, model).get_decoder()
-    hidden_states: Tensor = body(input_ids=torch.tensor([token_ids], device=device))[0]
-    return hidden_states[0]
+    with body.register_forward_hook(lambda _, __, output: batches.append(output[0])):
+        model(**inputs)
+    return batches[0][0]
 
 
 @torch.no_grad()
-def _logprobs(model: nn.Module, token_ids: list[int], device: torch.device) -> Tensor:
-    logits: Tensor = model(input_ids=torch.tensor([token_ids], device=device)).logits
+def _logprobs(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
+    logits: Tensor = model(**inputs).logits
     return logits[0].float().log_softmax(-1).cpu()
 
 

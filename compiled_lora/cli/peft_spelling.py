@@ -1,6 +1,6 @@
-"""Spells an adapter as PEFT needs it on the text model, since PEFT passes over any other name."""
+"""Spells an adapter as PEFT needs it on the reference, since PEFT passes over any other name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -10,7 +10,7 @@ from ..adapters.peft.files import AdapterConfigJson
 from ..adapters.peft.keys import (
     CLASSIFIERS,
     FOR_TRAINING,
-    OUTSIDE_TEXT_MODEL,
+    NOT_SERVED,
     KeyKind,
     ParsedKey,
     parse_key,
@@ -23,15 +23,18 @@ _SELECTING_MODULES = ("exclude_modules", "layers_pattern", "layers_to_transform"
 
 
 def respell(
-    loaded: LoadedAdapter, names: ModuleNames, base: nn.Module
+    loaded: LoadedAdapter, names: ModuleNames, base: nn.Module, *, has_tower: bool
 ) -> tuple[AdapterConfigJson, dict[str, Tensor]]:
-    """The config and the tensors that act on text, under the names of `base`."""
+    """The config and the tensors that act on `base`, under its names."""
     saved = loaded.source.read_tensors()
     if loaded.adapter.task == "embed":
         names = names.of_body()
-    unused = (FOR_TRAINING, OUTSIDE_TEXT_MODEL)
+    unused = (FOR_TRAINING, NOT_SERVED)
     used = [key for key in saved if loaded.destinations.get(key) not in unused]
-    tensors = {_respelt(key, names): saved[key].contiguous().clone() for key in used}
+    rename = names.in_whole_model if has_tower else names.in_text_model
+    if not has_tower:
+        used = [key for key in used if not names.in_tower(parse_key(key).target)]
+    tensors = {_respelt(key, rename): saved[key].contiguous().clone() for key in used}
     given = loaded.source.read_config()
     config = {"peft_type": "LORA"} | {
         name: value
@@ -42,10 +45,10 @@ def respell(
     if loaded.adapter.task == "classify":
         config["modules_to_save"] = [*config.get("modules_to_save", ()), *CLASSIFIERS]
     keys = [parse_key(key) for key in used]
-    adapted = {names.in_text_model(key.module) for key in keys if key.kind is KeyKind.LORA}
-    is_renamed = any(names.in_text_model(key.module) != key.module for key in keys)
+    adapted = {rename(key.module) for key in keys if key.kind is KeyKind.LORA}
+    is_renamed = any(rename(key.module) != key.module for key in keys)
     if is_renamed and (parsed := parse_config(given, [])):
-        config |= _renamed_fields(config, parsed, keys, names, base)
+        config |= _renamed_fields(config, parsed, keys, names, rename, base)
         adapted -= {name.rpartition(".")[0] for name in config["target_parameters"] or ()}
     elif config.get("target_parameters") or not _names_paths(config.get("target_modules")):
         return config, tensors
@@ -55,11 +58,11 @@ def respell(
     return config, tensors
 
 
-def _respelt(key: str, names: ModuleNames) -> str:
+def _respelt(key: str, rename: Callable[[str], str]) -> str:
     plain = plain_key(key)
     module = parse_key(key).module
     known = module if plain.startswith(module) else plain
-    return f"base_model.model.{names.in_text_model(known)}{plain.removeprefix(known)}"
+    return f"base_model.model.{rename(known)}{plain.removeprefix(known)}"
 
 
 def _names_paths(target_modules: str | Sequence[str] | None) -> bool:
@@ -71,10 +74,11 @@ def _renamed_fields(
     parsed: PeftConfig,
     keys: Sequence[ParsedKey],
     names: ModuleNames,
+    rename: Callable[[str], str],
     base: nn.Module,
 ) -> AdapterConfigJson:
     """The fields that name modules, listing in full what they named in the trainer's model."""
-    seen = {names.in_text_model(key.module): names.seen_by_peft(key.module) for key in keys}
+    seen = {rename(key.module): names.seen_by_peft(key.module) for key in keys}
     parameters = {}
     for parameter, _ in base.named_parameters(remove_duplicate=False):
         module, _, own = parameter.rpartition(".")
@@ -85,7 +89,7 @@ def _renamed_fields(
     saved_modules = filter(None, map(parsed.saved_module, copied))
     fields: AdapterConfigJson = {
         "target_parameters": list(parameters) or None,
-        "modules_to_save": sorted(set(map(names.in_text_model, saved_modules))) or None,
+        "modules_to_save": sorted(set(map(rename, saved_modules))) or None,
     }
     for field in ("rank_pattern", "alpha_pattern"):
         fields[field] = _by_full_name(config.get(field, {}), {**seen, **parameters})

@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import re
 from fractions import Fraction
+from pathlib import Path
 
 from ..errors import quote
+from ..images.sources import MAX_IMAGE_BYTES
 from ..utils.strict_json import parse_json
 
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?(?=[kmgt])|\d+)(?P<unit>[kmgtKMGT])")
@@ -41,3 +43,12 @@ def any_argument(text: str) -> object:
         with contextlib.suppress(argparse.ArgumentTypeError):
             return read(text)
     return text
+
+
+def image_argument(text: str) -> bytes:
+    """The contents of an image's file. One beyond the limit is read only far enough to show it."""
+    try:
+        with Path(text).expanduser().open("rb") as file:
+            return file.read(MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {quote(text)}: {error.strerror}") from None

@@ -7,6 +7,7 @@ from collections import Counter
 
 from ..api.lora_request import LoRARequest
 from .flags import Subcommands, add_engine_flags, engine_settings
+from .values import image_argument
 
 
 def register(commands: Subcommands) -> None:
@@ -18,6 +19,9 @@ def register(commands: Subcommands) -> None:
     add_engine_flags(parser)
     parser.add_argument("adapter", metavar="ADAPTER", help="A folder, a Hub id or a URL.")
     parser.add_argument("--prompt", metavar="TEXT", help="The text to compare on.")
+    parser.add_argument(
+        "--image", type=image_argument, metavar="FILE", help="An image to put ahead of that text."
+    )
     parser.add_argument("--all-tensors", action="store_true", help="List each, not each kind.")
 
 
@@ -25,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
     from .peft_comparison import verify
 
     lora = LoRARequest("adapter", 1, options.adapter)
-    verdict = verify(options.model, engine_settings(options), lora, options.prompt)
+    verdict = verify(options.model, engine_settings(options), lora, options.prompt, options.image)
     print("It holds", "; ".join(verdict.holds), "\n")
     lines = [f"{key} -> {place}" for key, place in sorted(verdict.destinations.items())]
     if not options.all_tensors:
@@ -37,6 +41,8 @@ def run(options: argparse.Namespace) -> None:
     print(f"  from the base model    {verdict.from_base:.2e}\n")
     if verdict.bound:
         print(f"The bound is twice the difference of {verdict.bound}.\n")
+    if verdict.needs_image:
+        print("NOT COMPARED: its tensors for the vision tower. Pass --image for those.")
     if verdict.base_mismatch:
         print(f"OTHER BASE: {verdict.base_mismatch}.")
     if not verdict.matches:

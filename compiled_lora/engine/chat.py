@@ -1,21 +1,23 @@
 """Turns a conversation into a prompt's text, the same way for Python and for HTTP."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
 import jinja2
 
 from ..api.chat_template import read_chat_template
-from ..api.request import Chat
+from ..api.request import IMAGE_TYPES, Chat, image_parts, is_image
+from ..api.vllm_options import accepts_field
 from ..errors import RequestError, quote, shorten
 from ..model.hf import chat_template
-from ..model.hf.chat_template import Message, Part, TemplateCall, TextParts
+from ..model.hf.chat_template import Message, Part, Parts, TemplateCall
 from ..model.hf.tokenizer import Tokenizer
 from ..replies.history import adapt_history
 from ..replies.recognition import Formats, ReplyFormat
 from ..utils.checks import Checker
 from ..utils.sandbox import Sandbox, SandboxError
+from .images import NO_TOWER, ImageReader, NoImages
 
 MAX_TEMPLATE_CHARACTERS: Final = 2**20
 MAX_SECONDS: Final = 5
@@ -31,19 +33,29 @@ class RenderedChat(NamedTuple):
     """With its special tokens written out."""
     reply: ReplyFormat | None
     """If the reply is to be parsed."""
+    images: Sequence[object] = ()
+    """As they were given. The text has a placeholder for each."""
 
 
 class ChatRenderer:
     """Checks conversations, and runs their templates in a sandbox. Safe on any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, images: ImageReader | NoImages = NO_TOWER) -> None:
+        self._images = images
         self.sandbox = Sandbox(chat_template.render)
 
     def render(
         self, chat: Chat, tokenizer: Tokenizer, *, has_own_template: bool = False
     ) -> RenderedChat:
         """`has_own_template` says that the tokenizer's is an adapter's, and not the model's."""
-        template = _choose_template(chat, tokenizer)
+        placeholder = None
+        templates = tokenizer.chat_template
+        if images := list(map(_image_of, image_parts(chat.messages))):
+            processor = self._images.for_count(len(images), "messages").processor
+            placeholder = processor.placeholder
+            if not has_own_template:  # the tokenizer's may know nothing of images
+                templates = processor.chat_template or templates
+        template = _choose_template(chat, templates)
         if len(template) > MAX_TEMPLATE_CHARACTERS:
             message = f"a chat template may have {MAX_TEMPLATE_CHARACTERS:,} characters"
             raise RequestError(f"{message}, not {len(template):,}", "chat_template")
@@ -52,13 +64,15 @@ class ChatRenderer:
         )
         calls = formats.of_calls(chat.reply.tool_call_parser if chat.reply else None)
         history = adapt_history(chat.messages, template, calls)
-        text = self._apply(template, chat._replace(messages=history), tokenizer)
-        return RenderedChat(text, chat.reply and formats.of_reply(chat, chat.reply, text))
+        text = self._apply(template, chat._replace(messages=history), tokenizer, placeholder)
+        return RenderedChat(text, chat.reply and formats.of_reply(chat, chat.reply, text), images)
 
-    def _apply(self, template: str, chat: Chat, tokenizer: Tokenizer) -> str:
+    def _apply(
+        self, template: str, chat: Chat, tokenizer: Tokenizer, placeholder: str | None
+    ) -> str:
         variables = tokenizer.special_tokens_map | _variables(chat)
         messages = [_normalized(message, template) for message in chat.messages]
-        call = TemplateCall(template, messages, variables)
+        call = TemplateCall(template, messages, variables, placeholder)
         try:
             if chat_template.has_own_rendering(tokenizer):  # which needs the whole tokenizer
                 return chat_template.render(call, tokenizer)
@@ -87,9 +101,8 @@ def _variables(chat: Chat) -> dict[str, object]:
     return variables
 
 
-def _choose_template(chat: Chat, tokenizer: Tokenizer) -> str:
-    """The request's own template, or else the one of the tokenizer's that it names or implies."""
-    own = tokenizer.chat_template
+def _choose_template(chat: Chat, own: str | dict[str, str] | None) -> str:
+    """The request's own template, or else the one of the model's that it names or implies."""
     named: Mapping[str, str] = own if isinstance(own, dict) else {"default": own} if own else {}
     if not isinstance(chat.template, str | os.PathLike | None):
         message = f"chat_template must be Jinja, a file or a name, not {quote(chat.template)}"
@@ -124,19 +137,36 @@ def _has_parts(content: object) -> bool:
 
 
 def _normalized_content(content: object, template: str) -> object:
-    """Content as text or `TextParts`, since a template would drop other forms or print a repr."""
+    """Content as text or `Parts`, since a template would drop other forms or print a repr."""
     match content:
-        case {"type": "text", "text": str()}:
+        case {"type": "text", "text": str()} | {"type": "image_url" | "image_pil" | "image"}:
             content = [content]
         case str() | Mapping():  # some templates define structured content of their own
             return content
     if not isinstance(content, Iterable):  # such as a number from a dataset's column
         return str(content)
-    parts = _check.items("messages[].content", content, "text, or a list of text parts")
-    return TextParts(_text_part(part, template) for part in parts) or ""
+    parts = _check.items("messages[].content", content, "text, or a list of parts")
+    return Parts(_normalized_part(part, template) for part in parts) or ""
 
 
-def _text_part(part: object, template: str) -> Part:
+def _image_of(part: Part) -> object:
+    """The image in a part, by OpenAI's spelling, by vLLM's or by transformers'."""
+    fields = {name: value for name, value in part.items() if name != "type"}
+    if isinstance(inner := fields.get("image_url"), Mapping):
+        fields |= {**inner, "image_url": None}
+    given = [name for name, value in fields.items() if value is not None]
+    names = [name for name in given if name in (*IMAGE_TYPES, "url")]
+    if others := [n for n in given if n not in names and not accepts_field(n, fields[n])]:
+        raise RequestError(f"an image part's field {quote(others[0])} is not supported", "messages")
+    if len(names) != 1:
+        expected = "{'type': 'image_url', 'image_url': {'url': URL}}"
+        raise RequestError(f"an image part must hold one image, as in {expected}", "messages")
+    return fields[names[0]]
+
+
+def _normalized_part(part: object, template: str) -> Part:
+    if is_image(part):
+        return chat_template.IMAGE
     match part:
         case {"type": "text", "text": str(text), **others}:
             given = {str(name): value for name, value in others.items() if value is not None}
@@ -147,7 +177,7 @@ def _text_part(part: object, template: str) -> Part:
                 raise RequestError(problem, "messages")
             return {"type": "text", "text": text, **given}
         case {"type": str(kind)} if kind != "text":
-            problem = f"content of type {quote(kind)} is not supported: only text is"
+            problem = f"content of type {quote(kind)} is not supported: only text and images are"
             raise RequestError(problem, "messages")
     expected = "{'type': 'text', 'text': TEXT}"
     raise RequestError(f"a content part must be {expected}, not {quote(part)}", "messages")

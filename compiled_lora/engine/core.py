@@ -23,6 +23,7 @@ from ..scheduler.sequence import Sequence
 from ..speculation.factory import create_speculator
 from ..utils.gc_control import gc_paused, gc_paused_for_startup
 from .executors import create_executor
+from .images import ImageReader, NoImages
 from .input_processor import InputProcessor
 from .prompts import Vocabulary
 from .request_state import RequestState
@@ -61,6 +62,7 @@ class EngineCore:
             self.executor.eos_token_ids,
             config.seed,
             getattr(hf_config.get_text_config(), "pad_token_id", None),
+            self._image_reader(),
         )
         self.speculator = None
         if config.speculative_config:
@@ -236,6 +238,13 @@ class EngineCore:
             gc.collect()
             torch.cuda.empty_cache()
 
+    def _image_reader(self) -> ImageReader | NoImages:
+        decoder = self.executor.runner.decoder
+        if decoder.tower is None:
+            return NoImages(str(self.executor.image_refusal))
+        is_two_way = decoder.spec.has_two_way_layers
+        return ImageReader(self.config, decoder.tower.processor, self.limits, is_two_way=is_two_way)
+
     def _start_afresh(self) -> None:
         kv_cache = KVCacheManager(
             self.limits.num_pages,
@@ -254,6 +263,7 @@ class EngineCore:
             lora_loads_total=self.adapters.pool.num_loads,
             lora_evictions_total=self.adapters.pool.num_evictions,
             lora_waits_total=self.scheduler.waiting.num_waits_for_room,
+            images_encoded_total=self.scheduler.features.num_encoded,
         )
         totals.update(self._totals_at_reset)
         return totals

@@ -12,6 +12,7 @@ from ..errors import RequestError, quote
 from ..scheduler.pooling import PoolingSequence
 from ..scheduler.sequence import Sequence
 from .constraints import Constraints
+from .images import NO_TOWER, ImageReader, NoImages
 from .pooling_state import PoolingState
 from .prompts import PromptTokenizer, Vocabulary
 from .request_state import RequestState
@@ -34,10 +35,11 @@ class InputProcessor:
         eos_token_ids: frozenset[int],
         seed: int,
         pad_token_id: int | None = None,
+        images: ImageReader | NoImages = NO_TOWER,
     ) -> None:
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len
-        self.prompts = PromptTokenizer(max_model_len)
+        self.prompts = PromptTokenizer(max_model_len, images)
         self._constraints = Constraints()
         self._eos_token_ids = eos_token_ids
         self._pad_token_id = pad_token_id
@@ -71,6 +73,7 @@ class InputProcessor:
                 grammar=grammar,
                 priority=request.priority,
                 cache_salt=prompt.cache_salt,
+                images=prompt.images,
             )
             for index, grammar in enumerate(grammars)
         ]
@@ -116,7 +119,12 @@ class InputProcessor:
         if params.task == "classify":
             token_ids = _without_trailing(self._pad_token_id, token_ids)
         sequence = PoolingSequence(
-            token_ids, params, lease.mix, priority=request.priority, cache_salt=prompt.cache_salt
+            token_ids,
+            params,
+            lease.mix,
+            priority=request.priority,
+            cache_salt=prompt.cache_salt,
+            images=prompt.images,
         )
         return PoolingState(request, prompt, sequence, lease)
 

@@ -1,17 +1,19 @@
 """From a prompt in any of its forms to token ids that the model can take."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple, Self, TypeVar
 
 from ..api.request import Chat, PromptOptions
 from ..errors import RequestError, quote, shorten
+from ..images.processed import ProcessedImage, PromptImages
 from ..model.hf.tokenizer import Tokenizer, without_panics
 from ..replies.recognition import ReplyFormat
 from ..utils.checks import Checker
 from .chat import ChatRenderer
 from .detokenizer import Detokenizer
+from .images import NO_TOWER, ImageReader, NoImages
 from .token_text import token_texts
 
 _Items = TypeVar("_Items", str, list[int])
@@ -66,14 +68,17 @@ class TokenizedPrompt(NamedTuple):
     """Whether an answer goes on from it, and so keeps its first space. A chat's reply does not."""
     reply: ReplyFormat | None = None
     cache_salt: str | None = None
+    images: PromptImages | None = None
 
     def echo(self, tokenizer: Tokenizer) -> str:
         """The prompt as it was given, or else as its tokens spell it."""
-        return self._decoded(tokenizer).text() if self.text is None else self.text
+        if self.text is None or self.images:
+            return self._decoded(tokenizer).text()
+        return self.text
 
     def text_offsets(self, tokenizer: Tokenizer) -> list[int]:
         """Where each token starts in `echo`."""
-        if self.text is None:
+        if self.text is None or self.images:
             return self._decoded(tokenizer).offsets
         spans = tokenizer(self.text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
         # Some tokenizers leave a token's first space out of its span.
@@ -98,6 +103,8 @@ class _GivenPrompt(NamedTuple):
     has_special_tokens: bool = False
     """Whether its text has them written out, as a chat's has."""
     reply: ReplyFormat | None = None
+    image_sources: Sequence[object] = ()
+    """One for each placeholder, in order."""
 
     @classmethod
     def of(cls, prompt: object) -> Self:
@@ -108,7 +115,7 @@ class _GivenPrompt(NamedTuple):
         if not isinstance(prompt, Mapping):
             message = f"a prompt is text or {{'prompt_token_ids': [...]}}, not {quote(prompt)}"
             raise RequestError(message, "prompt")
-        names = ("prompt", "prompt_token_ids", "cache_salt")
+        names = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data")
         if unknown := [name for name in prompt if name not in names]:
             raise RequestError(f"prompt fields that are not supported: {quote(unknown)}", "prompt")
         given = cls(prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt"))
@@ -119,7 +126,7 @@ class _GivenPrompt(NamedTuple):
             raise RequestError(message, "prompt")
         if given.cache_salt is not None:
             Checker(RequestError).text("cache_salt", given.cache_salt)
-        return given
+        return given._replace(image_sources=_image_sources(prompt.get("multi_modal_data")))
 
     def encode(
         self, vocabulary: Vocabulary, options: PromptOptions, limit: int
@@ -145,8 +152,9 @@ class _GivenPrompt(NamedTuple):
 class PromptTokenizer:
     """Tokenises prompts, and refuses those that leave no room for an answer. Safe on any thread."""
 
-    def __init__(self, max_model_len: int) -> None:
-        self.chats = ChatRenderer()
+    def __init__(self, max_model_len: int, images: ImageReader | NoImages = NO_TOWER) -> None:
+        self.images = images
+        self.chats = ChatRenderer(self.images)
         self._max_model_len = max_model_len
 
     def tokenize(
@@ -159,6 +167,9 @@ class PromptTokenizer:
     ) -> TokenizedPrompt:
         """Here `truncate_prompt_tokens` is a count, and never -1."""
         given = self._read(prompt, vocabulary)
+        text = given.text
+        cache_salt = options.cache_salt or given.cache_salt
+        given, images = self._with_images(given, vocabulary, cache_salt, _param_of(prompt))
         ids = given.token_ids
         if ids is None:
             ids = given.encode(vocabulary, options, self._max_model_len)
@@ -166,20 +177,24 @@ class PromptTokenizer:
             raise self._too_long(f"{len(given.text or ''):,} characters", is_answered)
         if isinstance(ids, list):
             kept = _truncated(ids, options)
-            given = given if len(kept) == len(ids) else given._replace(text=None)
+            text = text if len(kept) == len(ids) else None
             ids = kept
             self._check_length(len(ids), is_answered)  # before each id is looked at
         token_ids = vocabulary.check_ids("prompt", ids)
         self._check_length(len(token_ids), is_answered)
         is_reply = isinstance(prompt, Chat) and not prompt.continues_final_message
-        cache_salt = options.cache_salt or given.cache_salt
-        return TokenizedPrompt(given.text, token_ids, not is_reply, given.reply, cache_salt)
+        placed = None
+        if images:
+            placed = self.images.for_count(len(images), "prompt").place(images, token_ids)
+        return TokenizedPrompt(text, token_ids, not is_reply, given.reply, cache_salt, placed)
 
     def encode(
         self, prompt: str | Chat, vocabulary: Vocabulary, options: PromptOptions, limit: int
     ) -> list[int]:
         """The token ids of a prompt that will not be run, and so may be empty or too long."""
-        token_ids = self._read(prompt, vocabulary).encode(vocabulary, options, limit)
+        given = self._read(prompt, vocabulary)
+        given, _ = self._with_images(given, vocabulary, options.cache_salt, _param_of(prompt))
+        token_ids = given.encode(vocabulary, options, limit)
         if token_ids is None or len(token_ids) > limit:
             raise RequestError(f"a text may have {limit:,} tokens", "prompt")
         return token_ids
@@ -189,7 +204,27 @@ class PromptTokenizer:
             return _GivenPrompt.of(prompt)
         tokenizer = vocabulary.require_tokenizer("chat")
         chat = self.chats.render(prompt, tokenizer, has_own_template=vocabulary.has_own_template)
-        return _GivenPrompt(chat.text, has_special_tokens=True, reply=chat.reply)
+        # Some templates for images leave the first token to the processor, which then adds it.
+        lacks_start = chat.images and not chat.text.startswith(tokenizer.bos_token or "")
+        return _GivenPrompt(
+            chat.text,
+            has_special_tokens=not lacks_start,
+            reply=chat.reply,
+            image_sources=chat.images,
+        )
+
+    def _with_images(
+        self, given: _GivenPrompt, vocabulary: Vocabulary, cache_salt: str | None, param: str
+    ) -> tuple[_GivenPrompt, list[ProcessedImage]]:
+        """A prompt with its images' tokens in the places of their placeholders, and the images."""
+        if not given.image_sources:
+            return given, []
+        reader = self.images.for_count(len(given.image_sources), param)
+        images = reader.read(given.image_sources, cache_salt, param)
+        if given.token_ids is None:
+            return given._replace(text=reader.expand_text(given.text or "", images, param)), images
+        token_ids = vocabulary.check_ids("prompt", given.token_ids)
+        return given._replace(token_ids=reader.expand_ids(token_ids, images)), images
 
     def _check_length(self, num_tokens: int, is_answered: bool) -> None:
         if not num_tokens:
@@ -213,6 +248,25 @@ def token_ids_of(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -
     except Exception as error:  # `tokenizers` raises nothing narrower
         message = f"the tokenizer cannot encode the prompt: {shorten(str(error))}"
         raise RequestError(message, "prompt") from error
+
+
+def _param_of(prompt: object) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def _image_sources(data: object) -> list[object]:
+    """The images in a prompt's `multi_modal_data`."""
+    if not isinstance(data, Mapping | None):
+        raise RequestError("multi_modal_data must be {'image': an image or a list}", "prompt")
+    each = {
+        kind: list(given) if isinstance(given, list | tuple) else [given]
+        for kind, given in (data or {}).items()
+        if given is not None
+    }
+    if others := [kind for kind, given in each.items() if given and kind != "image"]:
+        message = f"multi_modal_data has {quote(others[0])}, and only 'image' is supported"
+        raise RequestError(message, "prompt")
+    return each.get("image", [])
 
 
 def _is_far_too_long(text: str, tokenizer: Tokenizer, limit: int) -> bool:

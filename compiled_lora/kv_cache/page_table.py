@@ -49,6 +49,7 @@ class PageTable:
         self._salt = salt
         self._salted_from = salted_from
         self._root = bytes(32)
+        self._salted_ranges: list[tuple[range, bytes]] = []
         self._hashes: list[bytes] = []
 
     def salt_every_page(self, salt: bytes) -> None:
@@ -56,12 +57,19 @@ class PageTable:
         self._root = hashlib.sha256(salt).digest()
         self._hashes = []
 
+    def salt_range(self, positions: range, salt: bytes) -> None:
+        """Note what these positions hold that their tokens do not say, before any page is held."""
+        self._salted_ranges.append((positions, salt))
+
     def page_hash(self, index: int, page_size: int) -> bytes:
-        """Identifies a full page by its tokens, its salt and every page before it."""
+        """Identifies a full page by its tokens, its salts and every page before it."""
         while len(self._hashes) <= index:
             start = len(self._hashes) * page_size
             parent = self._hashes[-1] if self._hashes else self._root
             tokens = self._token_ids[start : start + page_size].tobytes()
             salt = self._salt if start + page_size > self._salted_from else b""
+            for positions, own in self._salted_ranges:
+                if positions.start < start + page_size and start < positions.stop:
+                    salt += own
             self._hashes.append(hashlib.sha256(parent + tokens + salt).digest())
         return self._hashes[index]

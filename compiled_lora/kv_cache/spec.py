@@ -27,6 +27,8 @@ class LayerSpec:
 
     sliding_window: int = dataclasses.field(default=0, kw_only=True)
     """How many tokens a row sees, its own included; 0 for all."""
+    is_two_way: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether an image's row sees that image's later rows too."""
 
     def token_shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that are kept in pages, by name, each with the shape of one token's entry."""

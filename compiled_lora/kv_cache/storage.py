@@ -40,6 +40,7 @@ class LayerCache:
     group: int = 0
     """Its column of the page table."""
     sliding_window: int = 0
+    is_two_way: bool = False
     is_shared: bool = False
     """Whether another layer writes the tensors."""
     kv_scales: Tensor | None = None
@@ -84,15 +85,22 @@ def allocate_kv_cache(
                     1, places[own].first_column, math.prod(shape)
                 )
                 tensors[own] = columns.unflatten(1, shape).detach()
-            window = specs[name].sliding_window
             scales = None
             if dtype == FP8_STORAGE and isinstance(specs[name], AttentionSpec):
                 numbers = (kv_scales or {}).get(name, _UNSCALED)
                 scales = torch.tensor(numbers, dtype=torch.float32, device=device)
-            caches[name] = LayerCache(tensors, group=index, sliding_window=window, kv_scales=scales)
+            caches[name] = LayerCache(
+                tensors,
+                group=index,
+                sliding_window=specs[name].sliding_window,
+                is_two_way=specs[name].is_two_way,
+                kv_scales=scales,
+            )
     for name, spec in specs.items():
         if isinstance(spec, SharedAttentionSpec):
-            caches[name] = dataclasses.replace(caches[spec.owner], is_shared=True)
+            caches[name] = dataclasses.replace(
+                caches[spec.owner], is_shared=True, is_two_way=spec.is_two_way
+            )
         elif spec.request_states():
             states = tuple(
                 torch.empty(num_state_slots + 1, *shape, dtype=getattr(torch, kind), device=device)

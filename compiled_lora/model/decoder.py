@@ -18,8 +18,10 @@ from .apply_lora import ApplyLoRA, SwapHead
 from .binding import Binding, bind_kv_cache, bind_weights
 from .hf.attention import PagedAttention
 from .hf.causal_lm import CausalLM, PreTrainedModel
+from .hf.image_rows import ImageRows, position_ids
 from .hf.mixers import StepStates
 from .hf.rope import long_ropes
+from .hf.tower import Tower
 from .inputs import HeadInputs, StepInputs, resolve_placeholders
 from .spec import ModelSpec, Site
 
@@ -39,10 +41,12 @@ class Decoder:
         is_batch_invariant: bool = False,
         frees_windows: bool = True,
         kv_scales: Mapping[str, KVScales] | None = None,
+        tower: Tower | None = None,
     ) -> None:
         """`aux_layers` numbers the layers, in order, whose inputs `body` gives too.
 
         With `kv_scales`, even none, the KV cache is FP8. They are by attention module.
+        A spec that takes images needs the `tower`.
         """
         if strays := sorted((kv_scales or {}).keys() - spec.kv_cache.keys()):
             raise UnsupportedModelError(f"it has KV scales for {strays[0]}, which does not attend")
@@ -65,6 +69,12 @@ class Decoder:
         self.bindings: Mapping[str, Binding] = {}
         self._causal_lm = CausalLM(model, aux_layers)
         self.layers = self._causal_lm.layers
+        self.tower = tower
+        self._has_three_axes = bool(spec.images and spec.images.has_three_axes)
+        self._image_rows = None
+        if spec.images:
+            deep_layers = self.layers[: spec.images.num_deep_layers]
+            self._image_rows = ImageRows(model.get_input_embeddings(), deep_layers)
         self._pool = torch.empty(0)
         self._long_ropes = list(long_ropes(model))
         self.max_short_length = next((rope.max_short_length for rope in self._long_ropes), None)
@@ -82,21 +92,26 @@ class Decoder:
         others = (column.clone() for column in inputs.other_slot_mappings.unbind(1))
         slot_mappings = (inputs.slot_mapping, *others)
         attention = PagedAttention(
-            slot_mappings, inputs.pages, inputs.decodes, inputs.prefills, self.dtype
+            slot_mappings, inputs.pages, inputs.decodes, inputs.prefills, inputs.two_way, self.dtype
         )
         runs = RunTables(inputs.state_saves, inputs.decode_runs, inputs.prefill_runs, inputs.blocks)
         states = StepStates(runs) if self.has_state else contextlib.nullcontext()
         for rope in self._long_ropes:
             rope.is_long = inputs.uses_long_rope
+        if self._image_rows is not None:
+            self._image_rows.hold(inputs.is_image, inputs.image_features)
+        offsets = inputs.position_offsets if self._has_three_axes else None
         with ApplyLoRA(self._pool, inputs, self.linear), states:
             hidden_states = self._causal_lm.hidden_states(
                 resolve_placeholders(inputs.token_ids, inputs.previous_token_ids),
-                inputs.positions,
+                position_ids(inputs.positions, offsets),
                 attention,
                 **self.layer_arguments(inputs),
             )
         for rope in self._long_ropes:
             rope.is_long = None
+        if self._image_rows is not None:
+            self._image_rows.hold(None, None)
         return hidden_states
 
     def head(self, inputs: HeadInputs) -> Tensor:

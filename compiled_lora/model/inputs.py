@@ -10,6 +10,7 @@ from typing import Annotated, Final, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
+from ..images.processed import NUM_POSITION_AXES
 from ..ops.layout import Run, Segment
 from ..ops.sample_tables import Settings
 
@@ -24,6 +25,7 @@ class Axis(StrEnum):
     PREVIOUS_SAMPLES = "previous_samples"
     DECODES = "decodes"
     PREFILLS = "prefills"
+    TWO_WAY = "two_way"
     PAGES = "pages"
     DECODE_RUNS = "decode_runs"
     PREFILL_RUNS = "prefill_runs"
@@ -76,6 +78,7 @@ class StepInputs(NamedTuple):
     other_slot_mappings: Annotated[Tensor, Field(Axis.TOKENS, GroupColumns.BUT_FIRST)]
     decodes: Annotated[Tensor, Field(Axis.DECODES, _SEGMENT_COLUMNS)]
     prefills: Annotated[Tensor, Field(Axis.PREFILLS, _SEGMENT_COLUMNS)]
+    two_way: Annotated[Tensor, Field(Axis.TWO_WAY, _SEGMENT_COLUMNS)]
     pages: Annotated[Tensor, Field(Axis.PAGES, GroupColumns.ALL)]
 
     # Recurrent state, as `ops.recurrent` takes it.
@@ -93,6 +96,11 @@ class StepInputs(NamedTuple):
     uses_inputs_embeds: Annotated[Tensor, Field(Axis.TOKENS)]
     """Whether a row takes `inputs_embeds` in place of its token's embedding."""
     inputs_embeds: Annotated[Tensor, Field(Axis.TOKENS, is_from_host=False)]
+
+    # Images, as `hf.image_rows` takes them.
+    is_image: Annotated[Tensor, Field(Axis.TOKENS)]
+    image_features: Annotated[Tensor, Field(Axis.TOKENS, is_from_host=False)]
+    position_offsets: Annotated[Tensor, Field(Axis.TOKENS, NUM_POSITION_AXES)]
 
 
 class HeadInputs(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..api.config import EngineConfig
+from ..errors import UnsupportedModelError
 from ..kv_cache.spec import KVScales
 from ..utils.host_memory import gib
 from .binding import quantized_weight_of
@@ -21,8 +22,10 @@ from .hf.causal_lm import PreTrainedModel
 from .hf.config import PreTrainedConfig, load_eos_token_ids
 from .hf.mixers import route_mixers
 from .hf.rope import separate_rows
+from .hf.tower import Tower
 from .hf.weights import find_weights, is_quantized, reads_checkpoint
 from .shard import ShardRule
+from .tower_loader import load_tower
 from .weight_loader import WeightLoader
 
 logger = logging.getLogger(__name__)
@@ -51,6 +54,13 @@ class LoadedModel(NamedTuple):
     """The divided parameters, whole. Their values stay in the checkpoint's files."""
     kv_scales: Mapping[str, KVScales] = {}
     """For an FP8 KV cache: those that the checkpoint has, by the attention module's name."""
+    tower: Tower | None = None
+    """Every rank has all of it."""
+    image_refusal: str | None = None
+    """Why there is none."""
+
+    def without_tower(self, reason: str) -> "LoadedModel":
+        return self._replace(tower=None, image_refusal=reason)
 
 
 def load_model(
@@ -60,7 +70,7 @@ def load_model(
     dtype: torch.dtype,
     sharding: Sharding = WHOLE_MODEL,
 ) -> LoadedModel:
-    """Load a checkpoint's text model. On the meta device, it has shapes and no values."""
+    """Load a checkpoint's text model and its tower. On the meta device, they have no values."""
     model = build_skeleton(config, hf_config, dtype)
     rules = sharding.divide(model)
     loader = WeightLoader(model, device, rules, sharding.rank)
@@ -74,7 +84,13 @@ def load_model(
     route_mixers(model)
     separate_rows(model)
     eos_token_ids = load_eos_token_ids(config, model, from_files=reads_checkpoint(config, device))
-    return LoadedModel(model, eos_token_ids, sharding.num_ranks, rules, unsharded, found.kv_scales)
+    loaded = LoadedModel(
+        model, eos_token_ids, sharding.num_ranks, rules, unsharded, found.kv_scales
+    )
+    try:
+        return loaded._replace(tower=load_tower(config, hf_config, model))
+    except UnsupportedModelError as error:  # text needs no tower
+        return loaded.without_tower(str(error))
 
 
 def _log_replicated(model: nn.Module, rules: Mapping[str, ShardRule]) -> None:

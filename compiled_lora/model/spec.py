@@ -64,6 +64,15 @@ class Routing(NamedTuple):
     top_k: int
 
 
+class ImageSpec(NamedTuple):
+    """How a text model takes an image, besides its features in the place of embeddings."""
+
+    num_deep_layers: int
+    """The first layers, each of which has further features added to its output."""
+    has_three_axes: bool
+    """Whether RoPE has positions for time, height and width."""
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """A model's structure. With tensor parallelism, it is that of one rank's shard."""
@@ -79,6 +88,9 @@ class ModelSpec:
     qkv_widths: tuple[int, ...]
     """The outputs of q, k and v, in which a fused `qkv_proj` is divided."""
     routings: tuple[Routing, ...]
+    images: ImageSpec | None = None
+    image_refusal: str | None = None
+    """Why it takes no images, if it has a tower even so."""
 
     @property
     def head(self) -> Site:
@@ -88,6 +100,10 @@ class ModelSpec:
     def hidden_size(self) -> int:
         """Of the hidden states that the head takes."""
         return self.head.in_features
+
+    @property
+    def has_two_way_layers(self) -> bool:
+        return any(layer.is_two_way for layer in self.kv_cache.values())
 
     def to_json(self) -> str:
         kv_cache = {name: spec.to_dict() for name, spec in self.kv_cache.items()}
@@ -102,6 +118,7 @@ class ModelSpec:
             "embedding": _site_from_dict(saved["embedding"]),
             "qkv_widths": tuple(saved["qkv_widths"]),
             "routings": tuple(Routing(*routing) for routing in saved["routings"]),
+            "images": saved["images"] and ImageSpec(*saved["images"]),
         }
         return cls(**saved | rebuilt)
 

@@ -36,13 +36,16 @@ class AdapterTargets:
         self.embedding = spec.embedding
         self.head = self.sites[-1]
         self.vocab_size = self.head.out_features
-        self.names = ModuleNames(model, head=self.head.name.removesuffix(".weight"))
+        self.tower = tower = loaded.tower
+        in_tower = [*tower.modules, *tower.tensors] if tower else []
+        self.names = ModuleNames(model, self.head.name.removesuffix(".weight"), in_tower)
 
         own = {
             name: quantized_weight_of(parameter) or DenseWeight(parameter)
             for name, parameter in model.named_parameters(remove_duplicate=False)
         }
-        self.parameters: Mapping[str, WeightFormat] = {**own, **loaded.unsharded}
+        of_tower = {name: DenseWeight(t.data) for name, t in tower.tensors.items()} if tower else {}
+        self.parameters: Mapping[str, WeightFormat] = {**of_tower, **own, **loaded.unsharded}
         self.is_tied = self._addresses(self.embedding) == self._addresses(self.head)
         self._names_by_module: dict[str, list[str]] = {}
         for name in own:

@@ -19,6 +19,7 @@ from ..compiler.cache import Ingredients
 from ..compiler.internals import Settings
 from ..model.binding import quantized_weight_of
 from ..model.hf.causal_lm import PreTrainedModel
+from ..model.hf.tower import Tower
 from ..ops import dependent_launch
 
 _PACKAGE = Path(__file__).parents[1]
@@ -30,6 +31,7 @@ SOURCES: Final = {
         "compiler",
         "model",
         "kv_cache/layout.py",
+        "images/processed.py",
         "kv_cache/spec.py",
         "kv_cache/storage.py",
         "adapters/store/device_pool.py",
@@ -62,6 +64,8 @@ SETTINGS_IN_KEY: Final = frozenset(
         "quantization",
         "kv_cache_dtype",
         "speculative_config",
+        "language_model_only",
+        "limit_mm_per_prompt",
     }
 )
 SETTINGS_NOT_IN_KEY: Final = frozenset(
@@ -76,6 +80,8 @@ SETTINGS_NOT_IN_KEY: Final = frozenset(
         "generation_config",
         "override_generation_config",
         "logprobs_mode",
+        "mm_processor_kwargs",
+        "allowed_media_domains",
         # What is done with compiled code.
         "compile",
         "cuda_graphs",
@@ -117,6 +123,7 @@ def ingredients(
     aux_layers: Sequence[int],
     *,
     is_draft: bool = False,
+    tower: Tower | None = None,
 ) -> Ingredients:
     """All that names a model's entry in the compile cache. `model` may be on the meta device."""
     tensors = (*model.named_parameters(), *model.named_buffers())
@@ -130,6 +137,7 @@ def ingredients(
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantised weights": _digest([repr(quantized).encode()]) if quantized else "none",
         "kv_cache_dtype": config.kv_cache_dtype,
+        "vision tower": _describe_tower(tower) if tower else "none",
         "device": describe_device(device),
         "enable_lora": str(config.enable_lora),
         "batch_invariant": str(config.batch_invariant),
@@ -145,6 +153,15 @@ def ingredients(
         **_compiler_settings(),
         **{name: _source_digest(paths) for name, paths in SOURCES.items()},
     }
+
+
+def _describe_tower(tower: Tower) -> str:
+    """What decides how the text model takes an image, which its spec says and its code obeys."""
+    processor = tower.processor
+    fields = sorted(_flatten("", tower.model.config.to_dict()).items())
+    sources = (path.read_bytes() for path in _model_files(tower.model))
+    digest = _digest([repr((fields, processor.placeholder_id)).encode(), *sources])
+    return f"{processor.name} {digest}"
 
 
 def _flatten(prefix: str, fields: Mapping[str, object]) -> dict[str, str]:

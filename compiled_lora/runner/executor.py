@@ -16,6 +16,7 @@ class Executor:
         self.draft_runner = started.draft_runner
         self.targets = started.targets
         self.eos_token_ids = started.eos_token_ids
+        self.image_refusal = started.image_refusal
         self._memory = started.memory
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
@@ -47,6 +48,8 @@ class Executor:
         """Give the device's memory back. All but the weights lose their contents."""
         self.finish_uploads()
         self.runner.pool.forget_selection()
+        if self.runner.images:
+            self.runner.images.clear()
         with self.on_device():
             self._memory.sleep()
 

@@ -10,7 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..images.processed import NUM_POSITION_AXES
 from ..model.inputs import STEP_FIELDS, Axis, Field, GroupColumns, StepInputs
+from ..model.spec import ImageSpec
 from ..ops.layout import PAGE_SIZE, SEGMENT_TOKENS, Run, Segment
 from ..scheduler.limits import Limits
 from ..scheduler.plan import Chunk, PlacedAdapter, StepPlan
@@ -45,10 +47,16 @@ class InputBuffers:
     """Holds the inputs at fixed addresses on the device, where CUDA graphs expect them."""
 
     def __init__(
-        self, limits: Limits, embedding_weight: Tensor, *, has_state: bool = False
+        self,
+        limits: Limits,
+        embedding_weight: Tensor,
+        *,
+        has_state: bool = False,
+        images: ImageSpec | None = None,
     ) -> None:
         self._limits = limits
         self._has_state = has_state
+        self._has_images = images is not None
         self._num_groups = len(limits.windows)
         self._max_decode_rows = limits.num_speculative_tokens + 1
         """Each row of a chunk that is no longer attends as a decode, so drafts need no prefill."""
@@ -59,18 +67,19 @@ class InputBuffers:
         self.previous_token_ids = torch.zeros(
             limits.max_num_samples, dtype=torch.int64, device=device
         )
+        width = embedding_weight.shape[1]
+        feature_shape = (images.num_deep_layers + 1 if images else 0, width)
         self._device_filled = {
             "previous_token_ids": self.previous_token_ids,
-            "inputs_embeds": embedding_weight.new_empty(
-                largest.num_tokens, embedding_weight.shape[1]
-            ),
+            "inputs_embeds": embedding_weight.new_empty(largest.num_tokens, width),
+            "image_features": embedding_weight.new_empty(largest.num_tokens, *feature_shape),
         }
         self._layouts: dict[StepShape, _BufferLayout] = {}
 
     def is_decode_only(self, plan: StepPlan) -> bool:
-        """Whether every chunk attends as decodes, and no two samples have one row."""
+        """Whether every chunk attends as decodes, with no image and no two samples of one row."""
         lengths = (len(chunk.token_ids) for chunk in plan.chunks)
-        return not plan.forks and max(lengths, default=0) <= self._max_decode_rows
+        return not (plan.forks or plan.images) and max(lengths, default=0) <= self._max_decode_rows
 
     def write(
         self,
@@ -84,6 +93,8 @@ class InputBuffers:
         values = _host_values(plan, self._max_decode_rows, self._num_groups)
         if self._has_state:
             values |= _state_values(plan.chunks, self._max_decode_rows)
+        if self._has_images:
+            values |= _image_values(plan.chunks, self._num_groups)
         if sample_settings is not None:
             values["sample_settings"] = sample_settings.view(np.int32)
         layout = self._layouts.get(shape) or self._add_layout(shape)
@@ -109,6 +120,7 @@ class InputBuffers:
             sample_rows=views.sample_rows[: len(plan.samples)],
             decodes=views.decodes[: shape.num_tokens if pad_decodes else len(values["decodes"])],
             prefills=views.prefills[: len(values["prefills"])],
+            two_way=views.two_way[: len(values.get("two_way", ()))],
         )
 
     def padded_sample_rows(self, shape: StepShape) -> Tensor:
@@ -128,6 +140,7 @@ class InputBuffers:
             Axis.PREVIOUS_SAMPLES: limits.max_num_samples,
             Axis.DECODES: min(shape.num_tokens, num_samples * self._max_decode_rows),
             Axis.PREFILLS: num_samples + shape.num_tokens // SEGMENT_TOKENS,
+            Axis.TWO_WAY: shape.num_tokens if self._has_images else 0,
             # A dummy step has a chunk for each sample.
             Axis.PAGES: limits.max_num_seqs * pages_per_sequence + limits.max_num_samples,
             Axis.DECODE_RUNS: num_runs,
@@ -262,6 +275,24 @@ def _state_values(chunks: Sequence[Chunk], max_decode_rows: int) -> dict[str, ND
         "prefill_runs": _int32(prefills),
         "blocks": _int32(blocks),
     }
+
+
+def _image_values(chunks: Sequence[Chunk], num_groups: int) -> dict[str, NDArray[np.int32]]:
+    """The fields of `StepInputs` that images have a say in, but for those of `runner.images`."""
+    if all(chunk.position_offsets is None and not chunk.two_way_spans for chunk in chunks):
+        return {}
+    offsets = np.zeros((sum(len(c.token_ids) for c in chunks), NUM_POSITION_AXES), dtype=np.int32)
+    two_way = []
+    first_row = first_page = 0
+    for chunk in chunks:
+        if chunk.position_offsets is not None:
+            offsets[first_row : first_row + len(chunk.token_ids)] = chunk.position_offsets
+        for span in chunk.two_way_spans:
+            row = first_row + span.start - chunk.first_position
+            two_way.append(Segment(row, len(span), span.start, first_page))
+        first_row += len(chunk.token_ids)
+        first_page += len(chunk.pages) // num_groups
+    return {"position_offsets": offsets, "two_way": _int32(two_way)}
 
 
 def _tile_scales(adapters: Sequence[PlacedAdapter]) -> tuple["array[float]", list[int]]:

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from ..adapters.store.packing import packed_size
+from ..adapters.store.packing import packed_size, packed_tower_size
 from ..api.config import EngineConfig
 from ..errors import ConfigError
 from ..kv_cache.storage import page_bytes, state_slot_bytes
 from ..model.binding import quantized_weight_of
 from ..model.decoder import Decoder
+from ..model.tower_lora import adaptable_shapes
 from ..ops.layout import TILE_RANK
 from ..sampling.counts import count_bytes
 from ..scheduler.limits import Limits
@@ -34,12 +35,16 @@ _GRAPH_BYTES = 2**29
 
 
 def plan_memory(
-    config: EngineConfig, decoders: Sequence[Decoder], limits: Limits, activation_bytes: int
+    config: EngineConfig,
+    decoders: Sequence[Decoder],
+    limits: Limits,
+    activation_bytes: int,
+    image_bytes: int = 0,
 ) -> Limits:
     """The limits, with the KV cache and the pool sized. The first decoder takes the adapters."""
     target = decoders[0]
     counts_bytes = count_bytes(limits.max_num_seqs, target.spec.vocab_size)
-    budget = _budget(config, decoders, activation_bytes, counts_bytes)
+    budget = _budget(config, decoders, activation_bytes, counts_bytes + image_bytes)
     pool_size = _pool_size(config, target, budget)
     pool_bytes = pool_size * target.dtype.itemsize
     kv_bytes = config.kv_cache_memory_bytes
@@ -103,7 +108,7 @@ def _longest_request(limits: Limits, num_pages: int) -> int:
 
 
 def _budget(
-    config: EngineConfig, decoders: Sequence[Decoder], activation_bytes: int, counts_bytes: int
+    config: EngineConfig, decoders: Sequence[Decoder], activation_bytes: int, other_bytes: int
 ) -> int:
     """The bytes that the KV cache and the pool may take together."""
     fraction = config.gpu_memory_utilization
@@ -113,11 +118,12 @@ def _budget(
     gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    weight_bytes = count_weight_bytes(*(decoder.model for decoder in decoders))
+    towers = (decoder.tower.model for decoder in decoders if decoder.tower)
+    weight_bytes = count_weight_bytes(*(decoder.model for decoder in decoders), *towers)
     allowed = int(total * (_GPU_FRACTION if fraction is None else fraction)) - weight_bytes
     # The graphs' own pool holds a second set of activations.
     graph_bytes = activation_bytes + _GRAPH_BYTES if config.compile and config.cuda_graphs else 0
-    return min(allowed, free) - activation_bytes - graph_bytes - counts_bytes
+    return min(allowed, free) - activation_bytes - graph_bytes - other_bytes
 
 
 def count_weight_bytes(*models: nn.Module) -> int:
@@ -139,7 +145,10 @@ def _pool_size(config: EngineConfig, decoder: Decoder, budget: int) -> int:
     """In elements: what the settings ask for, or else a part of the budget."""
     if not config.enable_lora:
         return 0
-    one_adapter = packed_size(decoder.lora_sites, decoder.spec.embedding, config.max_lora_rank or 1)
+    rank = config.max_lora_rank or 1
+    one_adapter = packed_size(decoder.lora_sites, decoder.spec.embedding, rank)
+    if decoder.tower:
+        one_adapter += packed_tower_size(adaptable_shapes(decoder.tower), rank)
     if config.max_loras and config.max_lora_rank:
         return config.max_loras * one_adapter
     num_bytes = min(int(budget * _POOL_FRACTION), budget - (config.kv_cache_memory_bytes or 0))

@@ -27,6 +27,7 @@ from ..scheduler.plan import Bitmasks, PromptScore, StepPlan, StepResult
 from ..utils.transfer import to_device
 from . import vocabulary
 from .cuda_graphs import MANY_TOKENS, GraphDispatcher, GraphKey
+from .images import ImageEncoder
 from .input_buffers import InputBuffers, StepShape
 from .pooling import PendingPooled, start_pooling
 from .vocabulary import EditedRows
@@ -110,10 +111,16 @@ class ModelRunner:
         """A draft model has no sampler, and only runs `forward`."""
         self.decoder = decoder
         self.limits = limits
-        self.buffers = InputBuffers(limits, decoder.embedding_weight, has_state=decoder.has_state)
+        self.buffers = InputBuffers(
+            limits,
+            decoder.embedding_weight,
+            has_state=decoder.has_state,
+            images=decoder.spec.images,
+        )
         self.pool = DevicePool(
             limits.pool.size, len(decoder.lora_sites), decoder.dtype, decoder.device
         )
+        self.images = ImageEncoder(decoder, self.pool) if decoder.tower else None
         self.cuda_graphs: dict[GraphKey, Captured] = {}
         self.on_aux_hidden_states: Callable[[Tensor, Tensor], None] | None = None
         """Is given each step's slots, and the hidden states of the `aux_layers` for them."""
@@ -215,6 +222,8 @@ class ModelRunner:
         self.pool.wait_for(placements)
         for edit in plan.vocabulary_edits:
             vocabulary.embed(self.decoder, self.pool, edit, inputs)
+        if plan.images and self.images:
+            self.images.fill(plan.images, inputs)
         return inputs
 
     def compute_logits(self, output: ForwardOutput, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,12 @@ class ServedModel(NamedTuple):
 
     def cache_ingredients(self, device: torch.device) -> Ingredients:
         return cache_key.ingredients(
-            self.config, self.loaded.model, device, self.aux_layers, is_draft=self.is_draft
+            self.config,
+            self.loaded.model,
+            device,
+            self.aux_layers,
+            is_draft=self.is_draft,
+            tower=self.loaded.tower,
         )
 
     def create_decoder(self, spec: ModelSpec) -> Decoder:
@@ -42,6 +47,7 @@ class ServedModel(NamedTuple):
             is_batch_invariant=self.config.batch_invariant,
             frees_windows=not self.is_draft,
             kv_scales=None if self.config.kv_cache_dtype == "auto" else self.loaded.kv_scales,
+            tower=self.loaded.tower,
         )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -18,20 +19,24 @@ from ..compiler.capture import GraphRecorder
 from ..errors import ConfigError
 from ..model.decoder import Decoder
 from ..model.device import on_device, prepare_in_background
-from ..model.hf.config import PreTrainedConfig, max_positions, stated_positions
+from ..model.hf.config import PreTrainedConfig, has_vision, max_positions, stated_positions
+from ..model.hf.image_probe import probe_images
 from ..model.hf.probe import probe_model
-from ..model.loader import WHOLE_MODEL, Sharding
+from ..model.loader import WHOLE_MODEL, LoadedModel, Sharding
 from ..model.targets import AdapterTargets
 from ..ops.layout import MAX_RANK, MAX_STEP_TILES, PAGE_SIZE, TILE_RANK
 from ..passes import check_names
 from ..scheduler.limits import Limits
 from . import warmup
 from .compilation import CacheEntry
+from .images import profile_images
 from .memory import plan_memory
 from .model_runner import ModelRunner, Programs, RankCommunicator
 from .models import DraftModel, ServedModel, load_models
 from .sleep import DeviceMemory, ReleasableMemory
 from .startup_errors import explaining_startup_errors
+
+logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
@@ -52,14 +57,18 @@ class Started(NamedTuple):
     targets: AdapterTargets
     eos_token_ids: frozenset[int]
     memory: DeviceMemory
+    image_refusal: str | None
+    """Why the model takes no images."""
 
 
 class _Prepared(NamedTuple):
     """A model that has been compiled and warmed up, and has no KV cache yet."""
 
+    loaded: LoadedModel
     decoder: Decoder
     programs: Programs | None
-    activation_bytes: int
+    activation_bytes: int = 0
+    image_bytes: int = 0
 
 
 @explaining_startup_errors()
@@ -86,6 +95,7 @@ def start(
         with stats.phase("load weights"):
             models = load_models(config, hf_config, device, draft, sharding)
         prepared = [_prepare(model, limits, cache, recorder, stats) for model in models]
+        del models  # and with them a tower that turned out to be of no use
         if group:
             with stats.phase("connect ranks"):
                 group.connect(device)
@@ -101,9 +111,14 @@ def start(
         for other in group.exchange(stats)[1:]:
             stats.add_rank(other)
     runner, *draft_runners = runners
-    loaded = models[0].loaded
+    loaded = prepared[0].loaded
+    if loaded.image_refusal and config.max_images and has_vision(hf_config) and not sharding.rank:
+        logger.warning("images will be refused, and only text served: %s", loaded.image_refusal)
     targets = AdapterTargets(loaded, runner.decoder.spec)
-    return Started(runner, next(iter(draft_runners), None), targets, loaded.eos_token_ids, memory)
+    draft_runner = next(iter(draft_runners), None)
+    return Started(
+        runner, draft_runner, targets, loaded.eos_token_ids, memory, loaded.image_refusal
+    )
 
 
 def _prepare(
@@ -125,6 +140,10 @@ def _prepare(
     if spec is None:
         with stats.phase("probe"):
             spec = probe_model(model.loaded.model)
+            if model.loaded.tower:
+                spec = probe_images(model.loaded.model, spec, model.loaded.tower)
+    if spec.image_refusal:
+        model = model._replace(loaded=model.loaded.without_tower(spec.image_refusal))
     decoder = model.create_decoder(spec)
     if decoder.is_batch_invariant and decoder.has_state:
         raise not_batch_invariant("recurrent layers sum in another order in prefill than in decode")
@@ -134,14 +153,18 @@ def _prepare(
         limits = dataclasses.replace(limits, pool=dataclasses.replace(limits.pool, size=size))
     limits = _limits_for(decoder, limits)
     if recorder is None:
-        return _Prepared(decoder, entry.load_programs(decoder, limits, stats) if entry else None, 0)
+        programs = entry.load_programs(decoder, limits, stats) if entry else None
+        return _Prepared(model.loaded, decoder, programs)
     with triton_files.private_cache() if entry else contextlib.nullcontext(), recorder.stream():
         programs = entry.load_programs(decoder, limits, stats) if entry else None
         if programs is None:
             with stats.phase("build kernels"):
                 warmup.build_kernels(decoder, limits, None)
         with stats.phase("warm up"):
-            return _Prepared(decoder, programs, warmup.profile_step(decoder, limits, programs))
+            activation_bytes = warmup.profile_step(decoder, limits, programs)
+    with stats.phase("warm up"):  # on the stream of the steps, since no graph has the tower
+        image_bytes = profile_images(decoder, limits) if decoder.tower else 0
+    return _Prepared(model.loaded, decoder, programs, activation_bytes, image_bytes)
 
 
 def _allocate(
@@ -159,7 +182,7 @@ def _allocate(
     if config.speculative_config and config.speculative_config.model:
         # A draft model's layers are in the first group's pages, and may see further back.
         limits = dataclasses.replace(limits, windows=(0, *limits.windows[1:]))
-    limits = plan_memory(config, decoders, limits, activation_bytes)
+    limits = plan_memory(config, decoders, limits, activation_bytes, prepared[0].image_bytes)
     if group:
         limits = _smallest(group.exchange(limits))
     target, *drafts = prepared
@@ -186,6 +209,7 @@ def _constants(decoders: Sequence[Decoder]) -> Iterator[Tensor]:
     for decoder in decoders:
         caches = decoder.resizable_state()
         yield from (tensor for name, tensor in decoder.state().items() if name not in caches)
+        yield from decoder.tower.tensors.values() if decoder.tower else ()
 
 
 def check_invariant_device(device: torch.device) -> None:

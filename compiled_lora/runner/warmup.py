@@ -122,6 +122,9 @@ def _plans_for_every_kernel(runner: ModelRunner) -> Iterator[StepPlan]:
     shortest_prefill = runner.limits.num_speculative_tokens + 2
     yield dummy_plan(runner, min(shortest_prefill, max_tokens), 1, has_lora=False)
     yield dummy_plan(runner, max_seqs, max_seqs, has_lora=False)
+    if runner.decoder.spec.has_two_way_layers:
+        plan = dummy_plan(runner, 1, 1, has_lora=False)
+        yield dataclasses.replace(plan, chunks=[plan.chunks[0]._replace(two_way_spans=[range(1)])])
 
 
 def _tier_starts(decoder: Decoder) -> list[int]:

@@ -7,14 +7,18 @@ from typing import NamedTuple, TypeAlias, cast
 from ..adapters.adapter import Mix
 from ..adapters.store.pool_allocator import PoolAllocator
 from ..kv_cache.page_table import Fork, PageTable
+from .features import FeatureCache
 from .plan import (
     Chunk,
     CountUpdate,
+    Encoding,
+    FeatureRows,
     PlacedAdapter,
     Pooling,
     PromptScore,
     Sample,
     StateRoute,
+    StepImages,
     StepPlan,
     VocabularyEdit,
 )
@@ -34,7 +38,9 @@ class Batch:
     batch moves its sequences on, as if the step had run.
     """
 
-    def __init__(self, scheduled: ScheduledTokens, forks: Forks, pool: PoolAllocator) -> None:
+    def __init__(
+        self, scheduled: ScheduledTokens, forks: Forks, pool: PoolAllocator, features: FeatureCache
+    ) -> None:
         self.sampled: dict[Sequence, int] = {}
         """In the order of the plan's samples, each with its number of drafts."""
         self.scored: list[Sequence] = []
@@ -51,6 +57,7 @@ class Batch:
         self._prompt_scores: list[PromptScore] = []
         self._adapters: list[PlacedAdapter] = []
         self._edits: list[VocabularyEdit] = []
+        self._feature_rows: list[FeatureRows] = []
         self._num_rows = 0
         self._num_tiles = 0
 
@@ -70,10 +77,21 @@ class Batch:
             forks=[fork for own in forks.values() for fork in own.values()],
             has_grammars=bool(self.constrained),
             poolings=list(self.pooled.values()),
+            images=self._step_images(features) if self._feature_rows else None,
         )
 
+    def _step_images(self, features: FeatureCache) -> StepImages:
+        encodings = [
+            Encoding(key, image, self._placed(mix.for_tower()))
+            for key, (image, mix) in features.wanted.items()
+        ]
+        return StepImages(encodings, self._feature_rows, features.kept_keys())
+
+    def _placed(self, mix: Mix) -> list[PlacedAdapter]:
+        return [PlacedAdapter(self._pool.placement(adapter), scale) for adapter, scale in mix]
+
     def _add_mix(self, mix: Mix, scheduled: ScheduledTokens) -> None:
-        placed = [PlacedAdapter(self._pool.placement(adapter), scale) for adapter, scale in mix]
+        placed = self._placed(mix)
         self._adapters += placed
         tile_span = range(self._num_tiles, self._num_tiles + mix.num_tiles)
         self._num_tiles = tile_span.stop
@@ -103,7 +121,7 @@ class Batch:
             _state_route(table, start, start + len(token_ids)),
             sequence.uses_long_rope,
         )
-        self._chunks.append(chunk)
+        self._chunks.append(self._with_images(chunk, sequence) if sequence.images else chunk)
         self._num_rows += len(token_ids)
 
         if sequence.num_unscored_tokens and (
@@ -117,6 +135,26 @@ class Batch:
             self._add_samples(sequence, self._num_rows - len(sequence.draft_token_ids) - 1)
             for fork in self._forks.get(sequence, ()):
                 self._add_samples(fork, self._num_rows - 1)
+
+    def _with_images(self, chunk: Chunk, sequence: Sequence) -> Chunk:
+        """The step's next chunk, as its prompt's images make it. Their rows in it are noted."""
+        assert sequence.images is not None
+        start = chunk.first_position
+        end = start + len(chunk.token_ids)
+        for placed in sequence.images.between(start, end):
+            features = placed.features_between(start, end)
+            rows = placed.positions[features] + (self._num_rows - start)
+            self._feature_rows.append(
+                FeatureRows(sequence.feature_key(placed.image), features, rows)
+            )
+        # The prefix cache may have supplied a span's start, but no chunk ends inside one.
+        spans = sequence.images.two_way_spans
+        return chunk._replace(
+            position_offsets=sequence.images.position_offsets(start, end),
+            two_way_spans=[
+                range(max(s.start, start), s.stop) for s in spans if start < s.stop <= end
+            ],
+        )
 
     def _add_pooling(self, sequence: PoolingSequence, row_of_position_zero: int) -> None:
         """Pool the newest chunk. If that ends the prompt, its sample must be the next."""

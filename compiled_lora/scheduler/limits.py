@@ -10,6 +10,8 @@ from ..kv_cache.manager import Paging
 MAX_PADDING: Final = 256
 """A step that would need as many rows of padding runs at its own size."""
 
+_MAX_ENCODED_ROWS = 2048
+"""A tower spends several times as long on a row as the text model does, and decodes must wait."""
 _MAX_VERIFIED_ROWS = 512
 """Beyond this many rows a step is bound by arithmetic, and their logits would take gigabytes."""
 
@@ -44,6 +46,16 @@ class Limits:
     def pages_per_group(self) -> int:
         """Times `page_size`, the tokens that the KV cache holds if no window frees any."""
         return self.num_pages // len(self.windows)
+
+    @property
+    def max_encoded_rows(self) -> int:
+        """Most rows of images' features that the tower makes in one step, unless of one image."""
+        return min(self.max_num_batched_tokens, _MAX_ENCODED_ROWS)
+
+    @property
+    def num_feature_rows(self) -> int:
+        """Most such rows that stay on the device, likewise."""
+        return 2 * self.max_num_batched_tokens
 
     @property
     def max_step_adapters(self) -> int:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..adapters.adapter import Placement, Upload
 from ..api.sampling_params import SamplingParams
+from ..images.processed import Indices, ProcessedImage
 from ..kv_cache.page_table import Fork
 
 
@@ -45,6 +46,10 @@ class Chunk(NamedTuple):
     uses_long_rope: bool = False
     is_summed: bool = False
     """Whether a pooling needs the final hidden state of each of its rows."""
+    position_offsets: Indices | None = None
+    """For each row, what images add to its position on each of RoPE's axes."""
+    two_way_spans: Sequence[range] = ()
+    """Ranges of its positions whose rows see one another, in the layers that are two-way."""
 
 
 class CountRoute(NamedTuple):
@@ -125,6 +130,31 @@ class VocabularyEdit(NamedTuple):
     samples: slice
 
 
+class Encoding(NamedTuple):
+    """An image for the tower, and the key under which its features are then kept."""
+
+    key: bytes
+    image: ProcessedImage
+    adapters: Sequence[PlacedAdapter]
+
+
+class FeatureRows(NamedTuple):
+    """Some of an image's features, and the row that each goes to."""
+
+    key: bytes
+    features: slice
+    rows: Indices
+
+
+class StepImages(NamedTuple):
+    """What a step has of images."""
+
+    encodings: Sequence[Encoding]
+    rows: Sequence[FeatureRows]
+    kept: frozenset[bytes]
+    """The keys of the features that stay on the device. Any others go before the tower runs."""
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """All that the runner needs for one step."""
@@ -144,6 +174,7 @@ class StepPlan:
     """If so, its samples wait for `Bitmasks`, which follow from the result of the step before."""
     poolings: Sequence[Pooling] = ()
     """Only rank 0 computes them, since every rank has the whole hidden states."""
+    images: StepImages | None = None
 
 
 class TokenLogprobs(NamedTuple):

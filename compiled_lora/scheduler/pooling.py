@@ -8,6 +8,7 @@ import numpy as np
 from ..adapters.adapter import Mix, Placement
 from ..api.pooling_params import PoolingParams
 from ..api.sampling_params import SamplingParams
+from ..images.processed import PromptImages
 from .finish import POOLED, Finish
 from .plan import Pooled, Pooling
 from .sequence import Sequence
@@ -30,6 +31,7 @@ class PoolingSequence(Sequence):
         *,
         priority: int = 0,
         cache_salt: str | None = None,
+        images: PromptImages | None = None,
     ) -> None:
         length = len(prompt_token_ids)
         super().__init__(
@@ -39,6 +41,7 @@ class PoolingSequence(Sequence):
             max_model_len=length + 1,  # the dropped token is never run
             priority=priority,
             cache_salt=cache_salt,
+            images=images,
         )
         self.is_pooled = True
         self.pooling = pooling

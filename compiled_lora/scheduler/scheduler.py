@@ -10,6 +10,7 @@ from typing import Protocol
 from ..adapters.store.pool_allocator import PoolAllocator
 from ..kv_cache.manager import KVCacheManager
 from .batch import Batch, Forks, ScheduledTokens
+from .features import FeatureCache
 from .finish import NOT_FINITE, NOTHING_ALLOWED, Finish
 from .isolation import Isolation
 from .limits import MAX_PADDING, Limits
@@ -54,6 +55,7 @@ class Scheduler:
         drafter: Drafter | None = None,
     ) -> None:
         self.kv_cache = kv_cache
+        self.features = FeatureCache(limits)
         self.waiting = WaitingQueue(pool, limits.max_num_seqs, self.fail)
         self.running: list[Sequence] = []
         """Oldest first. A fork counts as just younger than its parent."""
@@ -92,10 +94,11 @@ class Scheduler:
         return failed
 
     def clear_kv_cache(self) -> None:
-        """Forget all that the KV cache holds. The running sequences will be recomputed."""
+        """Forget the KV cache and images' features. The running sequences will be recomputed."""
         for sequence in self.running[::-1]:
             self._preempt(sequence)
         self.kv_cache.clear()
+        self.features.clear()
 
     def recover(self, finish: Finish) -> bool:
         """Carry on after a step has raised. Returns False if no sequence can have caused that.
@@ -135,6 +138,7 @@ class Scheduler:
         if self._isolation.has_suspects:
             self._advance_trials()
         self.waiting.activate_lanes()
+        self.features.start_step()
         scheduled: ScheduledTokens = {}
         num_preemptions = self.num_preemptions
         if self._limits.max_short_length:
@@ -155,7 +159,9 @@ class Scheduler:
             self._drafter.draft(decoding, num_seqs, budget, self.kv_cache)
         if not scheduled:
             return None
-        batch = Batch(scheduled, forks, self._pool)
+        if self.features.wanted:
+            self.features.make_room()
+        batch = Batch(scheduled, forks, self._pool, self.features)
         self._in_flight.append(batch)
         return batch.plan
 
@@ -202,7 +208,8 @@ class Scheduler:
         """Continue the running sequences, oldest first. Returns the tokens left in the budget."""
         for sequence in self.running:
             if budget and not sequence.awaits_result:
-                num_tokens = self._num_tokens_to_run(sequence, budget)
+                if not (num_tokens := self._num_tokens_to_run(sequence, budget)):
+                    continue
                 if not self._allocate(sequence, num_tokens):
                     break
                 scheduled[sequence] = num_tokens
@@ -213,7 +220,7 @@ class Scheduler:
         """Admit waiting sequences while they fit. Returns the tokens left in the budget."""
         admissible = self._admissible(is_idle=not scheduled)
         while budget and self._num_places and (sequence := next(admissible, None)):
-            if not self._admit(sequence):
+            if not self._admit(sequence, budget):
                 break
             num_tokens = scheduled[sequence] = self._num_tokens_to_run(sequence, budget)
             self._allocate(sequence, num_tokens)  # admission has made sure of the room
@@ -228,8 +235,8 @@ class Scheduler:
             return self.waiting.ready_among(list(self.waiting.preempted), is_idle=is_idle)
         return self.waiting.ready(is_idle=is_idle)
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Start a sequence from its cached prefix, if it and its forks will then fit."""
+    def _admit(self, sequence: Sequence, budget: int) -> bool:
+        """Start a sequence from its cached prefix, if it can run now and its forks will fit."""
         num_forks = self._num_forks_to_wait_for(sequence)
         if num_forks >= self._num_places:
             return False
@@ -239,6 +246,9 @@ class Scheduler:
             sequence.page_table, len(sequence.token_ids), sequence.max_cached_tokens, num_forks
         )
         if num_cached is None:
+            return False
+        if sequence.images and not self._num_runnable(sequence, num_cached, budget):
+            self.kv_cache.free(sequence.page_table)
             return False
         self.waiting.pop(sequence)
         self._start_running(sequence, num_cached, len(self.running))
@@ -284,13 +294,20 @@ class Scheduler:
             return False
         return len(sequence.token_ids) > limit and not sequence.awaits_result
 
+    def _num_runnable(self, sequence: Sequence, start: int, budget: int) -> int:
+        """How many of its tokens from `start` on the step can take. An image may leave it none."""
+        num_tokens = min(len(sequence.token_ids) - start, budget)
+        if sequence.images and start < sequence.num_prompt_tokens:
+            return self.features.num_runnable(sequence, start, num_tokens)
+        return num_tokens
+
     def _num_tokens_to_run(self, sequence: Sequence, budget: int) -> int:
         """How much of a sequence to run: all, unless a prompt's end would only cause padding.
 
         While a large batch is full and others wait, that end can share a step with their prompts.
         """
-        num_tokens = min(len(sequence.token_ids) - sequence.num_computed_tokens, budget)
-        if num_tokens == 1 or not self._may_defer(sequence):
+        num_tokens = self._num_runnable(sequence, sequence.num_computed_tokens, budget)
+        if num_tokens <= 1 or not self._may_defer(sequence):
             return num_tokens
         first_row = self._limits.max_num_batched_tokens - budget
         num_rows = first_row + num_tokens
@@ -304,6 +321,7 @@ class Scheduler:
         return (
             sequence is self.running[-1]
             and sequence.num_deferrals < _MAX_DEFERRALS
+            and not sequence.images
             and len(self.waiting) > 0
             and len(self.running) == self._limits.max_num_seqs >= _LARGE_BATCH
         )
@@ -322,6 +340,8 @@ class Scheduler:
             if youngest is sequence:
                 return False
         self.kv_cache.commit(sequence.page_table, start, end, sequence.num_known_tokens)
+        if sequence.images and start < sequence.num_prompt_tokens:
+            self.features.use(sequence, start, end)
         return True
 
     def _preempt(self, sequence: Sequence) -> None:

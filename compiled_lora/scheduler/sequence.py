@@ -10,6 +10,7 @@ from typing import Protocol
 from ..adapters.adapter import BASE_MODEL, Mix
 from ..api.sampling_params import SamplingParams
 from ..api.stats import Acceptance
+from ..images.processed import ProcessedImage, PromptImages
 from ..kv_cache.page_table import PageTable
 from .finish import REPETITION, Finish, failure
 from .plan import CountRoute, CountUpdate, PromptScore, Sample, TokenLogprobs, placeholder
@@ -52,6 +53,7 @@ class Sequence:
         grammar: Grammar | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
+        images: PromptImages | None = None,
     ) -> None:
         self.token_ids = array("i", prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
@@ -77,6 +79,10 @@ class Sequence:
         self._cache_salt = b"" if cache_salt is None else f"salt {cache_salt!a}".encode()
         if self._cache_salt:
             self.page_table.salt_every_page(self._cache_salt)
+        self.images = images
+        self._tower_salt = mix.for_tower().fingerprint() if images else b""
+        for placed in images.images if images else ():
+            self.page_table.salt_range(placed.extent, placed.image.content_hash)
 
         self.uses_long_rope = False
         self.is_pooled = False
@@ -144,6 +150,10 @@ class Sequence:
     def has_masks(self) -> bool:
         """Whether any token may be ruled out for it."""
         return bool(self._grammar or self.params.min_tokens)
+
+    def feature_key(self, image: ProcessedImage) -> bytes:
+        """Names one of its images' features, which other sequences may share."""
+        return image.content_hash + self._tower_salt
 
     def switch_to_long_rope(self) -> None:
         """Have every position computed with longrope's long factors. It must not be running."""

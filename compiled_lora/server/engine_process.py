@@ -326,10 +326,10 @@ class EngineProcess:
 
 
 def _lane_of(job: Job) -> Hashable:
-    """What may make a job slow to prepare: its adapter, a chat template and a schema."""
+    """What may make a job slow to prepare: its adapter, a template, images and a schema."""
     names = tuple(canonical_name(adapter.name) for adapter in job.adapters)
     prompt = job.prompts[0]
-    kind = ("long chat" if prompt.is_long else "chat") if isinstance(prompt, Chat) else "completion"
+    kind = (prompt.is_long, prompt.has_images) if isinstance(prompt, Chat) else "completion"
     if len(names) <= 1 and job.grammar is None:
         return names, kind
     # A client can make up mixes and schemas without end, so they share a fixed number of lanes.

@@ -14,7 +14,7 @@ from .config import ServingConfig
 from .connections import STALL_SECONDS
 from .messages import ApiError
 from .monitoring.access import AccessRecord, record_of
-from .protocols.body import MAX_BODY_BYTES, Body
+from .protocols.body import Body, too_large
 from .protocols.generation import JobRequest, Served
 from .protocols.writer import Writer
 
@@ -32,8 +32,8 @@ async def read_body(request: Request, kind: type[_B]) -> _B:
         async with asyncio.timeout(STALL_SECONDS):
             async for chunk in request.stream():
                 data += chunk
-                if len(data) > MAX_BODY_BYTES:
-                    raise ApiError(413, f"a request's body may have {MAX_BODY_BYTES:,} bytes")
+                if len(data) > kind.max_bytes:
+                    raise too_large()
     except TimeoutError:
         raise ApiError(408, f"a request's body must arrive within {STALL_SECONDS} s") from None
     except ClientDisconnect:

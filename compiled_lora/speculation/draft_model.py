@@ -32,6 +32,7 @@ def find_draft_model(config: EngineConfig, hf_config: PreTrainedConfig) -> Draft
         enable_lora=False,
         batch_invariant=False,  # a draft changes no answer
         tensor_parallel_size=1,
+        language_model_only=True,  # it takes an image's tokens for text
         **unset,
     )
     if speculative.method == "eagle3":

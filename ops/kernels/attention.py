@@ -14,8 +14,11 @@ from .hopper import attention as hopper
 from .online_softmax import Cache, attend_blocks, load_cached, normalize, nothing_seen, slot_of
 from .split_k import Workspace, is_last_to_arrive
 from .split_kv import Split, blocks_of_split, merge, part_width
+from .two_way import two_way_kernel
 
 _HOPPER_SHARED_MEMORY = 227 * 1024
+_TWO_WAY_PROGRAMS = 16
+"""For each head of a span, whose length only the device knows."""
 
 
 @triton.jit
@@ -323,6 +326,7 @@ def attend(
     softmax: Softmax,
     group: int = 0,
     kv_scales: Tensor | None = None,
+    two_way: Tensor | None = None,
 ) -> None:
     """The GPU path of `paged_attention`."""
     if not all(t.is_contiguous() for t in (out, q, keys[0], values[0], pages, decodes, prefills)):
@@ -347,7 +351,6 @@ def attend(
     softcap = softmax.softcap * LOG2_E
     has_strands = is_batch_invariant()
     constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
-    constants["STRANDS"] = has_strands
     rows = max(16, next_power_of_2(heads // kv_heads))
     blocks = _prefill_blocks(gpu, row_bytes, q.dtype)
     if has_strands:
@@ -359,18 +362,22 @@ def attend(
         launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,
             out, None, q, keys, values, pages, prefills, softmax.sinks, kv_scales, scale, group,
-            0, 1, DECODE=False, **constants, **blocks,
+            0, 1, DECODE=False, STRANDS=has_strands, **constants, **blocks,
         )  # fmt: skip
-    if not len(decodes):
-        return
-
-    plan = strands.plan if has_strands else split_kv.plan
-    splits, fewest_blocks, workspace = plan(gpu, q, values, len(decodes))
-    if not has_strands:
-        blocks = _decode_blocks(gpu, row_bytes, rows, are_few=workspace is not None)
-    follows_prefill = min(len(prefills), 1)
-    launch(
-        attention_kernel, (len(decodes) * kv_heads, splits), gpu,
-        out, workspace, q, keys, values, pages, decodes, softmax.sinks, kv_scales, scale, group,
-        follows_prefill, fewest_blocks, DECODE=True, **constants, **blocks,
-    )  # fmt: skip
+    if len(decodes):
+        plan = strands.plan if has_strands else split_kv.plan
+        splits, fewest_blocks, workspace = plan(gpu, q, values, len(decodes))
+        if not has_strands:
+            blocks = _decode_blocks(gpu, row_bytes, rows, are_few=workspace is not None)
+        follows_prefill = min(len(prefills), 1)
+        launch(
+            attention_kernel, (len(decodes) * kv_heads, splits), gpu,
+            out, workspace, q, keys, values, pages, decodes, softmax.sinks, kv_scales, scale, group,
+            follows_prefill, fewest_blocks, DECODE=True, STRANDS=has_strands, **constants, **blocks,
+        )  # fmt: skip
+    if two_way is not None and len(two_way):
+        launch(
+            two_way_kernel, (len(two_way) * heads, _TWO_WAY_PROGRAMS), gpu,
+            out, q, keys, values, pages, two_way, softmax.sinks, kv_scales, scale, group,
+            **constants, **_prefill_blocks(gpu, row_bytes, q.dtype),
+        )  # fmt: skip

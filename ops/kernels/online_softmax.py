@@ -55,10 +55,12 @@ def attend_blocks(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
+    CAUSAL: tl.constexpr = True,
 ) -> tl.tuple:
     """Fold blocks begin..end of the context into the running softmax, `state`.
 
-    If MASKED, only the tokens oldest <= p < length are read.
+    If MASKED, only the tokens oldest <= p < length are read. Unless CAUSAL, a row sees those
+    after its own too.
     """
     total, row_max, row_sum = state
     n, d, e = tl.arange(0, BLOCK_N), tl.arange(0, query.shape[1]), tl.arange(0, total.shape[1])
@@ -80,7 +82,7 @@ def attend_blocks(
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
         if MASKED:
             distance = positions[:, None] - (first + n)[None, :]
-            visible = distance >= 0
+            visible = distance >= 0 if CAUSAL else (first + n < length)[None, :]
             if WINDOW:
                 visible = visible & (distance < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))

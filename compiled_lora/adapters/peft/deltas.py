@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...model.tower_lora import TowerDeltas
 from ..adapter import Task
 
 _ELEMENTS_AT_ONCE = 2**23
@@ -101,6 +102,7 @@ class Deltas:
     """Parameters to which it adds LoRA."""
     task: Task = "generate"
     classifier: Classifier | None = None
+    tower: TowerDeltas = field(default_factory=TowerDeltas)
 
     def at_site(self, index: int) -> SiteDelta:
         return self.sites.setdefault(index, SiteDelta())

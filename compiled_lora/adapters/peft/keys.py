@@ -15,7 +15,8 @@ from ...model.names import ModuleNames
 from .config import PeftConfig
 
 MAX_KEY_LENGTH: Final = 512
-OUTSIDE_TEXT_MODEL: Final = "not used: text does not pass through this part of the model"
+NOT_SERVED: Final = "not used: no request passes through this part of the model"
+UNMATCHED: Final = "tensors that match nothing that adapters may change in this model"
 FOR_TRAINING: Final = "not used: it acts only in training"
 CLASSIFIERS: Final = ("score", "classifier")
 """What transformers' models for sequence classification call their last linear."""
@@ -89,7 +90,7 @@ class LoRALayer(NamedTuple):
 
 @dataclass
 class SortedTensors:
-    """An adapter's tensors, by their kind, and under the text model's names."""
+    """An adapter's tensors for the text model or for the tower, by kind, and under its names."""
 
     device: torch.device
     """Where they all are, and so where the adapter's deltas are worked out."""
@@ -101,6 +102,13 @@ class SortedTensors:
     """By parameter: those of `modules_to_save`, which no tied weight shares."""
     base_copies: dict[str, SavedTensor] = field(default_factory=dict)
     """By parameter: those that PEFT loads into the base model itself."""
+
+    def copies(self, report: MatchReport) -> dict[str, SavedTensor]:
+        """By parameter, the copy that takes effect."""
+        for name in self.base_copies.keys() & self.own_copies.keys():
+            place = "superseded by another copy of the same weight"
+            report.destinations[self.base_copies[name].key] = place
+        return self.base_copies | self.own_copies
 
 
 class KeyKind(Enum):
@@ -159,10 +167,11 @@ def parse_key(key: str) -> ParsedKey:
 
 def sort_tensors(
     tensors: Mapping[str, Tensor], config: PeftConfig, names: ModuleNames, report: MatchReport
-) -> SortedTensors:
-    """Put each tensor that acts on text under its kind, and report those that are faulty."""
+) -> tuple[SortedTensors, SortedTensors]:
+    """Sort the tensors of the text model, and those of the tower. Report any that are faulty."""
     devices = (tensor.device for tensor in tensors.values() if not tensor.is_meta)
     found = SortedTensors(next(devices, torch.device("cpu")))
+    for_tower = SortedTensors(found.device)
     seen_by_peft = functools.cache(names.seen_by_peft)
     keys = _parse_used_keys(tensors, config, names, report)
     # A head that `ensure_weight_tying` wraps is not in `modules_to_save`, but has these keys.
@@ -176,7 +185,10 @@ def sort_tensors(
             parsed.module in wrapped or config.saved_module(saved.module_names)
         ):
             parsed = parsed._replace(kind=KeyKind.OWN_COPY)
-        group, name = _place_of(parsed, names.in_text_model(parsed.target), found)
+        if in_tower := names.in_tower(parsed.target):
+            group, name = _place_of(parsed, in_tower, for_tower)
+        else:
+            group, name = _place_of(parsed, names.in_text_model(parsed.target), found)
         first = group.setdefault(name, saved)
         if first is saved:
             continue
@@ -185,14 +197,14 @@ def sort_tensors(
             report.destinations[key] = f"dropped: it equals {first.key}"
         else:
             report.add_fault("tensors that are given twice, with different values", key)
-    return found
+    return found, for_tower
 
 
 def _parse_used_keys(
     tensors: Mapping[str, Tensor], config: PeftConfig, names: ModuleNames, report: MatchReport
 ) -> dict[str, ParsedKey]:
-    """The keys of the tensors that may act on text. The report accounts for the others."""
-    is_outside_text_model = functools.cache(names.is_outside_text_model)
+    """The keys of the tensors that may have an effect. The report accounts for the others."""
+    is_served = functools.cache(names.is_served)
     keys = {}
     for key in tensors:
         if len(key) > MAX_KEY_LENGTH or not key.isprintable():
@@ -208,10 +220,8 @@ def _parse_used_keys(
             report.add_fault("tensors for the training of modules that have no LoRA", key)
         elif parsed.kind is KeyKind.TRAINING_STATE or _UNTRAINED_CLASSIFIER.search(key):
             report.destinations[key] = FOR_TRAINING
-        elif is_outside_text_model(parsed.target) or (
-            skips_head and names.is_in_head(parsed.target)
-        ):
-            report.destinations[key] = OUTSIDE_TEXT_MODEL
+        elif not is_served(parsed.target) or (skips_head and names.is_in_head(parsed.target)):
+            report.destinations[key] = NOT_SERVED
         else:
             used[key] = parsed
     return used

@@ -11,12 +11,11 @@ from ...ops.layout import MAX_RANK
 from .classifier import take_classifier
 from .config import PeftConfig
 from .deltas import Deltas, Factor, LoRAPair, differing_rows, dora_gain
-from .keys import MatchReport, SavedTensor, sort_tensors
+from .keys import UNMATCHED, MatchReport, SavedTensor, sort_tensors
 from .naming import SiteIndex, SiteOutputs
 from .pairs import AdaptedModule, read_pair
+from .tower import match_tower
 from .vocabulary import take_vocabulary
-
-_UNMATCHED = "tensors that match nothing that adapters may change in this model"
 
 
 def match_tensors(
@@ -24,7 +23,7 @@ def match_tensors(
 ) -> Deltas:
     """What these tensors do to the model. The result means nothing if `report` has faults."""
     names = targets.names.of_body() if config.task == "embed" else targets.names
-    found = sort_tensors(tensors, config, names, report)
+    found, for_tower = sort_tensors(tensors, config, names, report)
     classifier = take_classifier(found, config, targets, report)
     # TRL's RewardTrainer saves a classifier whether or not the config names a task.
     task = config.task or ("classify" if classifier else "generate")
@@ -32,15 +31,15 @@ def match_tensors(
     if classifier:
         deltas.classifier = classifier
         deltas.replaced.add("the head")
-    matcher = _Matcher(config, targets, report, deltas, found.device)
+    deltas.tower = match_tower(for_tower, config, targets, report)
+    deltas.replaced.update(deltas.tower.replaced)
+    deltas.adapted.update(f"{module}.weight" for module in deltas.tower.lora)
 
-    for name, saved in found.base_copies.items():
-        if name in found.own_copies:
-            report.destinations[saved.key] = "superseded by another copy of the same weight"
-    for name, saved in (found.base_copies | found.own_copies).items():
+    matcher = _Matcher(config, targets, report, deltas, found.device)
+    for name, saved in found.copies(report).items():
         matcher.add_whole_parameter(name, saved)
     for saved in found.token_rows.values():
-        report.add_fault(_UNMATCHED, saved.key)
+        report.add_fault(UNMATCHED, saved.key)
 
     max_nesting: dict[str, int] = {}
     for module, nesting in found.lora:
@@ -87,7 +86,7 @@ class _Matcher:
             return
         parts = self.sites.find(parameter)
         if not parts:
-            self._report.add_fault(_UNMATCHED, f"{example.key} {list(example.tensor.shape)}")
+            self._report.add_fault(UNMATCHED, f"{example.key} {list(example.tensor.shape)}")
             return
         site = self._targets.sites[parts[0].site_index]
         covers_experts = site.kind is SiteKind.EXPERTS and parts[0].expert is None
@@ -126,13 +125,13 @@ class _Matcher:
             name = self._targets.rename(name)
         base = self._targets.parameters.get(name)
         if base is None:
-            self._report.add_fault(_UNMATCHED, f"{saved.key} {list(saved.tensor.shape)}")
+            self._report.add_fault(UNMATCHED, f"{saved.key} {list(saved.tensor.shape)}")
         elif not self._report.check_shape(saved, *base.shape):
             return
         elif not len(differing_rows(saved.tensor, self._targets.values(name))):
             self._report.destinations[saved.key] = "dropped: it equals the base model's"
         elif name not in self._sites_of_parameter:
-            self._report.add_fault(_UNMATCHED, saved.key)
+            self._report.add_fault(UNMATCHED, saved.key)
         else:
             self._report.destinations[saved.key] = f"replaces {name}"
             self._deltas.replaced.add(name)

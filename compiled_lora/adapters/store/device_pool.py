@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...model.tower_lora import ModuleLoRA, TowerDeltas
 from ...ops.layout import MAX_STEP_TILES, TILE_RANK, TileColumn
 from ..adapter import Placement, Upload
 from ..peft.deltas import Classifier, VocabularyDeltas
@@ -86,6 +87,17 @@ class DevicePool:
         assert layout.classifier_weight is not None
         bias = unpack(layout.classifier_bias, values) if layout.classifier_bias else None
         return Classifier(unpack(layout.classifier_weight, values), bias)
+
+    def tower(self, placement: Placement) -> TowerDeltas:
+        """Views of what a resident adapter does to the tower. Each rank has all of it."""
+        values = self._values(placement)
+        layout = placement.adapter.layout
+        lora = {
+            name: ModuleLoRA._make(each and unpack(each, values) for each in own)
+            for name, own in layout.tower_lora.items()
+        }
+        replaced = {name: unpack(each, values) for name, each in layout.tower_replaced.items()}
+        return TowerDeltas(lora, replaced)
 
     def _values(self, placement: Placement) -> Tensor:
         return self.storage.view(-1)[placement.start : placement.region.stop]

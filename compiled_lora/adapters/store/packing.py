@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -38,6 +38,12 @@ def packed_size(sites: Sequence[Site], embedding: Site, rank: int) -> int:
     per_rank = sum(site.num_experts * (site.in_features + site.out_features) for site in gemms)
     vectors = [math.prod(site.output_shape) for site in sites] * 2 + [embedding.in_features]
     return (tile_count(rank) * per_rank + sum(map(tile_count, vectors))) * TILE_RANK
+
+
+def packed_tower_size(shapes: Sequence[Sequence[int]], rank: int) -> int:
+    """Likewise on a tower's matrices, each [outputs, inputs]."""
+    lengths = (n for rows, columns in shapes for n in (rank * rows, rank * columns, rows, rows))
+    return sum(map(tile_count, lengths)) * TILE_RANK
 
 
 def blank_adapter(sites: Sequence[Site], dtype: torch.dtype) -> Upload:
@@ -84,15 +90,14 @@ class Packer:
 
         starts = {i: self._plan_site(sites[i], deltas.sites[i]) for i in sorted(deltas.sites)}
         tile_table = _tile_table(starts, len(sites))
-        classifier = [
-            None if tensor is None else self._plan_copy("its classifier", tensor)
-            for tensor in deltas.classifier or ()
-        ]
+        weight, bias = self._plan_copies("its classifier", deltas.classifier or (None, None))
+        lora = {name: self._plan_copies(name, own) for name, own in deltas.tower.lora.items()}
+        replaced = {name: self._plan_copy(name, own) for name, own in deltas.tower.replaced.items()}
         # Token ids go last, since their bits may look like NaN.
         tensors = deltas.vocabulary.tensors()
         names = sorted(tensors, key=lambda name: not tensors[name].is_floating_point())
         vocabulary = {name: self._plan_copy(name, tensors[name]) for name in names}
-        self.layout = AdapterLayout(tile_table, vocabulary, *classifier)
+        self.layout = AdapterLayout(tile_table, vocabulary, weight, bias, lora, replaced)
         self.size = max(self.size, TILE_RANK)
 
     @property
@@ -152,6 +157,11 @@ class Packer:
                 # The ops apply vectors after all of a row's tiles, so the first may carry them.
                 starts[column] = [self._plan_copy(site.name, vector).start]
         return starts
+
+    def _plan_copies(
+        self, name: str, tensors: Iterable[Tensor | None]
+    ) -> tuple[PackedTensor | None, ...]:
+        return tuple(None if each is None else self._plan_copy(name, each) for each in tensors)
 
     def _plan_copy(self, name: str, tensor: Tensor) -> PackedTensor:
         is_token_ids = not tensor.is_floating_point()

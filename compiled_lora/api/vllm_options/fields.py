@@ -22,7 +22,7 @@ FIELDS: Final[Table] = {
     **accepted(
         spaces_between_special_tokens=None, parallel_tool_calls=None, max_tool_calls=None,
         eager_input_streaming=None, mm_payload=None, return_mm_kwargs=None, skip_clone=None,
-        is_3d_lora_weight=None, lora_int_id=None,
+        is_3d_lora_weight=None, lora_int_id=None, uuid=None,
     ),
     **refused(
         "it does not apply here",
@@ -40,7 +40,9 @@ FIELDS: Final[Table] = {
         flat_logprobs=False, output_text_buffer_length=0,
     ),
     **logged("llguidance enforces every grammar", guided_decoding_backend=("auto", "guidance")),
-    **logged("images, audio and video are refused", media_io_kwargs={}, mm_processor_kwargs={}),
+    **logged("images are read in one way, and audio and video are refused", media_io_kwargs={}),
+    **logged("the model's processor sizes every image", detail=("auto", "high", "original")),
+    **refused("only the server's --mm-processor-kwargs apply", mm_processor_kwargs={}),
     **logged("it is for beam search", length_penalty=1, early_stopping=False),
     **refused("answers are sampled: use n", use_beam_search=False, best_of=1),
     **refused("use tools and tool_choice", functions=[], function_call=("none", "auto")),

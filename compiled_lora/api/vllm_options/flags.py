@@ -33,7 +33,7 @@ FLAGS: Final[Table] = {
     **refused("mark a tool as strict, or force its call", tool_strict_level="auto"),
     **refused("the server runs no tools of its own", tool_server=None),
     **logged(
-        "images, audio and video are refused",
+        "only the server's own mm_processor_kwargs apply",
         trust_request_mm_kwargs=False, mm_tensor_refs_config=None,
     ),
 

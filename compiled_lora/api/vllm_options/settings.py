@@ -193,15 +193,15 @@ SETTINGS: Final[Table] = {
     ),
 
     # Images, audio and video.
-    **accepted(language_model_only=False, limit_mm_per_prompt=None),
+    **accepted(enable_tower_connector_lora=False, interleave_mm_strings=False),
+    **logged("local files are never read: send a data URL", allowed_local_media_path=None),
     **refused(
         "a prompt is text or token ids",
         enable_prompt_embeds=False, enable_mm_embeds=False, mm_encoder_only=False,
     ),
     **logged(
-        "images, audio and video are refused",
-        allowed_local_media_path=None, allowed_media_domains=[], media_io_kwargs=None,
-        interleave_mm_strings=False, mm_processor_kwargs=None, mm_processor_device="auto",
+        "images are read, cached and encoded in one way, and audio and video are refused",
+        media_io_kwargs=None, mm_processor_device="auto",
         mm_processor_cache_gb=(4, 0), mm_processor_cache_type="lru", mm_hasher_algorithm="blake3",
         disable_mm_preprocessor_cache=False, mm_shm_cache_max_object_size_mb=128,
         mm_shm_cache_buffer_name=None, mm_tensor_ipc="direct_rpc", mm_ipc_gpu_memory_gb=0,
@@ -210,7 +210,7 @@ SETTINGS: Final[Table] = {
         mm_encoder_fp8_scale_save_path=None, mm_encoder_fp8_scale_save_margin=1.5,
         mm_encoder_fp8_scale_save_every_wrap=False, skip_mm_profiling=(False, True),
         video_pruning_rate=None, video_pruning_method="evs", disable_chunked_mm_input=False,
-        encoder_cache_size=None, ec_manager_config=None, enable_tower_connector_lora=False,
+        encoder_cache_size=None, ec_manager_config=None,
     ),
 
     # Answers.

@@ -58,6 +58,7 @@ class PagedAttention(NamedTuple):
     pages: Tensor
     decodes: Tensor
     prefills: Tensor
+    two_way: Tensor
     dtype: torch.dtype
     """The model's. Some layers hand over queries or keys in another."""
 
@@ -89,6 +90,7 @@ class PagedAttention(NamedTuple):
             call.options.get("s_aux"),
             cache.group,
             cache.kv_scales,
+            self.two_way if cache.is_two_way else None,
         )
         return out[None]
 

@@ -33,7 +33,11 @@ class CausalLM:
                 layer.register_forward_pre_hook(hook, with_kwargs=True)
 
     def hidden_states(
-        self, token_ids: Tensor, positions: Tensor, attention: Attention, **layer_arguments: object
+        self,
+        token_ids: Tensor,
+        position_ids: Tensor,
+        attention: Attention,
+        **layer_arguments: object,
     ) -> Tensor:
         """Each row's final hidden state, followed by its inputs to the `aux_layers`."""
         aux_hidden_states: list[Tensor] = []
@@ -41,7 +45,7 @@ class CausalLM:
             layer_arguments["aux_hidden_states"] = aux_hidden_states
         output = self._body(
             input_ids=token_ids[None],
-            position_ids=positions.long()[None],
+            position_ids=position_ids,
             use_cache=False,
             engine_attention=attention,
             **layer_arguments,

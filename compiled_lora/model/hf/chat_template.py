@@ -3,6 +3,7 @@
 A template is a user's program, so this runs in a sandbox. It needs no torch and no vocabulary.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -31,8 +32,11 @@ Message: TypeAlias = Mapping[str, object]
 Part: TypeAlias = Mapping[str, object]
 
 
-class TextParts(tuple[Part, ...]):
-    """A message's content that came as a list of text parts, of which there is at least one."""
+IMAGE: Final[Part] = {"type": "image"}
+
+
+class Parts(tuple[Part, ...]):
+    """A message's content that came as a list: at least one part, each of text or `IMAGE`."""
 
     __slots__ = ()
 
@@ -42,8 +46,10 @@ class TemplateCall(NamedTuple):
 
     template: str
     messages: Sequence[Message]
-    """Each has its role as text. Content is text, `TextParts`, or data that is passed on."""
+    """Each has its role as text. Content is text, `Parts`, or data that is passed on."""
     variables: Mapping[str, object]
+    image_placeholder: str | None = None
+    """What the text must have for each image, if there are any."""
 
 
 _Shape: TypeAlias = Callable[[Sequence[Part]], object]
@@ -97,6 +103,29 @@ def has_own_rendering(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def render(call: TemplateCall, renderer: PreTrainedTokenizerBase = _RENDERER) -> str:
     """The text of a conversation, with its special tokens written out."""
+    if (placeholder := call.image_placeholder) is None:
+        return _render(call, renderer)
+    with contextlib.suppress(TemplateError, TypeError):
+        text = _render(call, renderer)
+        if text.count(placeholder) == sum(map(_count_images, call.messages)):
+            return text
+    # The template does not show images, so each one's placeholder is given to it as text.
+    as_text = {"type": "text", "text": placeholder}
+    messages = [
+        {**message, "content": Parts(as_text if part == IMAGE else part for part in content)}
+        if isinstance(content := message.get("content"), Parts)
+        else message
+        for message in call.messages
+    ]
+    return _render(call._replace(messages=messages), renderer)
+
+
+def _count_images(message: Message) -> int:
+    content = message.get("content")
+    return content.count(IMAGE) if isinstance(content, Parts) else 0
+
+
+def _render(call: TemplateCall, renderer: PreTrainedTokenizerBase) -> str:
     shapes = _ShapeFinder(call, renderer).find()
     messages = [_reshaped(message, shapes) for message in call.messages]
     text = _apply(call._replace(messages=messages), renderer)
@@ -116,12 +145,12 @@ def _apply(call: TemplateCall, renderer: PreTrainedTokenizerBase) -> str:
 
 
 def _kind_of(message: Message) -> _Kind | None:
-    """None if its content is data, which is passed on."""
+    """None if its content is data or has images, and so is passed on as it is."""
     role = message["role"] if message["role"] in _ROLES else "any other"
     match message.get("content"):
         case str():
             return _Kind(role, num_parts=0)
-        case TextParts() as parts:
+        case Parts() as parts if IMAGE not in parts:
             return _Kind(role, num_parts=min(len(parts), len(_MARKERS)))
     return None
 
@@ -130,11 +159,11 @@ def _reshaped(
     message: Message, shapes: Mapping[_Kind, _Shape], marked: _Kind | None = None
 ) -> Message:
     """The message in its kind's shape, with markers for its texts if that kind is `marked`."""
+    content = message.get("content")
     if (kind := _kind_of(message)) is None:
-        return message
-    content = message["content"]
+        return {**message, "content": list(content)} if isinstance(content, Parts) else message
     parts: Sequence[Part] = [{"type": "text", "text": content}]
-    if isinstance(content, TextParts):
+    if isinstance(content, Parts):
         parts = content
     if kind == marked:
         pairs = zip(parts, _MARKERS, strict=False)

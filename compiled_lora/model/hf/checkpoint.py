@@ -90,6 +90,19 @@ def open_checkpoint(
     )
 
 
+def open_tower(
+    config: EngineConfig, whole: PreTrainedModel, method: Method | None, device: torch.device
+) -> dict[str, WeightFormat]:
+    """The checkpoint's weights for a multimodal model from which the text model has been taken."""
+    saved = _map_files(config, whole)
+    names = {name: name for name in whole.state_dict()}
+    if method is None:
+        return _under_names_of(whole, saved, None, names, None).weights
+    sources = sort_tensors(saved, {name.rpartition(".")[2] for name in names}).sources
+    reader = QuantizedReader(method, whole, device)
+    return _under_names_of(whole, sources, None, names, reader).weights
+
+
 def _map_files(config: EngineConfig, model: PreTrainedModel) -> dict[str, Tensor]:
     saved: dict[str, Tensor] = {}
     paths = internals.checkpoint_files(

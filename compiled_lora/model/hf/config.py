@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
@@ -77,6 +78,11 @@ def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
     if Path(config.model, "adapter_config.json").exists():
         logger.warning("%s holds an adapter too, which only a request can apply", config.model)
     return hf_config
+
+
+def has_vision(hf_config: PreTrainedConfig) -> bool:
+    """Whether the checkpoint is of a model that sees images."""
+    return any(re.search("vision|visual|vq", name) for name in hf_config.sub_configs)
 
 
 def stated_positions(hf_config: PreTrainedConfig) -> int | None:

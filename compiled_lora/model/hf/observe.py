@@ -2,14 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from ...errors import UnsupportedModelError
 from ...kv_cache.spec import StateSpec
@@ -60,17 +65,25 @@ class Observation:
 def observe(
     model: PreTrainedModel, token_ids: list[int], positions: list[int] | None
 ) -> Observation:
-    """Run the body. No kernel is built: attention gives zeros, experts and mixers their input."""
-    seen = Observation()
+    """`observe_call`, for a text."""
     input_ids = torch.tensor([token_ids], device=model.device)
     position_ids = None if positions is None else torch.tensor([positions], device=model.device)
+    return observe_call(model, {"input_ids": input_ids, "position_ids": position_ids})
+
+
+def observe_call(model: PreTrainedModel, arguments: Mapping[str, object]) -> Observation:
+    """Run the body. No kernel is built: attention gives zeros, experts and mixers their input."""
+    seen = Observation()
     with _instrumented(model, seen), _RecordCalls(seen), running_model_code():
-        output = model.base_model(
-            input_ids, position_ids=position_ids, use_cache=False, engine_attention=seen
-        )
+        output = model.base_model(**{**arguments, "use_cache": False}, engine_attention=seen)
         batch = output[0]
     seen.hidden_states = batch[0]
     return seen
+
+
+def recording_masks(config: PreTrainedConfig) -> contextlib.AbstractContextManager[None]:
+    """Have the masks that are made for this config in the block keep their rules, for `rule_of`."""
+    return internals.using_attention(config, _OBSERVING)
 
 
 @contextlib.contextmanager
@@ -169,7 +182,7 @@ def _instrumented(model: PreTrainedModel, seen: Observation) -> Iterator[None]:
         return hidden_states
 
     with contextlib.ExitStack() as undo:
-        undo.enter_context(internals.using_attention(model.config, _OBSERVING))
+        undo.enter_context(recording_masks(model.config))
         for module in model.modules():
             undo.enter_context(module.register_forward_pre_hook(record_input))
             if is_experts(module):

@@ -12,7 +12,7 @@ from ...errors import UnsupportedModelError
 from ...kv_cache.spec import KVScales
 from ..formats import WeightFormat
 from ..formats.methods import Method
-from .checkpoint import Checkpoint, open_checkpoint
+from .checkpoint import Checkpoint, open_checkpoint, open_tower
 from .config import loading
 from .kv_scales import read_kv_scales
 from .multimodal import is_multimodal, text_key_mapping
@@ -68,6 +68,22 @@ def find_weights(
     if config.quantization and not method:
         weights = {**weights, **quantize_weights(config, None, model, weights, device)}
     return ModelWeights(weights, kv_scales)
+
+
+def find_tower_weights(
+    config: EngineConfig,
+    hf_config: PreTrainedConfig,
+    whole: PreTrainedModel,
+    device: torch.device,
+    check_fit: Callable[[Mapping[str, WeightFormat]], None],
+) -> Mapping[str, WeightFormat]:
+    """`find_weights`, for the tower. The `quantization` setting leaves that as it was saved."""
+    if not reads_checkpoint(config, device):
+        return {}
+    parsed = quantization_of(hf_config)
+    weights = open_tower(config, whole, parsed.method if parsed else None, device)
+    check_fit(weights)
+    return weights
 
 
 def _method_of(config: EngineConfig, hf_config: PreTrainedConfig) -> Method | None:

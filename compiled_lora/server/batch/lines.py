@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...errors import quote
 from ...utils.strict_json import parse_json
 from ..messages import ApiError
-from ..protocols.body import MAX_BODY_BYTES
+from ..protocols.body import MAX_BYTES_WITH_IMAGES
 
 _FIELDS = {"custom_id", "method", "url", "body"}
 
@@ -35,7 +35,7 @@ class BatchRequest:
 
     def __init__(self, line: Line) -> None:
         if line.is_too_long:
-            raise ApiError(413, f"a line may have {MAX_BODY_BYTES:,} bytes")
+            raise ApiError(413, f"a line may have {MAX_BYTES_WITH_IMAGES:,} bytes")
         try:
             fields = parse_json(line.data.decode())
         except UnicodeDecodeError as error:
@@ -74,9 +74,9 @@ def read_lines(path: Path) -> Iterator[Line]:
     """A file's lines, numbered as an editor does. No more than the limit of one is ever held."""
     # Latin-1 keeps the bytes as they are, for each line to fail alone, and finds any line ending.
     with path.open(encoding="latin-1") as file:
-        parts = iter(functools.partial(file.readline, MAX_BODY_BYTES + 1), "")
+        parts = iter(functools.partial(file.readline, MAX_BYTES_WITH_IMAGES + 1), "")
         for number, start in enumerate(parts, 1):
-            if is_too_long := len(start) > MAX_BODY_BYTES and not start.endswith("\n"):
+            if is_too_long := len(start) > MAX_BYTES_WITH_IMAGES and not start.endswith("\n"):
                 next((rest for rest in parts if rest.endswith("\n")), None)
             data = start.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
             if data or is_too_long:

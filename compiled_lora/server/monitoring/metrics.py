@@ -20,6 +20,7 @@ _ENGINE_STATS = {
     "lora_loads_total": "Adapters given a place in the device pool.",
     "lora_evictions_total": "Adapters evicted from the device pool.",
     "lora_waits_total": "Times that a mix of adapters had to wait for room in the pool.",
+    "images_encoded_total": "Images that the vision tower has run on.",
 }
 _SPECULATION = {
     "num_drafts": "Times that a request's drafts were verified.",

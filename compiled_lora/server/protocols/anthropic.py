@@ -22,7 +22,9 @@ from .conversation import (
     ToolChoice,
     ToolName,
     as_turns,
-    text_parts,
+    content_of,
+    image_part,
+    text_part,
     tool_call,
 )
 from .generation import GenerationRequest, Served, Stops, json_formats
@@ -40,8 +42,46 @@ class _Text(Body):
     citations: list[object] | None = None
     parsed_output: object = None
 
+    def part(self) -> Json:
+        return text_part(self.text)
+
+
+class _InlineSource(Body):
+    """An image's bytes."""
+
+    type: str
+    media_type: str = Field(max_length=100)
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class _UrlSource(Body):
+    """An image's address."""
+
+    type: str
+    url: str
+
+
+class _Image(Body):
+    """A block with an image."""
+
+    type: str
+    source: Annotated[
+        Annotated[_InlineSource, Tag("<base64>")] | Annotated[_UrlSource, Tag("<url>")],
+        by_type("base64", "url"),
+    ]
+
+    def part(self) -> Json:
+        return image_part(self.source.url)
+
 
 _OnlyText: TypeAlias = Annotated[_Text, of_type("text")]
+_TextOrImage: TypeAlias = Annotated[
+    Annotated[_Text, Tag("<text>")] | Annotated[_Image, Tag("<image>")], by_type("text", "image")
+]
 
 
 class _Thinking(Body):
@@ -74,17 +114,18 @@ class _ToolResult(Body):
 
     type: str
     tool_use_id: str
-    content: TextOr[_OnlyText] | None = None
+    content: TextOr[_TextOrImage] | None = None
     is_error: bool | None = None
 
 
 _Block: TypeAlias = Annotated[
     Annotated[_Text, Tag("<text>")]
+    | Annotated[_Image, Tag("<image>")]
     | Annotated[_Thinking, Tag("<thinking>")]
     | Annotated[_RedactedThinking, Tag("<redacted_thinking>")]
     | Annotated[_ToolUse, Tag("<tool_use>")]
     | Annotated[_ToolResult, Tag("<tool_result>")],
-    by_type("text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
+    by_type("text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"),
 ]
 
 
@@ -102,15 +143,15 @@ class _Message(Body):
         for block in self.content:
             match block:
                 case _ToolResult(tool_use_id=call_id, content=content):
-                    result = {"tool_call_id": call_id, "content": text_parts(content or "")}
+                    result = {"tool_call_id": call_id, "content": content_of(content or "")}
                     failure = {"is_error": True} if block.is_error else {}
                     yield {"role": "tool", **result, **failure}
                 case _Thinking(thinking=text):
                     yield {"role": "assistant", "reasoning_content": text}
                 case _ToolUse(id=call_id, name=name, input=arguments):
                     yield {"role": "assistant", "tool_calls": [tool_call(call_id, name, arguments)]}
-        if texts := [block for block in self.content if isinstance(block, _Text)]:
-            yield {"role": self.role, "content": text_parts(texts)}
+        if own := [block for block in self.content if isinstance(block, _Text | _Image)]:
+            yield {"role": self.role, "content": content_of(own)}
 
 
 class _Function(Body):
@@ -176,7 +217,7 @@ class MessagesFields(ConversationFields):
         system = self.system
         if isinstance(system, list):
             system = [block for block in system if not block.text.startswith(_BILLING_HEADER)]
-        pieces: list[Json] = [{"role": "system", "content": text_parts(system)}] if system else []
+        pieces: list[Json] = [{"role": "system", "content": content_of(system)}] if system else []
         messages = as_turns(pieces + [each for given in self.messages for each in given.plain()])
         if not messages:
             raise ApiError(400, "the messages have no content", "messages")

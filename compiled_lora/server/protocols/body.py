@@ -1,7 +1,7 @@
 """Parses a request's JSON at a bounded cost, and names the first thing that is wrong with it."""
 
 from collections.abc import Callable, Sized
-from typing import Annotated, Final, Self, TypeAlias, TypeVar
+from typing import Annotated, ClassVar, Final, Self, TypeAlias, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -19,6 +19,8 @@ from ...errors import quote
 from ..messages import ApiError
 
 MAX_BODY_BYTES: Final = 2**22
+"""Not counting the URLs of images."""
+MAX_BYTES_WITH_IMAGES: Final = 2**25
 MAX_ITEMS: Final = 100_000
 """Most strings, lists and objects in a body. Each costs far more than the bytes that spell it."""
 
@@ -89,6 +91,11 @@ class Body(BaseModel):
     """A JSON object of a request, which refuses any unknown field that asks for something."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    max_bytes: ClassVar[int] = MAX_BODY_BYTES
+
+    def num_image_bytes(self) -> int:
+        """How much of the body is the URLs of images."""
+        return 0
 
     def model_post_init(self, _: object) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -98,26 +105,37 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         """The body that these bytes spell. Raises ApiError."""
-        if _has_too_many_items(data):
-            raise ApiError(400, f"a body may hold {MAX_ITEMS:,} strings, lists and objects")
+        _check_items(data)
         try:
             fields = from_json(data)  # refuses lone surrogates, deep nesting and giant numbers
         except ValueError as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
         try:
-            return cls.model_validate(fields)
+            body = cls.model_validate(fields)
         except ValidationError as error:
             raise _first_fault(error) from None
+        if len(data) > MAX_BODY_BYTES and len(data) - body.num_image_bytes() > MAX_BODY_BYTES:
+            raise too_large()
+        return body
 
 
-def _has_too_many_items(data: bytes) -> bool:
-    """Count by punctuation alone, with a few passes over the bytes."""
+def too_large() -> ApiError:
+    """The refusal of a body beyond either limit."""
+    limits = f"{MAX_BODY_BYTES:,} bytes, or {MAX_BYTES_WITH_IMAGES:,} with a chat's images"
+    return ApiError(413, f"a request's body may have {limits}")
+
+
+def _check_items(data: bytes) -> None:
+    """Refuse what would be slow to parse, by punctuation alone, in a few passes over the bytes."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    num_strings = unescaped.count(b'"') // 2
-    if num_strings > MAX_ITEMS:
-        return True
-    between_strings = b"".join(unescaped.split(b'"')[::2])
-    return num_strings + between_strings.count(b"[") + between_strings.count(b"{") > MAX_ITEMS
+    num_items = unescaped.count(b'"') // 2
+    if num_items <= MAX_ITEMS:
+        between_strings = b"".join(unescaped.split(b'"')[::2])
+        if len(between_strings) > MAX_BODY_BYTES:
+            raise too_large()
+        num_items += between_strings.count(b"[") + between_strings.count(b"{")
+    if num_items > MAX_ITEMS:
+        raise ApiError(400, f"a body may hold {MAX_ITEMS:,} strings, lists and objects")
 
 
 def _first_fault(error: ValidationError) -> ApiError:

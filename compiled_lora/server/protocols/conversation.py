@@ -3,17 +3,27 @@
 import abc
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Final, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import (
+    Annotated,
+    ClassVar,
+    Final,
+    Literal,
+    NamedTuple,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    cast,
+)
 
 from pydantic import AfterValidator, Field, Tag
 from pydantic_core import PydanticCustomError
 
 from ...api.chat_template import is_jinja
 from ...api.parser_names import AUTO
-from ...api.request import Chat, ReplyOptions, Tool
+from ...api.request import Chat, ReplyOptions, Tool, image_parts
 from ...errors import quote
 from ..messages import ApiError
-from .body import Body, Json, ListOf, at_most, chosen_by
+from .body import MAX_BYTES_WITH_IMAGES, Body, Json, ListOf, at_most, chosen_by
 from .config import ProtocolConfig
 from .generation import MAX_ENTRIES
 
@@ -97,12 +107,20 @@ class Conversation(NamedTuple):
 class ConversationFields(Body):
     """The part of a request that becomes a `Chat`."""
 
+    max_bytes: ClassVar[int] = MAX_BYTES_WITH_IMAGES
+
     chat_template: str | None = None
     chat_template_kwargs: _TemplateVariables | None = None
     documents: ListOf[dict[str, str]] | None = None
 
     @abc.abstractmethod
     def conversation(self) -> Conversation: ...
+
+    def num_image_bytes(self) -> int:
+        urls = (part.get("image_url") for part in image_parts(self.conversation().messages))
+        texts = (url.get("url") if isinstance(url, dict) else url for url in urls)
+        # Some writers of JSON escape each slash.
+        return sum(len(text) + text.count("/") for text in texts if isinstance(text, str))
 
     def chat(self, config: ProtocolConfig) -> Chat:
         own = self.conversation()
@@ -136,17 +154,25 @@ def tool_call(call_id: str, name: str, arguments: object) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class _HasText(Protocol):
-    """A protocol's text part."""
+class _Part(Protocol):
+    """A protocol's text or image."""
 
-    text: str
+    def part(self) -> Json: ...
 
 
-def text_parts(content: str | Iterable[_HasText]) -> str | list[Json]:
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str, detail: str | None = None) -> Json:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def content_of(content: str | Iterable[_Part]) -> str | list[Json]:
     """A message's content, as chat completions have it."""
     if isinstance(content, str):
         return content
-    return [{"type": "text", "text": part.text} for part in content] or ""
+    return [each.part() for each in content] or ""
 
 
 def as_turns(messages: Iterable[Json]) -> list[Json]:
@@ -173,12 +199,13 @@ def _joined(role: object, run: Sequence[Json]) -> Json:
     calls: list[Json] = []
     for piece in run:
         content = cast(str | list[Json], piece.get("content") or [])
-        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+        parts += [text_part(content)] if isinstance(content, str) else content
         calls += cast(list[Json], piece.get("tool_calls", []))
     thoughts = filter(None, (piece.get("reasoning_content") for piece in run))
     optional = {"reasoning_content": "\n".join(map(str, thoughts)), "tool_calls": calls}
-    text = "\n".join(str(part["text"]) for part in parts)
-    return {"role": role, "content": text, **{k: v for k, v in optional.items() if v}}
+    is_text = all(part["type"] == "text" for part in parts)
+    joined = "\n".join(str(part["text"]) for part in parts) if is_text else parts
+    return {"role": role, "content": joined, **{k: v for k, v in optional.items() if v}}
 
 
 def _reply_options(own: Conversation, config: ProtocolConfig) -> ReplyOptions:

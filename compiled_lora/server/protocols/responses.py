@@ -10,7 +10,7 @@ from ...api.structured_outputs import StructuredOutputsParams
 from ..answers import Answers
 from ..config import ServingConfig
 from ..messages import ApiError, Job
-from .body import Body, Json, ListOf, TextOr, by_type, of_type
+from .body import Body, Json, ListOf, TextOr, by_type, chosen_by, of_type
 from .conversation import (
     MAX_TOOLS,
     Conversation,
@@ -21,7 +21,9 @@ from .conversation import (
     ToolChoiceOf,
     ToolName,
     as_turns,
-    text_parts,
+    content_of,
+    image_part,
+    text_part,
     tool_call,
 )
 from .generation import GenerationRequest, Served, json_formats
@@ -30,7 +32,7 @@ from .writer import Writer
 
 
 class _Text(Body):
-    """A part of an item's content."""
+    """Text in an item's content."""
 
     type: str
     text: str
@@ -38,9 +40,32 @@ class _Text(Body):
     logprobs: list[object] | None = None
     parsed: object = None
 
+    def part(self) -> Json:
+        return text_part(self.text)
+
+
+class _Image(Body):
+    """An image in an item's content."""
+
+    type: str
+    image_url: str
+    detail: str | None = None
+
+    def part(self) -> Json:
+        return image_part(self.image_url, self.detail)
+
+
+def _kind_of_part(value: object) -> str:
+    return "<image>" if isinstance(value, dict) and value.get("type") == "input_image" else "<text>"
+
 
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-_Part: TypeAlias = Annotated[_Text, of_type(*_TEXT_TYPES)]
+_OnlyText: TypeAlias = Annotated[_Text, of_type(*_TEXT_TYPES)]
+_Part: TypeAlias = Annotated[
+    Annotated[_Text, Tag("<text>")] | Annotated[_Image, Tag("<image>")],
+    chosen_by(_kind_of_part, "text or an image"),
+    of_type(*_TEXT_TYPES, "input_image"),
+]
 
 
 class _Item(Body):
@@ -59,14 +84,14 @@ class _Message(_Item):
     phase: str | None = None
 
     def plain(self) -> Json:
-        return {"role": self.role, "content": text_parts(self.content)}
+        return {"role": self.role, "content": content_of(self.content)}
 
 
 class _Reasoning(_Item):
     """What the model has thought."""
 
-    content: ListOf[_Part] | None = None
-    summary: ListOf[_Part] | None = None
+    content: ListOf[_OnlyText] | None = None
+    summary: ListOf[_OnlyText] | None = None
 
     def plain(self) -> Json:
         text = "\n".join(part.text for part in self.content or self.summary or ())
@@ -94,7 +119,7 @@ class _Result(_Item):
     output: TextOr[_Part]
 
     def plain(self) -> Json:
-        return {"role": "tool", "tool_call_id": self.call_id, "content": text_parts(self.output)}
+        return {"role": "tool", "tool_call_id": self.call_id, "content": content_of(self.output)}
 
 
 _AnyItem: TypeAlias = Annotated[
