@@ -1,9 +1,10 @@
 """Set every text-generating architecture of transformers, at a tiny size, against PEFT.
 
-    python -m tools.sweep [MODEL_TYPE ...] [--jobs 2] [--json FILE]
+    python -m tools.sweep [MODEL_TYPE ...] [--images] [--jobs 2] [--json FILE]
 
 Each one `matches`, or is `refused` for a feature that is named. `unbuilt` means that transformers
 or PEFT cannot run the tiny model themselves. `wrong` and `crashed` are faults, and fail the run.
+With --images, it is the multimodal ones, on a prompt with two images.
 """
 
 import argparse
@@ -28,11 +29,14 @@ from compiled_lora import (
     LLM,
     AdapterError,
     LoRARequest,
+    RequestError,
     RequestOutput,
     SamplingParams,
     UnsupportedModelError,
 )
+from compiled_lora.model.hf.processor import sample_image
 from tools.tiny_configs import tiny_config
+from tools.tiny_vision import make_vision_model
 
 TOLERANCE = 2e-3
 _MAX_PARAMETERS = 300_000_000
@@ -46,6 +50,7 @@ _SETTINGS: dict[str, Any] = {
     "max_num_batched_tokens": 50,  # so that a prompt is cut, and shares a step with others
     "kv_cache_memory_bytes": 2**28,
 }
+_FOR_IMAGES = {"skip_tokenizer_init": False, "max_model_len": 2**14, "max_num_batched_tokens": 300}
 
 
 class Result(NamedTuple):
@@ -55,7 +60,9 @@ class Result(NamedTuple):
     detail: str
 
 
-def architectures() -> list[str]:
+def architectures(*, with_images: bool = False) -> list[str]:
+    if with_images:
+        return sorted(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return sorted({*causal, *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES})
 
@@ -76,10 +83,48 @@ def check(model_type: str) -> Result:
                 "refused", _first_line(error).rpartition("served: ")[2].replace(folder, "")
             )
         except Exception as error:
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            return Result("crashed", f"{_first_line(error)} (in {where.name})")
+            return _crash(error)
     distance = max(_distance(o, adapted if o.lora_request else base) for o in outputs)
     return Result("matches" if distance <= TOLERANCE else "wrong", f"{distance:.1e} {note}")
+
+
+def check_images(model_type: str) -> Result:
+    """Likewise for a prompt with images, which the model's own processor gives to PEFT."""
+    images = [sample_image(100, 60), sample_image(56, 120)]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            base, processor = make_vision_model(model_type, Path(folder, "model"))
+            text = "a {0} b {0} what is it?".format(getattr(processor, "image_token", ""))
+            inputs = processor(
+                images=[images], text=[text], add_special_tokens=True, return_tensors="pt"
+            )
+            adapted = _make_adapter(base, Path(folder, "adapter"))
+            with torch.no_grad():
+                expected = adapted(**inputs, use_cache=False).logits[0].log_softmax(-1)
+        except Exception as error:
+            return Result("unbuilt", _first_line(error))
+        prompt = {"prompt": text, "multi_modal_data": {"image": images}}
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        lora = LoRARequest("adapter", 1, Path(folder, "adapter"))
+        try:
+            with LLM(Path(folder, "model"), **_SETTINGS | _FOR_IMAGES) as llm:
+                (output,) = llm.generate(prompt, params, lora_request=lora, use_tqdm=False)
+        except (UnsupportedModelError, RequestError, AdapterError) as error:
+            return Result("refused", _first_line(error).replace(folder, ""))
+        except Exception as error:
+            return _crash(error)
+    token_ids = inputs["input_ids"][0].tolist()
+    if output.prompt_token_ids != token_ids:
+        return Result("wrong", "its tokens are not the processor's")
+    pairs = zip((output.prompt_logprobs or ())[1:], token_ids[1:], strict=True)
+    ours = torch.tensor([entry[token].logprob for entry, token in pairs if entry])
+    distance = (ours - expected[range(len(ours)), token_ids[1:]]).abs().max().nan_to_num(torch.inf)
+    return Result("matches" if distance <= TOLERANCE else "wrong", f"{distance:.1e}")
+
+
+def _crash(error: Exception) -> Result:
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return Result("crashed", f"{_first_line(error)} (in {where.name})")
 
 
 def make_model(model_type: str, folder: Path) -> Any:
@@ -164,13 +209,15 @@ def _be_quiet() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model_types", nargs="*", metavar="MODEL_TYPE")
+    parser.add_argument("--images", action="store_true")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    names = options.model_types or architectures()
+    names = options.model_types or architectures(with_images=options.images)
     results = {}
     with ProcessPoolExecutor(options.jobs, initializer=_be_quiet) as pool:
-        for name, result in zip(names, pool.map(check, names), strict=True):
+        checked = pool.map(check_images if options.images else check, names)
+        for name, result in zip(names, checked, strict=True):
             results[name] = result
             print(f"{name:32} {result.verdict:8} {result.detail}", flush=True)
     counts = Counter(result.verdict for result in results.values())

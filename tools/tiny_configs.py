@@ -97,7 +97,7 @@ def _tiny_fields(default: PreTrainedConfig) -> dict[str, Any]:
         fields["num_key_value_heads"] = 4
         fields.pop("head_dim", None)
     rope = values.get("rope_parameters") or {}
-    if "rope_type" in rope and _MULTI_AXIS_ROPE.search(default.model_type):
+    if rope.get("rope_type") not in (None, "axial") and _MULTI_AXIS_ROPE.search(default.model_type):
         quarter = int(2 * rope.get("partial_rotary_factor", 1))
         fields["rope_parameters"] = rope | {"mrope_section": [quarter, quarter, 2 * quarter]}
     for name, part in values.items():

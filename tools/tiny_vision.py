@@ -1,7 +1,10 @@
 """Saves a tiny random vision-language model of any architecture, with its own processor."""
 
 import copy
+import inspect
+import itertools
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +15,8 @@ import transformers
 from tools.tiny_configs import tiny_config
 
 _MAX_PARAMETERS = 300_000_000
-_NAMED_TOKENS = """image video audio boi eoi boa eoa start_image end_image context_image
-    image_start image_end image_thumbnail img_line_break"""
-_OTHER_TOKENS = """[IMG] [IMG_BREAK] [IMG_END] <fake_token_around_image> <global-img>
-    <end_of_utterance> <|vision_start|> <|vision_end|> <|begin_of_image|> <|end_of_image|>"""
+_NAMED_TOKEN = re.compile(r"tokenizer(?:\.|, \")((?!add|bos|eos|pad|unk)[a-z_]+_token)(?:_id)?\b")
+_WRITTEN_TOKEN = re.compile(r"\"(<[^\s\"<>{}]+>|\[[A-Z_]+\])\"")
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ IMAGE if part.type == 'image' else part.text }}{% endfor %}"
@@ -34,9 +35,24 @@ _SMALL_IMAGES: dict[str, dict[str, dict[str, Any]]] = {
         "config": {"text_config": {"use_bidirectional_attention": "vision"}},
         "images": {"max_soft_tokens": 70},
     },
+    "idefics3": {
+        "config": {"vision_config": {"image_size": 64, "patch_size": 8}},
+        "images": {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}},
+        "processor": {"image_seq_len": 16},
+    },
+    "internvl": {"images": {"size": {"height": 448, "width": 448}, "max_patches": 2}},
+    "paligemma": {"images": {"image_seq_length": 196}},
     "llava": {
-        "config": {"vision_config": {"image_size": 84}},
+        "config": {"vision_config": {"patch_size": 14}},
         "images": {"size": {"shortest_edge": 84}, "crop_size": {"height": 84, "width": 84}},
+    },
+    "llava_next": {
+        "images": {"size": {"shortest_edge": 336}, "crop_size": {"height": 336, "width": 336}}
+    },
+    "llava_onevision": {"processor": {"num_image_tokens": 576}},
+    "aya_vision": {"processor": {"img_size": 192}},
+    "mllama": {
+        "config": {"vision_config": {"intermediate_layers_indices": [0], "vision_output_dim": 128}}
     },
     "mistral3": {"images": {"size": {"longest_edge": 224}, "patch_size": 14}},
     "qwen2_5_vl": {
@@ -51,13 +67,13 @@ _SMALL_IMAGES: dict[str, dict[str, dict[str, Any]]] = {
 """Settings that give an image some tens of tokens. Other families keep their own sizes."""
 
 
-def make_vision_model(model_type: str, folder: Path) -> tuple[Any, Any]:
+def make_vision_model(model_type: str, folder: Path, **text_fields: object) -> tuple[Any, Any]:
     """The model and its processor, which are also saved in `folder`."""
     torch.manual_seed(0)
     small = _SMALL_IMAGES.get(model_type, {})
     config = _config(model_type, small.get("config", {}))
-    processor = _processor(config, small.get("images", {}), small.get("processor", {}))
-    _name_tokens(config, processor)
+    config.get_text_config().update(text_fields)
+    processor = make_processor(config, small.get("images", {}), small.get("processor", {}))
     auto = transformers.AutoModelForMultimodalLM
     with torch.device("meta"):
         if (size := auto.from_config(copy.deepcopy(config)).num_parameters()) > _MAX_PARAMETERS:
@@ -81,18 +97,24 @@ def _config(model_type: str, changes: dict[str, Any]) -> Any:
     return config
 
 
-def _processor(config: Any, for_images: dict[str, Any], settings: dict[str, Any]) -> Any:
+def make_processor(config: Any, for_images: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """A config's own kind of processor, with a small tokenizer, whose ids the config is given."""
     kind = transformers.PROCESSOR_MAPPING[type(config)]
     vision = getattr(config, "vision_config", None)
-    parts = {"tokenizer": _tokenizer()}
+    parts = {"tokenizer": _tokenizer(kind)}
     for name, mapping, options in (
         ("image_processor", transformers.IMAGE_PROCESSOR_MAPPING, for_images),
         ("video_processor", transformers.VIDEO_PROCESSOR_MAPPING, {}),
         ("feature_extractor", transformers.FEATURE_EXTRACTOR_MAPPING, {}),
     ):
         if name in kind.get_attributes():
-            found = mapping[type(config) if type(config) in mapping else type(vision)]
+            relatives = (
+                each for each, own in transformers.PROCESSOR_MAPPING.items() if own is kind
+            )
+            known = itertools.chain([type(config), type(vision)], relatives)
+            found = mapping[next(each for each in known if each in mapping)]
             parts[name] = (found["torchvision"] if isinstance(found, dict) else found)(**options)
+    _agree_on_sizes(vision, parts["image_processor"])
     processor = kind(**parts, **settings)
     shared = {
         "patch_size": getattr(vision, "patch_size", None),
@@ -103,11 +125,22 @@ def _processor(config: Any, for_images: dict[str, Any], settings: dict[str, Any]
     for name in shared.keys() & vars(processor).keys():
         setattr(processor, name, shared[name] or getattr(processor, name))
     processor.chat_template = TEMPLATE.replace("IMAGE", repr(getattr(processor, "image_token", "")))
+    _name_tokens(config, processor)
     return processor
 
 
-def _tokenizer() -> Any:
-    """Single bytes, and the special tokens that processors look for."""
+def _agree_on_sizes(vision: Any, images: Any) -> None:
+    """The defaults of a tower and of its processor are often for different checkpoints."""
+    if isinstance(getattr(images, "patch_size", None), int) and hasattr(vision, "patch_size"):
+        images.patch_size = vision.patch_size
+    size = getattr(images, "crop_size", None) or getattr(images, "size", None)
+    if getattr(size, "height", None) and isinstance(getattr(vision, "image_size", None), int):
+        vision.image_size = size.height
+
+
+def _tokenizer(processor_class: type) -> Any:
+    """Single bytes, and the special tokens that this processor's source looks for."""
+    source = inspect.getsource(sys.modules[processor_class.__module__])
     names = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -120,9 +153,9 @@ def _tokenizer() -> Any:
         pad_token="<pad>",
         bos_token="<s>",
         eos_token="</s>",
-        extra_special_tokens={f"{name}_token": f"<{name}>" for name in _NAMED_TOKENS.split()},
+        extra_special_tokens={name: f"<{name}>" for name in _NAMED_TOKEN.findall(source)},
     )
-    tokenizer.add_tokens(_OTHER_TOKENS.split(), special_tokens=True)
+    tokenizer.add_tokens(_WRITTEN_TOKEN.findall(source), special_tokens=True)
     return tokenizer
 
 
@@ -130,7 +163,8 @@ def _name_tokens(config: Any, processor: Any) -> None:
     """Give the config the processor's ids for images and their marks."""
     for name in [name for name in vars(config) if re.search(r"_token_(id|index)$", name)]:
         token = f"{name.rpartition('_token_')[0]}_token"
-        if text := getattr(processor, token, None) or getattr(processor.tokenizer, token, None):
-            setattr(config, name, processor.tokenizer.convert_tokens_to_ids(text))
-    if own := getattr(processor, "image_token_ids", None):
-        config.image_token_id = own[0]
+        text = getattr(processor, token, None) or getattr(processor.tokenizer, token, None)
+        if text and (token_id := processor.tokenizer.convert_tokens_to_ids(text)) is not None:
+            setattr(config, name, token_id)
+    if token_id := next(iter(getattr(processor, "image_token_ids", ())), None):
+        config.image_token_id = token_id

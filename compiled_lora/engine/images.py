@@ -81,25 +81,24 @@ class ImageReader:
                 self._check_room(images)
         return images
 
-    def expand_text(self, text: str, images: Sequence[ProcessedImage], param: str) -> str:
+    def expand_text(self, text: str, images: Sequence[ProcessedImage]) -> str:
         """A prompt's text, with each image's tokens in the place of its placeholder."""
         first, *others = text.split(self.processor.placeholder)
-        self._check_placeholders(len(others), len(images), param)
-        return first + "".join(
-            each.text + after for each, after in zip(images, others, strict=True)
-        )
+        pairs = zip(images, others, strict=True)
+        return first + "".join(image.text + after for image, after in pairs)
 
     def expand_ids(self, token_ids: list[int], images: Sequence[ProcessedImage]) -> list[int]:
         """Likewise for token ids, unless they are a processor's, and have those tokens already."""
         if token_ids.count(self.processor.image_token_id) == sum(i.num_features for i in images):
             return token_ids
         placeholder = self.processor.placeholder_id
-        self._check_placeholders(token_ids.count(placeholder), len(images), "prompt")
+        self.check_placeholders(token_ids.count(placeholder), len(images), "prompt")
         remaining = iter(images)
         parts = (next(remaining).token_ids if each == placeholder else [each] for each in token_ids)
         return [each for part in parts for each in part]
 
-    def _check_placeholders(self, count: int, num_images: int, param: str) -> None:
+    def check_placeholders(self, count: int, num_images: int, param: str) -> None:
+        """Refuse a prompt that has this many, unless it has as many images."""
         if count != num_images:
             raise RequestError(
                 f"the prompt has {self.processor.placeholder!r} {count} times, and needs it once "

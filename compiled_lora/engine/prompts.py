@@ -220,10 +220,14 @@ class PromptTokenizer:
         if not given.image_sources:
             return given, []
         reader = self.images.for_count(len(given.image_sources), param)
-        images = reader.read(given.image_sources, cache_salt, param)
         if given.token_ids is None:
-            return given._replace(text=reader.expand_text(given.text or "", images, param)), images
+            text = given.text or ""
+            count = text.count(reader.processor.placeholder)
+            reader.check_placeholders(count, len(given.image_sources), param)
+            images = reader.read(given.image_sources, cache_salt, param)
+            return given._replace(text=reader.expand_text(text, images)), images
         token_ids = vocabulary.check_ids("prompt", given.token_ids)
+        images = reader.read(given.image_sources, cache_salt, param)
         return given._replace(token_ids=reader.expand_ids(token_ids, images)), images
 
     def _check_length(self, num_tokens: int, is_answered: bool) -> None:

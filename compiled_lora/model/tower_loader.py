@@ -1,6 +1,7 @@
 """Loads a multimodal checkpoint's tower beside its text model, or says why it cannot be had."""
 
 import copy
+import importlib.util
 import re
 
 import torch
@@ -15,7 +16,7 @@ from .hf.config import PreTrainedConfig, has_vision, load_hf_config
 from .hf.multimodal import WholeModel, whole_model_of
 from .hf.processor import ImageProcessor
 from .hf.quantization_config import remove_quantization
-from .hf.tower import Tower
+from .hf.tower import Tower, blaming_the_tower
 from .hf.weights import find_tower_weights, is_quantized
 from .weight_loader import WeightLoader
 
@@ -38,14 +39,14 @@ def load_tower(
         raise UnsupportedModelError("transformers cannot build its tower apart from its text model")
     if type(skeleton.model.get_submodule(skeleton.body_name)) is not type(text_model.base_model):
         raise UnsupportedModelError("it reads images with another class than it does text")
-    try:
-        processor = ImageProcessor(config, skeleton.model, text_model.dtype)
-    except ImportError as error:
+    if missing := [name for name in ("PIL", "torchvision") if not importlib.util.find_spec(name)]:
         advice = "run `pip install '.[images]'` in a clone"
-        raise UnsupportedModelError(f"Pillow or torchvision is missing: {advice}") from error
-
-    whole = _without_text_and_sound(skeleton, hf_config, text_model.dtype)
-    loader = WeightLoader(whole.model, text_model.device, dequantizes=True)
+        raise UnsupportedModelError(f"{missing[0]} is missing: {advice}")
+    with blaming_the_tower("its processor cannot be loaded"):
+        processor = ImageProcessor(config, skeleton.model, text_model.dtype)
+    with blaming_the_tower("its tower cannot be built apart from its text model"):
+        whole = _without_text_and_sound(skeleton, hf_config, text_model.dtype)
+        loader = WeightLoader(whole.model, text_model.device, dequantizes=True)
     try:
         weights = find_tower_weights(
             config, hf_config, whole.model, text_model.device, loader.check_fit
@@ -84,4 +85,5 @@ def _without_text_and_sound(
     parts = [f"{model.base_model_prefix}.{name}" for name, _ in model.base_model.named_children()]
     for name in (skeleton.head_name, skeleton.body_name, *filter(_FOR_SOUND.search, parts)):
         model.set_submodule(name, nn.Identity())
+    vars(model)["get_output_embeddings"] = lambda: None  # which some ask their text model
     return skeleton._replace(model=model)

@@ -1,15 +1,28 @@
 """Photos, chats with them, and PEFT on the whole model as the oracle."""
 
+import base64
+import dataclasses
 import io
 
 import numpy as np
 import torch
 from PIL import Image
 
-from tests.models import Oracle, ours, reported
+from tests.models import Oracle, ours, reported, scored
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-FAMILIES = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "mistral3", "llava"]
+FAMILIES = [
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_5",
+    "gemma3",
+    "gemma4",
+    "gemma4-e2b",
+    "mistral3",
+    "llava",
+]
+SETTINGS = {"device": "cpu", "compile": False, "max_model_len": 1024, "max_num_batched_tokens": 100}
+SETTINGS |= {"kv_cache_memory_bytes": 2**24, "max_loras": 4, "max_lora_rank": 64}
 
 
 def photo(seed, width=200, height=150):
@@ -20,6 +33,10 @@ def photo(seed, width=200, height=150):
 def saved(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
+
+
+def data_url(data, kind="png"):
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def user(*content):
@@ -71,3 +88,24 @@ class VisionOracle(Oracle):
         assert output.prompt_token_ids == self.inputs(chat)["input_ids"][0].tolist()
         expected = self.expected(chat, output, output.lora_request)
         torch.testing.assert_close(ours(output), expected, atol=2e-3, rtol=0)
+
+
+CHATS = [
+    [user("Look at this: ", photo(1), " and then at this one, " * 3, photo(2, 90, 220), "Well?")],
+    [user(photo(1), "What is it?"), assistant("A blur."), user("And this?", photo(3, 64, 64))],
+    [user(photo(4, 300, 120))],
+]
+"""Several images in a message, and across turns. Chunks of 100 tokens end inside some."""
+
+
+def ask(llm, chats, loras=None, params=None):
+    return llm.chat(chats, params or scored(), lora_request=loras, use_tqdm=False)
+
+
+def unscored(max_tokens=4):
+    """Parameters with which a prompt may come from the prefix cache."""
+    return dataclasses.replace(scored(max_tokens), prompt_logprobs=None)
+
+
+def num_encoded(llm):
+    return llm.llm_engine.core.stats().images_encoded_total

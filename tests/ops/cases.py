@@ -327,12 +327,14 @@ class AttentionCase:
 
 def attention_case(
     requests, heads=6, kv_heads=2, dim=24, window=0, *,
-    value_dim=None, softcap=0.0, sinks=False, fp8=False, dtype=torch.float32, device="cpu",
+    value_dim=None, softcap=0.0, sinks=False, fp8=False, two_way=None,
+    dtype=torch.float32, device="cpu",
 ):  # fmt: skip
     """`requests` holds (cached tokens, new tokens). Pages are shuffled.
 
     NaN is in every slot that no row sees: in page 0, past a request's end and behind its window.
     With `value_dim`, keys and values share a bank, and belong to the last of three layer groups.
+    `two_way` is a range of each request's new tokens that see one another, as far as it has them.
     """
     torch.manual_seed(0)
     counts = [-(-(cached + new) // PAGE_SIZE) for cached, new in requests]
@@ -350,6 +352,7 @@ def attention_case(
     sinks = (torch.randn(heads, device=device) + 3).to(dtype) if sinks else None
     decodes = [Segment(0, 0, 0, 0)]  # padding
     prefills = []
+    spans = []
     expected = []
     own_slots = []
     row = first_page = 0
@@ -366,7 +369,11 @@ def attention_case(
         scores = torch.einsum("thd,nhd->htn", q[row : row + new].double(), k) * dim**-0.5
         scores = (scores / softcap).tanh() * softcap if softcap else scores
         distance = context[cached:, None] - context
-        scores = scores.masked_fill((distance < 0) | (distance >= (window or 1e9)), -torch.inf)
+        is_later = distance < 0
+        if span := range(new)[slice(*two_way or (0,))]:
+            is_later[span.start : span.stop, : cached + span.stop] = False
+            spans.append(Segment(row + span.start, len(span), cached + span.start, first_page))
+        scores = scores.masked_fill(is_later | (distance >= (window or 1e9)), -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, new, 1)], -1)
         expected.append(torch.einsum("htn,nhd->thd", scores.softmax(-1)[..., : len(v)], v))
@@ -394,4 +401,6 @@ def attention_case(
         group,
         torch.tensor(KV_SCALES, device=device) if fp8 else None,
     )
+    if two_way:
+        arguments += (torch.tensor(spans, dtype=torch.int32, device=device),)
     return AttentionCase(arguments, torch.cat(expected), torch.cat(own_slots))

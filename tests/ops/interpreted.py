@@ -183,6 +183,13 @@ def test_attention(requests, window, dtype):
     attention_case(requests, window=window, dtype=dtype, **options).check(attention.attend)
 
 
+@pytest.mark.parametrize("features", [{}, {"window": 20, "sinks": True, "fp8": True}])
+def test_two_way_attention(monkeypatch, features):
+    monkeypatch.setattr(attention, "_TWO_WAY_PROGRAMS", 2)  # so that each takes several blocks
+    case = attention_case([(70, 110), (9, 1)], 2, 1, 24, two_way=(3, 100), **features)
+    case.check(attention.attend)
+
+
 @pytest.mark.parametrize("window", [0, 150])
 def test_attention_in_strands(monkeypatch, window):
     monkeypatch.setattr(strands, "STRETCH_TOKENS", tl.constexpr(64))

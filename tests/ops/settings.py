@@ -138,8 +138,8 @@ def launch_each_setting(card, dtype, device, tokens=37):
             case = attention_case([(600, 131), (1700, 1)], 8, 2, 128, sinks=True, **options)
             with batch_invariant():
                 results.append((case.run(attention.attend)[:-1], case.expected))
-        for dim in (256, 512):
-            case = attention_case([(100, 131)], 2, 1, dim, **options)
+        for dim, features in ((256, {"two_way": (9, 120)}), (512, {})):
+            case = attention_case([(100, 131)], 2, 1, dim, **features, **options)
             results.append((case.run(attention.attend)[:-1], case.expected))
         results += launch_fp8_kv_cache(**options)
     # Float32 builds slowly, so it has narrow heads.

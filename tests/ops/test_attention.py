@@ -68,6 +68,21 @@ def test_an_fp8_cache(device, batch, dtype, dim, features):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("dtype", "dim", "features"),
+    [
+        (torch.bfloat16, 128, {}),
+        (torch.bfloat16, 256, {"window": 70, "fp8": True}),
+        (torch.float32, 24, {"window": 70, "softcap": 1.5, "sinks": True, "value_dim": 40}),
+    ],
+)
+@pytest.mark.parametrize("span", [(0, 30), (5, 1200)])
+def test_rows_of_a_two_way_span_see_one_another(device, dtype, dim, features, span):
+    options = {"two_way": span, "dtype": dtype, "device": device}
+    attention_case([(0, 1300), (63, 1), (100, 33)], 4, 2, dim, **features, **options).check()
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("place", ["query", "key", "value"])
 def test_nan_reaches_no_earlier_row_from_an_fp8_cache(device, place):
     options = {"fp8": True, "dtype": torch.bfloat16, "device": device}

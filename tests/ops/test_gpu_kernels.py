@@ -134,7 +134,7 @@ def test_compute_sanitizer_finds_nothing(monkeypatch, kind):
     command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name"]
     command += [
         "regex=^(shrink|linear|swiglu|activation|experts|top_k|routes|attention|norm|rotary|gate"
-        "|gemm|prefill|score|narrow|draw|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
+        "|gemm|prefill|two_way|score|narrow|draw|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
         *(sys.executable, "-m", "tests.ops.sanitized"),
     ]
     result = subprocess.run([*command, kind], capture_output=True, text=True, timeout=600)

@@ -20,7 +20,7 @@ def test_kernels_build_for(target):
     architecture, *kernels = run_python("-m", "tests.ops.cross_compile", target).split()
     assert architecture == target
     everywhere = ["activation", "attention", "experts", "linear", "routes", "shrink"]
-    everywhere += ["norm", "rotary", "top_k", "conv_decode", "conv_prefill"]
+    everywhere += ["norm", "rotary", "top_k", "two_way", "conv_decode", "conv_prefill"]
     everywhere += ["scan_decode", "scan_prepare", "scan_prefill", "quantize", "dequantize"]
     if target not in ("sm_89", "sm_100"):
         everywhere += ["score", "narrow", "draw"]

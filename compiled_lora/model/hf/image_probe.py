@@ -4,23 +4,22 @@ Our way is to encode each image alone, and to hand its features to the text mode
 prompt with two images is run both ways.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...errors import UnsupportedModelError, shorten
+from ...errors import UnsupportedModelError
 from ...images.processed import PromptImages
 from ..spec import ImageSpec, ModelSpec
 from .causal_lm import CausalLM
 from .image_rows import ImageRows, position_ids
 from .observe import Observation, observe_call, recording_masks, rule_of
 from .processor import sample_image
-from .tower import BodyCall, Tower
+from .tower import BodyCall, Tower, blaming_the_tower
 
 _SIZES = ((224, 56), (64, 192))
 """Thin, so that a processor that cuts images up makes few parts."""
@@ -40,7 +39,7 @@ class _Sample(NamedTuple):
 def probe_images(model: PreTrainedModel, spec: ModelSpec, tower: Tower) -> ModelSpec:
     """A text model's spec, with how it takes images or with why it cannot."""
     try:
-        with _blaming_the_model(), torch.no_grad():
+        with blaming_the_tower("its code does not run on one image at a time"), torch.no_grad():
             sample = _run_sample(model, tower)
             seen = observe_call(model, sample.call.arguments)
             two_way = _two_way_layers(model, spec, seen, sample.images)
@@ -59,17 +58,6 @@ def stand_in_token_id(model: PreTrainedModel) -> int:
     """The token that an image's row counts as, where a model looks it up in a further table."""
     token_id: int = getattr(model.config, "pad_token_id", None) or 0
     return token_id if 0 <= token_id < model.config.vocab_size else 0
-
-
-@contextlib.contextmanager
-def _blaming_the_model() -> Iterator[None]:
-    try:
-        yield
-    except (torch.OutOfMemoryError, torch.AcceleratorError, UnsupportedModelError):
-        raise
-    except Exception as error:  # a processor or a tower may raise anything, and text needs neither
-        reason = f"its code does not run on one image at a time ({shorten(repr(error))})"
-        raise UnsupportedModelError(reason) from error
 
 
 def _run_sample(model: PreTrainedModel, tower: Tower) -> _Sample:

@@ -23,8 +23,12 @@ class ImageProcessor:
     """Resizes an image, and writes its tokens, as in training. Safe on any thread."""
 
     def __init__(self, config: EngineConfig, whole: PreTrainedModel, dtype: torch.dtype) -> None:
-        """Raises UnsupportedModelError, or ImportError. `whole` needs no weights."""
-        self._processor = _load_processor(config)
+        """`whole` is the multimodal model, and needs no weights."""
+        self._processor: Any = transformers.AutoProcessor.from_pretrained(
+            config.model, **hub_options(config)
+        )
+        if not all(hasattr(self._processor, part) for part in ("image_processor", "tokenizer")):
+            raise UnsupportedModelError("it has no processor for images and text")
         self._options = dict(config.mm_processor_kwargs or {})
         self._dtype = dtype
         self._rope_index: Callable[..., Any] | None = getattr(
@@ -104,7 +108,7 @@ class ImageProcessor:
             raise ConfigError(f"{message}: use {', '.join(sorted(known))}", "mm_processor_kwargs")
         try:
             self.process(sample_image(640, 480))
-        except (TypeError, ValueError, KeyError) as error:
+        except Exception as error:  # its checks raise errors of their own
             message = f"{self.name} refuses mm_processor_kwargs: {shorten(str(error))}"
             raise ConfigError(message, "mm_processor_kwargs") from error
 
@@ -115,18 +119,3 @@ def sample_image(width: int, height: int) -> "Image":
 
     coarse = np.random.default_rng(width).integers(256, size=(8, 8, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
-
-
-def _load_processor(config: EngineConfig) -> Any:
-    import PIL  # noqa: F401 (missed now, and not at the first request)
-
-    try:
-        processor = transformers.AutoProcessor.from_pretrained(config.model, **hub_options(config))
-    except ImportError:
-        raise
-    except Exception as error:  # damaged files make transformers raise anything
-        cause = shorten(" ".join(str(error).split()))
-        raise UnsupportedModelError(f"its processor cannot be loaded: {cause}") from error
-    if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
-        raise UnsupportedModelError("it has no processor for images and text")
-    return processor

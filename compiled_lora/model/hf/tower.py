@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ...errors import UnsupportedModelError
+from ...errors import UnsupportedModelError, UserError, shorten
 from ...images.processed import ProcessedImage
 from .multimodal import WholeModel
 from .processor import ImageProcessor
@@ -102,6 +102,17 @@ class Tower:
                     vars(layer)["forward"] = functools.partial(forward, layer)
                     undo.callback(delattr, layer, "forward")
             yield
+
+
+@contextlib.contextmanager
+def blaming_the_tower(reason: str) -> Iterator[None]:
+    """Take a failure in the block to mean that images are unsupported, since text needs none."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, torch.AcceleratorError, UserError):
+        raise
+    except Exception as error:  # a processor or a tower may raise anything
+        raise UnsupportedModelError(f"{reason} ({shorten(repr(error))})") from error
 
 
 def _stop(*args: object, **kwargs: object) -> None:
