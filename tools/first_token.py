@@ -6,8 +6,8 @@ Weights are random, in a real model's shapes. Both sides start from a JPEG's byt
 """
 
 import argparse
-import contextlib
 import fcntl
+import gc
 import io
 import itertools
 import statistics
@@ -90,6 +90,7 @@ def _build(name: str, folder: Path, device: str) -> tuple[Any, Any]:
     processor = make_processor(config, *options)
     config.save_pretrained(folder / "model")
     processor.save_pretrained(folder / "model")
+    processor = transformers.AutoProcessor.from_pretrained(folder / "model")  # as the engine does
     with torch.device(device):
         base = transformers.AutoModelForMultimodalLM.from_config(config, dtype=torch.bfloat16)
         lora = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
@@ -157,31 +158,31 @@ def _text_rows(llm: LLM, lora: LoRARequest) -> Iterator[tuple[str, float]]:
     yield "text prefill, ms", 1e3 * statistics.median(times)
 
 
-@contextlib.contextmanager
-def _alone(lock: Path | None) -> Iterator[None]:
-    with (lock or Path("/dev/null")).open("w") as file:
-        if lock:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--language-model-only", action="store_true", help="Time only text.")
-    parser.add_argument("--lock", type=Path, help="A file to lock while timing.")
+    parser.add_argument(
+        "--lock", type=Path, help="A file by which runs start together, and time in turn."
+    )
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        (options.lock or Path(name, "lock")).open("w") as lock,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_SH)
         folder = Path(name)
         adapted, processor = _build(options.shape, folder, "cuda")
         lora = LoRARequest("adapter", 1, folder / "adapter")
-        is_text = options.language_model_only
+        if is_text := options.language_model_only:
+            adapted = None
+            gc.collect()
         with LLM(folder / "model", language_model_only=is_text, **_SETTINGS) as llm:
             llm.llm_engine.core.executor.capture_remaining_graphs()
-            with _alone(options.lock):
-                images = () if is_text else _image_rows(llm, lora, adapted, processor)
-                for row, value in itertools.chain(images, _text_rows(llm, lora)):
-                    print(f"{options.shape:14} {row:26} {value:9.2f}", flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            images = () if is_text else _image_rows(llm, lora, adapted, processor)
+            for row, value in itertools.chain(images, _text_rows(llm, lora)):
+                print(f"{options.shape:14} {row:26} {value:9.2f}", flush=True)
 
 
 if __name__ == "__main__":

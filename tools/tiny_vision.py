@@ -88,8 +88,9 @@ def make_vision_model(model_type: str, folder: Path, **text_fields: object) -> t
 
 def _config(model_type: str, changes: dict[str, Any]) -> Any:
     config = tiny_config(model_type)
-    if model_type == "gemma4":  # whose default has no tower
+    if model_type == "gemma4":  # whose default has no towers
         config.vision_config = tiny_config("gemma4_vision")
+        config.audio_config = tiny_config("gemma4_audio")
     for name, value in changes.items():
         for field, own in value.items() if isinstance(value, dict) else [(name, value)]:
             setattr(getattr(config, name) if isinstance(value, dict) else config, field, own)

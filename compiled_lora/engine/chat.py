@@ -48,10 +48,11 @@ class ChatRenderer:
         self, chat: Chat, tokenizer: Tokenizer, *, has_own_template: bool = False
     ) -> RenderedChat:
         """`has_own_template` says that the tokenizer's is an adapter's, and not the model's."""
+        chat = chat._replace(messages=list(map(_with_listed_content, chat.messages)))
         placeholder = None
         templates = tokenizer.chat_template
-        if images := list(map(_image_of, image_parts(chat.messages))):
-            processor = self._images.for_count(len(images), "messages").processor
+        if num_images := sum(1 for _ in image_parts(chat.messages)):
+            processor = self._images.for_count(num_images, "messages").processor
             placeholder = processor.placeholder
             if not has_own_template:  # the tokenizer's may know nothing of images
                 templates = processor.chat_template or templates
@@ -64,6 +65,7 @@ class ChatRenderer:
         )
         calls = formats.of_calls(chat.reply.tool_call_parser if chat.reply else None)
         history = adapt_history(chat.messages, template, calls)
+        images = list(map(_image_of, image_parts(history)))
         text = self._apply(template, chat._replace(messages=history), tokenizer, placeholder)
         return RenderedChat(text, chat.reply and formats.of_reply(chat, chat.reply, text), images)
 
@@ -116,6 +118,16 @@ def _choose_template(chat: Chat, own: str | dict[str, str] | None) -> str:
         message = f"the model has {found}: pass chat_template (--chat-template)"
         raise RequestError(message, "chat_template")
     return named["default"]
+
+
+def _with_listed_content(message: Message) -> Message:
+    """Parts may come in an array, as from a data frame, or from a generator."""
+    content = message.get("content")
+    if isinstance(content, str | bytes | Mapping | list | tuple) or not isinstance(
+        content, Iterable
+    ):
+        return message
+    return {**message, "content": _check.items("messages[].content", content, "a list of parts")}
 
 
 def _normalized(message: Message, template: str) -> Message:

@@ -17,6 +17,7 @@ from .hf.multimodal import WholeModel, whole_model_of
 from .hf.processor import ImageProcessor
 from .hf.quantization_config import remove_quantization
 from .hf.tower import Tower, blaming_the_tower
+from .hf.tower_attention import use_packed_attention
 from .hf.weights import find_tower_weights, is_quantized
 from .weight_loader import WeightLoader
 
@@ -54,6 +55,7 @@ def load_tower(
     except ConfigError as error:  # as when only the text model was saved
         raise UnsupportedModelError(f"its tower cannot be loaded: {error}") from error
     loader.fill(weights, config.seed)
+    use_packed_attention(whole.model, text_model.device, text_model.dtype)
     return Tower(whole, processor, text_model)
 
 

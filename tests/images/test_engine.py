@@ -1,6 +1,7 @@
 """What is shared between requests with images, what a step may do, and what is refused."""
 
 import asyncio
+import copy
 import json
 import shutil
 import threading
@@ -9,17 +10,22 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from compiled_lora import LLM, AsyncLLM, ConfigError, RequestError, SamplingParams
+from compiled_lora.api.config import EngineConfig
 from compiled_lora.cli import main
+from compiled_lora.engine.executors import cache_ingredients
 from compiled_lora.images.decoding import OpenImage
 from compiled_lora.model.hf.processor import ImageProcessor
 from compiled_lora.model.hf.tower import Tower
 from compiled_lora.runner.images import ImageEncoder
+from compiled_lora.runner.models import ServedModel
 from tests.images.vision import (
     CHATS,
     SETTINGS,
+    VisionOracle,
     ask,
     data_url,
     num_encoded,
@@ -178,7 +184,8 @@ def test_every_spelling_of_a_part_gives_the_same(llava):
         {"type": "image", "url": url},
     ]
     chats = [[{"role": "user", "content": [part]}] for part in parts]
-    for output in ask(llava.shared_engine(), [*chats, [{"role": "user", "content": parts[0]}]]):
+    others = [[{"role": "user", "content": each}] for each in (parts[0], np.array(parts[2:3]))]
+    for output in ask(llava.shared_engine(), [*chats, *others]):
         llava.oracle.assert_sees([user(photo(1))], output)
 
 
@@ -186,6 +193,8 @@ def test_a_template_that_takes_only_text_is_given_the_placeholder(llava):
     chat = [user("Look:", photo(1))]
     (output,) = llava.shared_engine().chat(chat, chat_template=ONLY_TEXT, use_tqdm=False)
     assert output.prompt == "<user>Look:\n<image_token><assistant>"
+    with pytest.raises(RequestError, match="2 times"):  # and not a prompt with the parts' repr
+        llava.shared_engine().chat([user("<image_token>", photo(1))], chat_template=ONLY_TEXT)
 
 
 def test_the_processors_template_is_the_one_for_images(llava, tmp_path):
@@ -266,6 +275,42 @@ def test_a_checkpoint_without_its_towers_weights_serves_text(llava, tmp_path):
     llava.oracle.assert_matches(*ask(llm, [user("Only text.")]))
     with pytest.raises(RequestError, match=r"its tower cannot be loaded: it lacks 4 .*projector"):
         ask(llm, CHATS[2])
+
+
+def test_a_tower_that_was_quantised_is_dequantised(llava, tmp_path):
+    bnb = pytest.importorskip("bitsandbytes")
+    options = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    quantized = transformers.AutoModelForMultimodalLM.from_pretrained(
+        llava.model, quantization_config=options, dtype=torch.float32, device_map="cpu"
+    )
+    quantized.save_pretrained(tmp_path)
+    llava.processor.save_pretrained(tmp_path)
+    whole = copy.deepcopy(llava.whole)
+    packed = {n: p for n, p in quantized.named_parameters() if isinstance(p, bnb.nn.Params4bit)}
+    assert any("vision_tower" in name for name in packed)
+    for name, weight in packed.items():
+        whole.get_parameter(name).data = bnb.functional.dequantize_4bit(weight, weight.quant_state)
+    (output,) = ask(LLM(tmp_path, **SETTINGS), CHATS[0], llava.loras[0])
+    VisionOracle(whole, llava.processor).assert_sees(CHATS[0], output)
+
+
+def test_a_tower_for_sound_is_not_loaded(vision):
+    names = vision("gemma4").shared_engine().llm_engine.core.executor.targets.tower.tensors
+    assert {name.split(".")[1] for name in names} == {"vision_tower", "embed_vision"}
+
+
+def test_only_whether_there_is_a_tower_is_in_the_cache_key(llava):
+    def ingredients(**settings):
+        return cache_ingredients(EngineConfig(model=str(llava.model), device="cpu", **settings))
+
+    with spying_on(ServedModel, "create_decoder") as created:
+        llava.engine()
+    started = created.call_args.args[0].cache_ingredients(torch.device("cpu"))
+    others = {"mm_processor_kwargs": {"do_normalize": False}, "limit_mm_per_prompt": {"image": 1}}
+    assert [started] == ingredients() == ingredients(**others)
+    assert (
+        ingredients(language_model_only=True) == [started | {"vision tower": "none"}] != [started]
+    )
 
 
 def test_a_missing_library_is_named(llava):

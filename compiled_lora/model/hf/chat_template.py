@@ -107,7 +107,8 @@ def render(call: TemplateCall, renderer: PreTrainedTokenizerBase = _RENDERER) ->
         return _render(call, renderer)
     with contextlib.suppress(TemplateError, TypeError):
         text = _render(call, renderer)
-        if text.count(placeholder) == sum(map(_count_images, call.messages)):
+        num_written = text.count(placeholder) - str(call.messages).count(placeholder)
+        if num_written == sum(map(_count_images, call.messages)):
             return text
     # The template does not show images, so each one's placeholder is given to it as text.
     as_text = {"type": "text", "text": placeholder}

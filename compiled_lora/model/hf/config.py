@@ -82,7 +82,8 @@ def load_hf_config(config: EngineConfig) -> PreTrainedConfig:
 
 def has_vision(hf_config: PreTrainedConfig) -> bool:
     """Whether the checkpoint is of a model that sees images."""
-    return any(re.search("vision|visual|vq", name) for name in hf_config.sub_configs)
+    parts = (name for name in hf_config.sub_configs if getattr(hf_config, name, None))
+    return any(re.search("vision|visual|vq", name) for name in parts)
 
 
 def stated_positions(hf_config: PreTrainedConfig) -> int | None:

@@ -59,6 +59,11 @@ class Tower:
         }
         """By their names in the multimodal model, like `modules`."""
         self._device = text_model.device
+        self._layers = [
+            m for m in whole.model.modules() if isinstance(m, GradientCheckpointingLayer)
+        ]
+        for layer in self._layers[:1]:
+            layer.register_forward_pre_hook(_with_contiguous_input)
         # A copy shares the body's embeddings, in which the multimodal model looks its tokens up.
         body = copy.copy(text_model.base_model)
         vars(body)["forward"] = _stop
@@ -97,10 +102,9 @@ class Tower:
             return x if keeps_shape[kind] else output
 
         with contextlib.ExitStack() as undo:
-            for layer in set(self.modules.values()):
-                if isinstance(layer, GradientCheckpointingLayer):
-                    vars(layer)["forward"] = functools.partial(forward, layer)
-                    undo.callback(delattr, layer, "forward")
+            for layer in self._layers:
+                vars(layer)["forward"] = functools.partial(forward, layer)
+                undo.callback(delattr, layer, "forward")
             yield
 
 
@@ -113,6 +117,14 @@ def blaming_the_tower(reason: str) -> Iterator[None]:
         raise
     except Exception as error:  # a processor or a tower may raise anything
         raise UnsupportedModelError(f"{reason} ({shorten(repr(error))})") from error
+
+
+def _with_contiguous_input(_: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
+    """Patches may come transposed from a convolution, and every residual would then stay so."""
+    return (
+        tuple(each.contiguous() if isinstance(each, Tensor) else each for each in args[:1])
+        + args[1:]
+    )
 
 
 def _stop(*args: object, **kwargs: object) -> None:
