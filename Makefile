@@ -18,6 +18,8 @@ test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
 		tests/compiler tests/passes tests/runner tests/model/test_loader.py tests/test_parity.py tests/cli/test_cache_commands.py \
 		tests/model/test_families.py::test_eager \
+		tests/images/test_families.py::test_adapters_in_one_batch_match_peft \
+		tests/images/test_engine.py::test_the_processors_options_apply \
 		tests/quantization/test_at_load.py::test_what_the_model_keeps_in_float32_is_left_whole
 
 test-clients: install .venv-clients/installed

@@ -129,7 +129,10 @@ def test_a_prefix_is_reused_only_under_the_same_adapters_and_scales(llama, eager
         ({"prompts": {"prompt_token_ids": [-1]}}, "outside the vocabulary"),
         ({"prompts": {"prompt_token_ids": [1.5]}}, "integer token ids"),
         ({"prompts": [random_prompt(3), random_prompt(512)]}, "max_model_len"),
-        ({"prompts": {"prompt_token_ids": [1], "multi_modal_data": {}}}, "multi_modal_data"),
+        (
+            {"prompts": {"prompt_token_ids": [1], "multi_modal_data": {"audio": 1}}},
+            "multi_modal_data",
+        ),
         ({"prompts": [[1, 2.5]]}, "integer token ids"),
         ({"prompts": None}, "prompt_token_ids"),
         ({"prompts": "text"}, "skip_tokenizer_init"),

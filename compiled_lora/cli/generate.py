@@ -18,7 +18,7 @@ from ..errors import ConfigError, RequestError, quote
 from ..utils.strict_json import parse_json
 from .adapter_flags import add_adapter_flags, parse_adapters
 from .flags import Subcommands, add_engine_flags, start_llm
-from .values import image_argument
+from .values import read_image
 
 _BASE = "base"
 
@@ -48,7 +48,7 @@ def register(commands: Subcommands) -> None:
         "--image",
         action="append",
         default=[],
-        type=image_argument,
+        type=Path,
         metavar="FILE",
         help="Goes ahead of every prompt or, with --raw, at its placeholder. May be repeated.",
     )
@@ -73,10 +73,11 @@ def run(options: argparse.Namespace) -> None:
         jobs = _read_jobs(options.input, list(adapters))
     else:
         jobs = [_Job(prompt, name) for prompt in options.prompt for name in adapters]
+    images = list(map(read_image, options.image))
     requests = [
         Request(
             str(index),
-            _prompt(job, options.image, is_raw=options.raw),
+            _prompt(job, images, is_raw=options.raw),
             params,
             adapters[job.adapter],
         )
@@ -103,7 +104,9 @@ def run(options: argparse.Namespace) -> None:
 
 def _prompt(job: _Job, images: Sequence[bytes], *, is_raw: bool) -> Prompt | Chat:
     if is_raw:
-        return {"prompt": job.prompt, "multi_modal_data": {"image": images}}
+        return (
+            {"prompt": job.prompt, "multi_modal_data": {"image": images}} if images else job.prompt
+        )
     parts = [
         *({"type": "image", "image": image} for image in images),
         {"type": "text", "text": job.prompt},

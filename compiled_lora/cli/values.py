@@ -45,10 +45,7 @@ def any_argument(text: str) -> object:
     return text
 
 
-def image_argument(text: str) -> bytes:
+def read_image(path: Path) -> bytes:
     """The contents of an image's file. One beyond the limit is read only far enough to show it."""
-    try:
-        with Path(text).expanduser().open("rb") as file:
-            return file.read(MAX_IMAGE_BYTES + 1)
-    except OSError as error:
-        raise argparse.ArgumentTypeError(f"cannot read {quote(text)}: {error.strerror}") from None
+    with path.open("rb") as file:
+        return file.read(MAX_IMAGE_BYTES + 1)

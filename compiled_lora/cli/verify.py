@@ -4,10 +4,11 @@ import argparse
 import re
 import sys
 from collections import Counter
+from pathlib import Path
 
 from ..api.lora_request import LoRARequest
 from .flags import Subcommands, add_engine_flags, engine_settings
-from .values import image_argument
+from .values import read_image
 
 
 def register(commands: Subcommands) -> None:
@@ -20,7 +21,7 @@ def register(commands: Subcommands) -> None:
     parser.add_argument("adapter", metavar="ADAPTER", help="A folder, a Hub id or a URL.")
     parser.add_argument("--prompt", metavar="TEXT", help="The text to compare on.")
     parser.add_argument(
-        "--image", type=image_argument, metavar="FILE", help="An image to put ahead of that text."
+        "--image", type=Path, metavar="FILE", help="An image to put ahead of that text."
     )
     parser.add_argument("--all-tensors", action="store_true", help="List each, not each kind.")
 
@@ -29,7 +30,8 @@ def run(options: argparse.Namespace) -> None:
     from .peft_comparison import verify
 
     lora = LoRARequest("adapter", 1, options.adapter)
-    verdict = verify(options.model, engine_settings(options), lora, options.prompt, options.image)
+    image = options.image and read_image(options.image)
+    verdict = verify(options.model, engine_settings(options), lora, options.prompt, image)
     print("It holds", "; ".join(verdict.holds), "\n")
     lines = [f"{key} -> {place}" for key, place in sorted(verdict.destinations.items())]
     if not options.all_tensors:

@@ -96,23 +96,18 @@ class Decoder:
         )
         runs = RunTables(inputs.state_saves, inputs.decode_runs, inputs.prefill_runs, inputs.blocks)
         states = StepStates(runs) if self.has_state else contextlib.nullcontext()
-        for rope in self._long_ropes:
-            rope.is_long = inputs.uses_long_rope
-        if self._image_rows is not None:
-            self._image_rows.hold(inputs.is_image, inputs.image_features)
         offsets = inputs.position_offsets if self._has_three_axes else None
-        with ApplyLoRA(self._pool, inputs, self.linear), states:
-            hidden_states = self._causal_lm.hidden_states(
-                resolve_placeholders(inputs.token_ids, inputs.previous_token_ids),
-                position_ids(inputs.positions, offsets),
-                attention,
-                **self.layer_arguments(inputs),
-            )
-        for rope in self._long_ropes:
-            rope.is_long = None
-        if self._image_rows is not None:
-            self._image_rows.hold(None, None)
-        return hidden_states
+        self._hold(inputs)
+        try:
+            with ApplyLoRA(self._pool, inputs, self.linear), states:
+                return self._causal_lm.hidden_states(
+                    resolve_placeholders(inputs.token_ids, inputs.previous_token_ids),
+                    position_ids(inputs.positions, offsets),
+                    attention,
+                    **self.layer_arguments(inputs),
+                )
+        finally:
+            self._hold(None)
 
     def head(self, inputs: HeadInputs) -> Tensor:
         """Each row's logits."""
@@ -149,6 +144,14 @@ class Decoder:
     def layer_arguments(self, inputs: StepInputs) -> dict[str, Tensor]:
         """What the model is to hand down to its layers, besides attention."""
         return {}
+
+    def _hold(self, inputs: StepInputs | None) -> None:
+        """Give a step's inputs, or None after it, to the modules that no keyword reaches."""
+        for rope in self._long_ropes:
+            rope.is_long = None if inputs is None else inputs.uses_long_rope
+        if self._image_rows is not None:
+            self._image_rows.is_image = None if inputs is None else inputs.is_image
+            self._image_rows.features = None if inputs is None else inputs.image_features
 
     def _paged_tensors(self) -> dict[str, Tensor]:
         return {

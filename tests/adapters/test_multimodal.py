@@ -150,7 +150,7 @@ def test_verify_lists_the_towers_tensors(multimodal, tmp_path, capsys, name):
         with_old_config(tmp_path)
     verify(setup, tmp_path)
     output = capsys.readouterr().out
-    assert re.search(r"vision_tower\S+q_proj\.lora_A\.weight -> not used: text does not", output)
+    assert re.search(r"vision_tower\S+q_proj\.lora_A\.weight -> not used: no request", output)
     assert "OK: the adapter is applied" in output
 
 

@@ -61,7 +61,7 @@ def test_no_row_hides_a_setting_of_ours():
     [
         {"pipeline_parallel_size": 1, "task": "generate", "logits_processors": []},
         {"enable_chunked_prefill": True, "scheduling_policy": "priority", "offload_params": set()},
-        {"language_model_only": True, "limit_mm_per_prompt": {"image": 0}, "hf_token": True},
+        {"enable_tower_connector_lora": True, "interleave_mm_strings": True, "hf_token": True},
         {"load_format": "safetensors", "max_model_len": -1},
         {"max_model_len": "auto", "structured_outputs_config": {"backend": "guidance"}},
     ],

@@ -16,7 +16,7 @@ from compiled_lora.server.batch import progress
 from compiled_lora.server.batch import run as batch
 from compiled_lora.server.batch.results import open_results
 from compiled_lora.server.messages import ApiError
-from compiled_lora.server.protocols.body import MAX_BODY_BYTES
+from compiled_lora.server.protocols.body import MAX_BYTES_WITH_IMAGES
 from compiled_lora.server.protocols.routes import GENERATION_ROUTES
 from tests.damaged_json import damaged
 from tests.processes import finish, spawn
@@ -184,7 +184,7 @@ THREE = [request(name, prompt=name) for name in "abc"]
         (request("x") | {"method": "GET"}, "x", 400, "method must be 'POST'"),
         (request("x") | {"body": "{}"}, "x", 400, "body must be an object"),
         (request("\ud800") | {"model": "m"}, "\ud800", 400, "not supported: ['model']"),
-        pytest.param(b"x" * 3 * MAX_BODY_BYTES, None, 413, "4,194,304 bytes", id="long"),
+        pytest.param(b"x" * 3 * MAX_BYTES_WITH_IMAGES, None, 413, "33,554,432 bytes", id="long"),
     ],
 )
 def test_a_bad_line_gets_a_row_with_its_number(engine, files, line, custom_id, status, cause):
@@ -311,4 +311,4 @@ def test_memory_grows_neither_with_the_file_nor_with_a_line(engine, files):
 
     few, many = (peak(request(f"{index:0100}") for index in range(n)) for n in (100, 5000))
     assert many < few + 100_000
-    assert peak([b"x" * 16 * MAX_BODY_BYTES]) < 8 * MAX_BODY_BYTES
+    assert peak([b"x" * 16 * MAX_BYTES_WITH_IMAGES]) < 8 * MAX_BYTES_WITH_IMAGES

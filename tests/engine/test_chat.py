@@ -165,8 +165,9 @@ def test_a_template_by_its_file_or_its_name(render, tmp_path):
         ({"template": "{{ " + "(" * 9999}, "recursion"),
         ({"template": "{{ messages[0].content * 10**10 }}"}, "512 MiB"),
         ({"template": "{{ 'xx' * (2**24 + add_generation_prompt) }}"}, "33,554,432 characters"),
-        ({"content": [{"type": "image_url", "image_url": {}}]}, "type 'image_url' is not"),
-        ({"content": b"hi"}, "content must be text, or a list of text parts, not b'hi'"),
+        ({"content": [{"type": "image_url", "image_url": {}}]}, "it has no vision tower"),
+        ({"content": [{"type": "video_url", "video_url": {}}]}, "type 'video_url' is not"),
+        ({"content": b"hi"}, "content must be text, or a list of parts, not b'hi'"),
         ({"content": [{"type": "text"}]}, "a content part must be"),
         ({"content": [PARTS[0] | {"cache": 1}]}, "field 'cache' is not one that"),
         (

@@ -2,6 +2,8 @@ import functools
 from types import SimpleNamespace
 
 import pytest
+import transformers
+from huggingface_hub import snapshot_download
 
 from compiled_lora import LLM, LoRARequest
 from tests.images.vision import SETTINGS, VisionOracle
@@ -46,3 +48,19 @@ def vision(tmp_path_factory):
         )
 
     return build
+
+
+@pytest.fixture(scope="session")
+def smol_vlm(tmp_path_factory):
+    """The real model's folder, an adapter on every linear, and `oracle(**processor_options)`."""
+    files = ["*.json", "*.txt", "model.safetensors"]
+    folder = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=files)
+    whole = transformers.AutoModelForMultimodalLM.from_pretrained(folder, dtype="float32")
+    adapter = make_adapter(
+        whole, tmp_path_factory.mktemp("smol"), strength=0.01, target_modules="all-linear"
+    )
+
+    def oracle(**options):
+        return VisionOracle(whole, transformers.AutoProcessor.from_pretrained(folder, **options))
+
+    return SimpleNamespace(model=folder, lora=LoRARequest("a", 1, adapter), oracle=oracle)

@@ -126,6 +126,19 @@ def test_a_fault_in_the_tower_ends_only_its_request(llava, monkeypatch):
     llava.oracle.assert_sees(CHATS[2], *ask(llm, CHATS[2]))  # no adapter has stayed on the tower
 
 
+def test_a_fault_in_the_text_model_leaves_the_tower_sound(llava):
+    llm = llava.engine()
+    layer = llm.llm_engine.core.executor.runner.decoder.layers[0]
+
+    def fail_once(*_):
+        hook.remove()
+        raise RuntimeError("a fault")
+
+    hook = layer.register_forward_hook(fail_once)
+    llava.oracle.assert_sees(CHATS[1], *ask(llm, CHATS[1]))
+    assert num_encoded(llm) > 2
+
+
 def test_images_are_encoded_again_after_a_sleep(llava):
     llm = llava.engine(enable_sleep_mode=True)
     for _ in range(2):
@@ -327,7 +340,7 @@ def test_a_text_model_refuses_images(llama):
 
 def test_the_processors_options_apply(vision):
     setup = vision("qwen2_5_vl")
-    llm = setup.engine(mm_processor_kwargs={"min_pixels": 56 * 56, "max_pixels": 84 * 84})
+    llm = setup.engine(mm_processor_kwargs={"max_pixels": 84 * 84, "fps": 1})
     (output,) = ask(llm, [user(photo(1, 200, 200))])
     assert output.prompt_token_ids.count(setup.processor.image_token_id) == 9
 
@@ -362,7 +375,6 @@ def test_generate_takes_images(llava, tmp_path, capsys):
     assert printed == [output.outputs[0].text for output in expected]
 
 
-def test_generate_names_a_file_that_it_cannot_read(llava, tmp_path, capsys):
-    with pytest.raises(SystemExit):
+def test_generate_names_a_file_that_it_cannot_read(llava, tmp_path):
+    with pytest.raises(SystemExit, match=r"No such file.*no\.png"):
         main(["generate", str(llava.model), "--prompt", "a", "--image", str(tmp_path / "no.png")])
-    assert "No such file" in capsys.readouterr().err

@@ -1,7 +1,6 @@
 """Each family's images against PEFT on the whole model."""
 
 import dataclasses
-import functools
 from unittest import mock
 
 import pytest
@@ -9,14 +8,12 @@ import torch
 import transformers
 from PIL import Image
 
-from compiled_lora import LLM, LoRARequest, RequestError
+from compiled_lora import LLM, RequestError
 from compiled_lora.model.hf.tower import Tower
 from compiled_lora.runner import memory
 from tests.images.vision import (
     CHATS,
     FAMILIES,
-    SMOL_VLM,
-    VisionOracle,
     ask,
     assistant,
     num_encoded,
@@ -24,7 +21,7 @@ from tests.images.vision import (
     unscored,
     user,
 )
-from tests.models import make_adapter, ours, scored
+from tests.models import ours, scored
 from tests.watching import spying_on, watching_builds
 from tools import sweep
 
@@ -178,28 +175,16 @@ def test_a_model_that_takes_images_another_way_serves_only_text(
     setup.oracle.assert_matches(output)
 
 
-@pytest.fixture(scope="module")
-def smol_vlm(tmp_path_factory):
-    """An adapter on every linear, and what makes an oracle for the processor's options."""
-    auto = transformers.AutoModelForMultimodalLM
-    whole = auto.from_pretrained(SMOL_VLM, dtype="float32")
-    folder = tmp_path_factory.mktemp("smol")
-    make_adapter(whole, folder, strength=0.01, target_modules="all-linear")
-    processor = functools.partial(transformers.AutoProcessor.from_pretrained, SMOL_VLM)
-    return LoRARequest("a", 1, folder), lambda **options: VisionOracle(whole, processor(**options))
-
-
 @pytest.mark.parametrize(
     "options",
     [{"size": {"longest_edge": 512}}, pytest.param({}, marks=pytest.mark.slow)],
     ids=["one tile", "its own size"],
 )
 def test_the_real_smolvlm(smol_vlm, options):
-    lora, oracle = smol_vlm
     chat = [user(Image.new("RGB", (640, 480), "red"), "What colour is this image?")]
-    with LLM(SMOL_VLM, device="cpu", compile=not options, mm_processor_kwargs=options) as llm:
-        plain, adapted = ask(llm, [chat] * 2, [None, lora], scored(8))
+    with LLM(smol_vlm.model, device="cpu", compile=not options, mm_processor_kwargs=options) as llm:
+        plain, adapted = ask(llm, [chat] * 2, [None, smol_vlm.lora], scored(8))
         assert num_encoded(llm) == 2
     assert "red" in plain.outputs[0].text.lower()
-    oracle(**options).assert_sees(chat, adapted)
+    smol_vlm.oracle(**options).assert_sees(chat, adapted)
     assert (ours(plain)[:100] - ours(adapted)[:100]).abs().max() > 2e-2

@@ -8,14 +8,12 @@ import numpy as np
 import openai
 import pytest
 import torch
-import transformers
 from PIL import Image
 
-from compiled_lora import LoRARequest, SamplingParams
+from compiled_lora import SamplingParams
 from compiled_lora.cli import main
 from tests.images.test_files import PHOTO, hosting, png_header
-from tests.images.vision import SMOL_VLM, VisionOracle, ask, assistant, data_url, photo, saved, user
-from tests.models import make_adapter
+from tests.images.vision import ask, assistant, data_url, photo, saved, user
 from tests.server.conftest import KEY, serving
 
 GREEDY = {"model": "a", "temperature": 0}
@@ -216,13 +214,9 @@ def test_a_batch_file(setup, expected, tmp_path):
     [{"size": {"longest_edge": 512}}, pytest.param({}, marks=pytest.mark.slow)],
     ids=["one tile", "its own size"],
 )
-def test_the_real_smolvlm(tmp_path, options):
-    whole = transformers.AutoModelForMultimodalLM.from_pretrained(SMOL_VLM, dtype="float32")
-    oracle = VisionOracle(whole, transformers.AutoProcessor.from_pretrained(SMOL_VLM, **options))
-    lora = LoRARequest(
-        "a", 1, make_adapter(whole, tmp_path, strength=0.01, target_modules="all-linear")
-    )
-    flags = ["--lora-modules", f"a={tmp_path}", "--mm-processor-kwargs", json.dumps(options)]
+def test_the_real_smolvlm(smol_vlm, options):
+    lora, oracle = smol_vlm.lora, smol_vlm.oracle(**options)
+    flags = ["--lora-modules", f"a={lora.lora_path}", "--mm-processor-kwargs", json.dumps(options)]
     messages = [{"role": "user", "content": [image_url(data_url(FIRST)), text("What is it?")]}]
-    with serving(SMOL_VLM, *flags, "--kv-cache-memory-bytes", 2**27) as server:
+    with serving(smol_vlm.model, *flags, "--kv-cache-memory-bytes", 2**27) as server:
         assert_has_pefts_numbers(server.client, oracle, lora, messages, CHAT[:1])

@@ -10,7 +10,6 @@ from PIL import Image
 
 from tests.models import Oracle, ours, reported, scored
 
-SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FAMILIES = [
     "qwen2_5_vl",
     "qwen3_vl",

@@ -171,7 +171,7 @@ SOURCES_NOT_IN_KEY = """
     distributed/{__init__,backends,executor,group,launch,messages,worker}.py
     kv_cache/{__init__,manager,page_pool,page_table,states}.py
     runner/{__init__,cuda_graphs,executor,memory,models,startup,startup_errors,vocabulary}.py
-    runner/{pooling,sleep}.py adapters/{gate,plans,tensor_source}.py
+    images/{__init__,decoding,sources}.py runner/{images,pooling,sleep}.py adapters/{gate,plans,tensor_source}.py
     speculation/{__init__,cost_model,draft_model,factory,model_proposer,ngram,policy}.py
     speculation/{proposer,speculator}.py
 """
@@ -198,6 +198,7 @@ def test_no_setting_that_is_classed_as_out_changes_it(llama):
         kind, *_ = typing.get_args(kind) or (kind,)
         others = {bool: not default, str: "dummy", int: 1, float: 1}
         choices = {"generation_config": "auto", "logprobs_mode": "processed_logprobs"}
+        choices["allowed_media_domains"] = ["example.com"]
         other = choices.get(name) or others.get(kind, {"temperature": 0.5})
         assert other != default
         assert ingredients(llama.model, **{name: other}) == expected, name

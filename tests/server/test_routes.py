@@ -183,7 +183,7 @@ def test_a_part_may_have_fields_that_ask_for_nothing_but_no_image(server):
 
     assert ask({"type": "text", "text": "", "metadata": {"a": 1}}).status_code == 200
     refusal = ask({"type": "image_url", "image_url": {"url": "data:,"}})
-    assert (refusal.status_code, "type 'image_url' is not supported" in refusal.text) == (400, True)
+    assert (refusal.status_code, "this model takes no images" in refusal.text) == (400, True)
 
 
 @pytest.mark.parametrize("temperature", [1, 1e39])

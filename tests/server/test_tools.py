@@ -260,10 +260,11 @@ BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argu
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "function_call_output"),
         (
             "responses",
-            {"input": [QUESTION | {"content": [{"type": "input_image"}]}]},
-            "input_image",
+            {"input": [QUESTION | {"content": [{"type": "input_file"}]}]},
+            "input_file",
         ),
-        ("messages", {"messages": [QUESTION | {"content": [IMAGE]}]}, "tool_result"),
+        ("messages", {"messages": [QUESTION | {"content": [IMAGE]}]}, "takes no images"),
+        ("messages", {"messages": [QUESTION | {"content": [{"type": "document"}]}]}, "tool_result"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_20250124'"),
     ],
 )

@@ -128,7 +128,8 @@ def _check_rows(
     features = sample.features.new_zeros(len(is_image), *sample.features.shape[1:])
     features[is_image] = sample.features
     rows = ImageRows(model.get_input_embeddings(), CausalLM(model).layers[: spec.num_deep_layers])
-    rows.hold(is_image, features)
+    rows.is_image = is_image
+    rows.features = features
     try:
         actual = observe_call(model, arguments)
     finally:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...api.config import EngineConfig
+from ...api.vllm_options.rule import warn_once
 from ...errors import ConfigError, UnsupportedModelError, shorten
 from ...images.processed import NUM_POSITION_AXES, Indices, ProcessedImage
 from .config import hub_options
@@ -49,8 +50,9 @@ class ImageProcessor:
         self.chat_template: str | None = (
             template.get("default") if isinstance(template, dict) else template
         )
+        self.encode("a")  # the first use clears a trainer's padding, which threads would race to do
         if self._options:
-            self._check_options()
+            self._take_options()
 
     @property
     def has_three_axes(self) -> bool:
@@ -80,7 +82,7 @@ class ImageProcessor:
         return list(self._processor.tokenizer.encode(text, add_special_tokens=False))
 
     def _call(self, text: str, images: Sequence["Image"], **options: object) -> dict[str, Any]:
-        options |= {"add_special_tokens": False, "return_tensors": "pt"}
+        options |= {"add_special_tokens": False, "padding": False, "return_tensors": "pt"}
         made = self._processor(images=[list(images)], text=[text], **self._options | options)
         return dict(made)
 
@@ -100,13 +102,20 @@ class ImageProcessor:
         later = shift.expand(1, NUM_POSITION_AXES)
         return cast(Indices, torch.cat([offsets, later]).long().numpy())
 
-    def _check_options(self) -> None:
-        """The processor would pass over a name that it does not know."""
-        known = self._processor.image_processor.valid_kwargs.__annotations__
+    def _take_options(self) -> None:
+        """Check `mm_processor_kwargs`, since the processor passes over what it does not know."""
+        images = self._processor.image_processor
+        known = images.valid_kwargs.__annotations__
+        if videos := getattr(self._processor, "video_processor", None):
+            for name in self._options.keys() & videos.valid_kwargs.__annotations__.keys() - known:
+                warn_once(f"mm_processor_kwargs.{name} has no effect: video is refused")
+                del self._options[name]
         if unknown := [name for name in self._options if name not in known]:
             message = f"mm_processor_kwargs has {unknown[0]!r}, which {self.name} does not take"
             raise ConfigError(f"{message}: use {', '.join(sorted(known))}", "mm_processor_kwargs")
         try:
+            # Some options count only when it is built, and others only when it is called.
+            self._processor.image_processor = type(images)(**images.to_dict() | self._options)
             self.process(sample_image(640, 480))
         except Exception as error:  # its checks raise errors of their own
             message = f"{self.name} refuses mm_processor_kwargs: {shorten(str(error))}"
