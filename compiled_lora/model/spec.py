@@ -89,8 +89,6 @@ class ModelSpec:
     """The outputs of q, k and v, in which a fused `qkv_proj` is divided."""
     routings: tuple[Routing, ...]
     images: ImageSpec | None = None
-    image_refusal: str | None = None
-    """Why it takes no images, if it has a tower even so."""
 
     @property
     def head(self) -> Site:

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from ..adapters.store.device_pool import DevicePool
 from ..errors import ConfigError
+from ..images.processed import ProcessedImage
 from ..model.decoder import Decoder
 from ..model.hf.image_probe import stand_in_token_id
-from ..model.hf.processor import sample_image
+from ..model.hf.processor import ImageProcessor, sample_image
+from ..model.hf.tower import blaming_the_tower
 from ..model.inputs import StepInputs
 from ..model.tower_lora import adapted
 from ..scheduler.limits import Limits
@@ -16,6 +18,7 @@ from ..utils.transfer import to_device
 
 _LARGEST_SIDE = 4096
 """Of the image that start-up measures. No known processor keeps more pixels than it has."""
+_SMALLEST_SIDE = 256
 _MARGIN = 2
 """For what an abridged tower leaves out: adapters' products, and layers' outputs that are kept."""
 
@@ -54,11 +57,8 @@ class ImageEncoder:
 def profile_images(decoder: Decoder, limits: Limits) -> int:
     """Warm the tower up on a GPU. Returns the bytes that images take, besides its weights."""
     assert decoder.tower is not None
-    side = _LARGEST_SIDE
-    image = decoder.tower.processor.process(sample_image(side, side))
-    while image.num_features > 4 * limits.max_model_len and side > 64:
-        side //= 2  # which leaves about a quarter, and no prompt can have more
-        image = decoder.tower.processor.process(sample_image(side, side))
+    with blaming_the_tower("the model's processor fails: mend it, or set language_model_only"):
+        image = _largest_image(decoder.tower.processor, limits.max_model_len)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     try:
@@ -72,3 +72,13 @@ def profile_images(decoder: Decoder, limits: Limits) -> int:
     peak = torch.cuda.max_memory_allocated() - before
     num_rows = limits.num_feature_rows + limits.max_num_batched_tokens
     return _MARGIN * peak + num_rows * features[0].nbytes
+
+
+def _largest_image(processor: ImageProcessor, max_tokens: int) -> ProcessedImage:
+    """One that is at least as large as any that fits a prompt, and not needlessly so."""
+    side = _LARGEST_SIDE
+    while True:
+        image = processor.process(sample_image(side, side))
+        side //= 2  # which leaves a quarter of the tokens, unless their number is fixed
+        if image.num_features <= 4 * max_tokens or side < _SMALLEST_SIDE:
+            return image

@@ -16,13 +16,14 @@ from ..api.stats import CompileStats
 from ..compiler import triton_files
 from ..compiler.cache import Cache
 from ..compiler.capture import GraphRecorder
-from ..errors import ConfigError
+from ..errors import ConfigError, UnsupportedModelError
 from ..model.decoder import Decoder
 from ..model.device import on_device, prepare_in_background
 from ..model.hf.config import PreTrainedConfig, has_vision, max_positions, stated_positions
 from ..model.hf.image_probe import probe_images
 from ..model.hf.probe import probe_model
 from ..model.loader import WHOLE_MODEL, LoadedModel, Sharding
+from ..model.spec import ModelSpec
 from ..model.targets import AdapterTargets
 from ..ops.layout import MAX_RANK, MAX_STEP_TILES, PAGE_SIZE, TILE_RANK
 from ..passes import check_names
@@ -129,21 +130,7 @@ def _prepare(
     stats: CompileStats,
 ) -> _Prepared:
     """Get a model's spec and programs and, on a GPU, load its kernels and measure a step."""
-    entry = None
-    spec = None
-    if cache:
-        with stats.phase("cache"):
-            entry = CacheEntry(
-                model.config, cache, model.cache_ingredients(model.loaded.model.device)
-            )
-            spec = entry.read_spec()
-    if spec is None:
-        with stats.phase("probe"):
-            spec = probe_model(model.loaded.model)
-            if model.loaded.tower:
-                spec = probe_images(model.loaded.model, spec, model.loaded.tower)
-    if spec.image_refusal:
-        model = model._replace(loaded=model.loaded.without_tower(spec.image_refusal))
+    model, spec, entry = _find_spec(model, cache, stats)
     decoder = model.create_decoder(spec)
     if decoder.is_batch_invariant and decoder.has_state:
         raise not_batch_invariant("recurrent layers sum in another order in prefill than in decode")
@@ -165,6 +152,31 @@ def _prepare(
     with stats.phase("warm up"):  # on the stream of the steps, since no graph has the tower
         image_bytes = profile_images(decoder, limits) if decoder.tower else 0
     return _Prepared(model.loaded, decoder, programs, activation_bytes, image_bytes)
+
+
+def _find_spec(
+    model: ServedModel, cache: Cache | None, stats: CompileStats
+) -> tuple[ServedModel, ModelSpec, CacheEntry | None]:
+    """From the model's entry, or by probing. The model loses a tower that turns out to be refused.
+
+    Such a refusal is not cached, since a file that is not in the key may be its cause.
+    """
+    entry = None
+    if cache:
+        with stats.phase("cache"):
+            ingredients = model.cache_ingredients(model.loaded.model.device)
+            entry = CacheEntry(model.config, cache, ingredients)
+            if spec := entry.read_spec():
+                return model, spec, entry
+    with stats.phase("probe"):
+        spec = probe_model(model.loaded.model)
+        if model.loaded.tower is None:
+            return model, spec, entry
+        try:
+            return model, probe_images(model.loaded.model, spec, model.loaded.tower), entry
+        except UnsupportedModelError as error:
+            text_only = model._replace(loaded=model.loaded.without_tower(str(error)))
+    return _find_spec(text_only, cache, stats)
 
 
 def _allocate(

@@ -1,6 +1,9 @@
 """Each family's images against PEFT on the whole model."""
 
 import dataclasses
+import json
+import math
+import shutil
 from unittest import mock
 
 import pytest
@@ -14,6 +17,7 @@ from compiled_lora.runner import memory
 from tests.images.vision import (
     CHATS,
     FAMILIES,
+    SETTINGS,
     ask,
     assistant,
     num_encoded,
@@ -66,6 +70,18 @@ def test_a_warm_start_neither_probes_nor_compiles(vision):
     with watching_builds() as builds:
         assert_a_mixed_batch_matches(setup, llm)
     assert not builds
+
+
+def test_a_refusal_does_not_outlast_its_cause(vision, tmp_path, without_inductor):
+    setup = vision("llava")
+    folder = shutil.copytree(setup.model, tmp_path / "model")
+    path = folder / "processor_config.json"
+    settings = json.loads(path.read_text())
+    settings["image_processor"]["image_mean"] = [math.nan] * 3
+    path.write_text(json.dumps(settings))
+    with pytest.raises(RequestError, match="a sample image's features are NaN"):
+        ask(LLM(folder, **SETTINGS | {"compile": True}), CHATS[2])
+    setup.oracle.assert_sees(CHATS[2], *ask(setup.engine(compile=True), CHATS[2]))
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3", "gemma4"])

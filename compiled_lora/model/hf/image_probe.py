@@ -37,16 +37,13 @@ class _Sample(NamedTuple):
 
 
 def probe_images(model: PreTrainedModel, spec: ModelSpec, tower: Tower) -> ModelSpec:
-    """A text model's spec, with how it takes images or with why it cannot."""
-    try:
-        with blaming_the_tower("its code does not run on one image at a time"), torch.no_grad():
-            sample = _run_sample(model, tower)
-            seen = observe_call(model, sample.call.arguments)
-            two_way = _two_way_layers(model, spec, seen, sample.images)
-            images = ImageSpec(len(sample.call.deep_features), tower.processor.has_three_axes)
-            _check_rows(model, sample, images, seen)
-    except UnsupportedModelError as error:
-        return dataclasses.replace(spec, image_refusal=str(error))
+    """A text model's spec, with how it takes images. Raises UnsupportedModelError."""
+    with blaming_the_tower("its processor or its tower fails on a sample image"), torch.no_grad():
+        sample = _run_sample(model, tower)
+        seen = observe_call(model, sample.call.arguments)
+        two_way = _two_way_layers(model, spec, seen, sample.images)
+        images = ImageSpec(len(sample.call.deep_features), tower.processor.has_three_axes)
+        _check_rows(model, sample, images, seen)
     kv_cache = {
         name: dataclasses.replace(layer, is_two_way=name in two_way)
         for name, layer in spec.kv_cache.items()
@@ -78,8 +75,11 @@ def _run_sample(model: PreTrainedModel, tower: Tower) -> _Sample:
         with model.get_input_embeddings().register_forward_hook(lambda *io: 1 - io[-1]):
             each = torch.cat(list(map(tower.encode, alone)))
     features = call.features((ids == processor.image_token_id).nonzero().flatten())
-    is_close = (each - features).float().norm() <= _ROUNDING * features.float().norm()
-    if not is_close:
+    if not features.isfinite().all():
+        raise UnsupportedModelError(
+            f"a sample image's features are NaN or infinite in {model.dtype}"
+        )
+    if (each - features).float().norm() > _ROUNDING * features.float().norm():
         raise UnsupportedModelError("an image's features depend on text, or on other images")
     images = PromptImages(alone, token_ids, processor.image_token_id, is_two_way=True)
     return _Sample(ids, images, call, features)
