@@ -8,21 +8,16 @@ from typing import Final, NamedTuple, cast
 
 import safetensors.torch
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..adapters.adapter import Task
 from ..adapters.loader import AdapterLoader, LoadedAdapter
 from ..adapters.peft import files
 from ..adapters.peft.keys import CLASSIFIERS, parse_key
-from ..adapters.store.packing import unpack
 from ..api.config import EngineConfig
 from ..api.lora_request import LoRARequest
-from ..api.request import Prompt
 from ..api.sampling_params import SamplingParams
-from ..engine.input_processor import InputProcessor
 from ..errors import AdapterError
-from ..images.processed import ProcessedImage
 from ..kv_cache.spec import KVScales
 from ..llm import LLM
 from ..model.binding import quantized_weight_of
@@ -35,6 +30,7 @@ from ..model.quantized_ops import multiplies_in_fp8
 from ..model.tower_loader import reference_with_tower
 from ..utils.imports import needing_extra
 from .peft_spelling import respell
+from .sample_prompt import SamplePrompt, sample_prompt
 from .trained_base import base_mismatch
 
 TOLERANCE: Final = 2e-3
@@ -46,7 +42,6 @@ _QUANTITIES = {
     "classify": "a label's logit",
     "embed": "an element of an embedding",
 }
-_TEXT = "The quick brown fox jumps over the lazy dog. What is the capital of France, and why?"
 
 
 class Verdict(NamedTuple):
@@ -120,35 +115,6 @@ class _Scores(NamedTuple):
     values: Tensor
 
 
-class _Sample(NamedTuple):
-    """The prompt to compare on. Its image, if it has one, follows its first token."""
-
-    text_ids: list[int]
-    image_file: bytes | None = None
-    image: ProcessedImage | None = None
-
-    @property
-    def token_ids(self) -> list[int]:
-        first, *rest = self.text_ids
-        return [first, *(self.image.token_ids if self.image else ()), *rest]
-
-    def for_engine(self, length: int | None = None) -> Prompt:
-        images = {"image": self.image_file}
-        return {"prompt_token_ids": self.token_ids[:length], "multi_modal_data": images}
-
-    def for_reference(self, model: PreTrainedModel, vocab_size: int) -> dict[str, Tensor]:
-        """Any token will do in the place of one that the model lacks."""
-        inputs = dict(self.image.inputs) if self.image else {}
-        by_token = [name for name in inputs if inputs[name].shape == inputs["input_ids"].shape]
-        for name in by_token:  # masks, and tokens' types, of which text's is 0
-            inputs[name] = F.pad(inputs[name], (1, len(self.text_ids) - 1), value="mask" in name)
-        inputs["input_ids"] = torch.tensor([self.token_ids]).clamp(max=vocab_size - 1)
-        return {
-            name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
-            for name, tensor in inputs.items()
-        }
-
-
 def verify(
     model: str,
     settings: Mapping[str, object],
@@ -169,11 +135,7 @@ def verify(
         rounding = _Rounding.of(core.executor.runner.decoder)
         names = core.executor.targets.names
         loaded = AdapterLoader(core.executor.targets, core.limits.pool.size).load(lora)
-        prompt = _Sample(_prompt(core.input_processor, loaded, text))
-        if image is not None:
-            reader = core.input_processor.prompts.images.for_count(1, "image")
-            (processed,) = reader.read([image], None, "image")
-            prompt = prompt._replace(image_file=image, image=processed)
+        prompt = sample_prompt(core.input_processor, loaded, text, image)
         task = loaded.adapter.task
         ours = _score(llm, prompt, lora) if task == "generate" else _pool(llm, prompt, lora, task)
 
@@ -249,21 +211,7 @@ def _add_classifier(base: nn.Module, loaded: LoadedAdapter, hidden_states: Tenso
     return name
 
 
-def _prompt(processor: InputProcessor, loaded: LoadedAdapter, text: str | None) -> list[int]:
-    """A prompt with the tokens without which some kinds of adapter would show no effect."""
-    vocabulary = processor.vocabulary
-    adapter = loaded.adapter
-    if vocabulary.tokenizer is None and text is None:
-        token_ids = [(7 + 37 * i) % vocabulary.size for i in range(24)]
-    else:
-        token_ids = processor.prompts.tokenize(text or _TEXT, vocabulary).token_ids
-    first, *rest = (min(each, (adapter.vocab_size or vocabulary.size) - 1) for each in token_ids)
-    packed_ids = adapter.layout.vocabulary.get("embedding_ids")
-    own = [] if packed_ids is None else unpack(packed_ids, loaded.values)[-4:].tolist()
-    return [first, *own, *adapter.invocation_tokens, *rest]
-
-
-def _score(llm: LLM, prompt: _Sample, lora: LoRARequest) -> _Scores:
+def _score(llm: LLM, prompt: SamplePrompt, lora: LoRARequest) -> _Scores:
     params = SamplingParams(
         temperature=0, max_tokens=1, prompt_logprobs=_NUM_TOP, logprobs=_NUM_TOP
     )
@@ -277,7 +225,7 @@ def _score(llm: LLM, prompt: _Sample, lora: LoRARequest) -> _Scores:
     return _Scores(*map(torch.tensor, zip(*rows, strict=True)))
 
 
-def _pool(llm: LLM, prompt: _Sample, lora: LoRARequest, task: Task) -> _Scores:
+def _pool(llm: LLM, prompt: SamplePrompt, lora: LoRARequest, task: Task) -> _Scores:
     """Classify or embed each start of the prompt that has all of its image."""
     positions = range(len(prompt.token_ids))[-len(prompt.text_ids) :]
     starts = [prompt.for_engine(position + 1) for position in positions]

@@ -123,9 +123,8 @@ def _choose_template(chat: Chat, own: str | dict[str, str] | None) -> str:
 def _with_listed_content(message: Message) -> Message:
     """Parts may come in an array, as from a data frame, or from a generator."""
     content = message.get("content")
-    if isinstance(content, str | bytes | Mapping | list | tuple) or not isinstance(
-        content, Iterable
-    ):
+    is_plain = isinstance(content, str | bytes | Mapping | list | tuple)
+    if is_plain or not isinstance(content, Iterable):
         return message
     return {**message, "content": _check.items("messages[].content", content, "a list of parts")}
 

@@ -82,10 +82,10 @@ def _without_text_and_sound(
     remove_quantization(own_config)
     with torch.device("meta"):
         model = internals.from_config(type(skeleton.model), own_config, dtype=dtype)
-    # For which transformers builds no masks.
+    # With our attention, transformers builds no masks for the text model.
     internals.set_attention_implementation(model.config.get_text_config(), IMPLEMENTATION)
     parts = [f"{model.base_model_prefix}.{name}" for name, _ in model.base_model.named_children()]
     for name in (skeleton.head_name, skeleton.body_name, *filter(_FOR_SOUND.search, parts)):
         model.set_submodule(name, nn.Identity())
-    vars(model)["get_output_embeddings"] = lambda: None  # which some ask their text model
+    vars(model)["get_output_embeddings"] = lambda: None  # some would ask their text model
     return skeleton._replace(model=model)

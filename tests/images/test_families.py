@@ -126,7 +126,7 @@ def test_with_drafts_and_several_answers(vision, family):
     assert llm.llm_engine.core.acceptance["r4"].num_drafts
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_on_two_ranks(vision, family):
     setup = vision(family)
     with setup.engine(tensor_parallel_size=2) as llm:
