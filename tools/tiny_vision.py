@@ -83,7 +83,8 @@ def make_vision_model(model_type: str, folder: Path, **text_fields: object) -> t
         parameter.data += torch.randn_like(parameter) * 0.05
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    return model, processor
+    # As a trainer would have it: loading may choose another backend, or other defaults.
+    return model, transformers.AutoProcessor.from_pretrained(folder)
 
 
 def _config(model_type: str, changes: dict[str, Any]) -> Any:

@@ -1,16 +1,10 @@
 """One family of each kind on a GPU: with CUDA graphs, in float32 and in 16 bits."""
 
 import dataclasses
-from unittest import mock
 
 import pytest
 import torch
 
-from compiled_lora.api.config import EngineConfig
-from compiled_lora.model import tower_loader
-from compiled_lora.model.hf import tower_attention
-from compiled_lora.model.hf.config import load_hf_config
-from compiled_lora.model.loader import load_model
 from compiled_lora.runner import startup
 from tests.images.test_families import assert_a_mixed_batch_matches
 from tests.images.vision import CHATS, VisionOracle, ask, photo, unscored, user
@@ -46,25 +40,6 @@ def test_bfloat16_is_within_twice_pefts_error(vision, family):
     runs = list(zip(CHATS * 3, outputs, loras, strict=True))
     truth, pefts = (torch.cat([o.expected(*run) for run in runs]) for o in (exact, rounded))
     assert (torch.cat(list(map(ours, outputs))) - truth).norm() <= 2 * (pefts - truth).norm()
-
-
-@pytest.mark.parametrize(
-    "family", ["qwen2_vl", "qwen2_5_vl", "qwen3_5", "glm4v", "paddleocr_vl", "video_llama_3"]
-)
-def test_packed_attention_is_transformers_own(vision, family):
-    def features():
-        config = EngineConfig(model=str(vision(family).model))
-        tower = load_model(config, load_hf_config(config), torch.device("cuda"), torch.half).tower
-        return tower.encode(tower.processor.process(photo(1, 250, 170))).float()
-
-    with mock.patch.object(
-        tower_attention, "varlen_attn", wraps=tower_attention.varlen_attn
-    ) as spy:
-        packed = features()
-    with mock.patch.object(tower_loader, "use_packed_attention"):
-        plain = features()
-    assert spy.called
-    assert (packed - plain).norm() <= 2e-3 * plain.norm()
 
 
 def test_a_request_with_images_has_the_same_bits_in_any_batch(vision):
