@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Self, TypeVar, cast
+from typing import Any, Final, Self, TypeVar
 
 from ..errors import ConfigError, quote
 from ..utils.checks import Checker
@@ -267,11 +267,9 @@ class EngineConfig:
             raise not_batch_invariant("without compile, torch picks kernels by the batch's size")
 
 
-def _count_of(limit: Any) -> int:
+def _count_of(limit: int | Mapping[str, int]) -> int:
     """One of `limit_mm_per_prompt`'s values. In vLLM's longer form, the rest is for profiling."""
-    return cast(
-        int, limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, Mapping) else limit
-    )
+    return limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, Mapping) else limit
 
 
 def not_batch_invariant(reason: str) -> ConfigError:

@@ -245,7 +245,8 @@ def _hidden_states(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
     body = cast(PreTrainedModel, model).get_decoder()
     with body.register_forward_hook(lambda _, __, output: batches.append(output[0])):
         model(**inputs)
-    return batches[0][0]
+    batch, *_ = batches
+    return batch[0]
 
 
 @torch.no_grad()

@@ -173,6 +173,7 @@ def sort_tensors(
     found = SortedTensors(next(devices, torch.device("cpu")))
     for_tower = SortedTensors(found.device)
     seen_by_peft = functools.cache(names.seen_by_peft)
+    name_in_tower = functools.cache(names.in_tower)
     keys = _parse_used_keys(tensors, config, names, report)
     # A head that `ensure_weight_tying` wraps is not in `modules_to_save`, but has these keys.
     wrapped = {parsed.module for key, parsed in keys.items() if _REPLACED_COPY.search(key)}
@@ -185,7 +186,7 @@ def sort_tensors(
             parsed.module in wrapped or config.saved_module(saved.module_names)
         ):
             parsed = parsed._replace(kind=KeyKind.OWN_COPY)
-        if in_tower := names.in_tower(parsed.target):
+        if in_tower := name_in_tower(parsed.target):
             group, name = _place_of(parsed, in_tower, for_tower)
         else:
             group, name = _place_of(parsed, names.in_text_model(parsed.target), found)

@@ -10,12 +10,13 @@ from ...model.targets import AdapterTargets
 from ...ops.layout import MAX_RANK
 from .classifier import take_classifier
 from .config import PeftConfig
-from .deltas import Deltas, Factor, LoRAPair, differing_rows, dora_gain
+from .deltas import Deltas, Factor, LoRAPair, dora_gain
 from .keys import UNMATCHED, MatchReport, SavedTensor, sort_tensors
 from .naming import SiteIndex, SiteOutputs
 from .pairs import AdaptedModule, read_pair
 from .tower import match_tower
 from .vocabulary import take_vocabulary
+from .whole_parameters import changes_parameter
 
 
 def match_tensors(
@@ -123,14 +124,9 @@ class _Matcher:
         """A parameter from `modules_to_save` or `bias`."""
         if name not in self._targets.parameters:
             name = self._targets.rename(name)
-        base = self._targets.parameters.get(name)
-        if base is None:
-            self._report.add_fault(UNMATCHED, f"{saved.key} {list(saved.tensor.shape)}")
-        elif not self._report.check_shape(saved, *base.shape):
+        if not changes_parameter(name, saved, self._targets, self._report):
             return
-        elif not len(differing_rows(saved.tensor, self._targets.values(name))):
-            self._report.destinations[saved.key] = "dropped: it equals the base model's"
-        elif name not in self._sites_of_parameter:
+        if name not in self._sites_of_parameter:
             self._report.add_fault(UNMATCHED, saved.key)
         else:
             self._report.destinations[saved.key] = f"replaces {name}"

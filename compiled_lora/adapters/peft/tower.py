@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from ...model.targets import AdapterTargets
 from ...model.tower_lora import ADAPTABLE_MODULES, ModuleLoRA, TowerDeltas, as_matrix
 from .config import PeftConfig
-from .deltas import differing_rows, dora_gain
+from .deltas import dora_gain
 from .keys import UNMATCHED, LoRALayer, MatchReport, SavedTensor, SortedTensors
 from .pairs import AdaptedModule, read_pair
+from .whole_parameters import changes_parameter
 
 
 def match_tower(
@@ -18,30 +19,16 @@ def match_tower(
     """What these tensors, under the multimodal model's names, do to the tower."""
     for saved in found.token_rows.values():
         report.add_fault(UNMATCHED, saved.key)
-    replaced = {
-        name: saved.tensor
-        for name, saved in found.copies(report).items()
-        if _is_changed(name, saved, targets, report)
-    }
+    replaced = {}
+    for name, saved in found.copies(report).items():
+        if changes_parameter(name, saved, targets, report):
+            report.destinations[saved.key] = f"replaces {name}"
+            replaced[name] = saved.tensor
     lora = {}
     for layer, roles in found.lora.items():
         if own := _read_lora(layer, roles, replaced, config, targets, report):
             lora[layer.module] = own
     return TowerDeltas(lora, replaced)
-
-
-def _is_changed(
-    name: str, saved: SavedTensor, targets: AdapterTargets, report: MatchReport
-) -> bool:
-    if name not in targets.parameters:
-        report.add_fault(UNMATCHED, saved.key)
-        return False
-    if not report.check_shape(saved, *targets.parameters[name].shape):
-        return False
-    is_changed = len(differing_rows(saved.tensor, targets.values(name))) > 0
-    place = f"replaces {name}" if is_changed else "dropped: it equals the base model's"
-    report.destinations[saved.key] = place
-    return is_changed
 
 
 def _read_lora(

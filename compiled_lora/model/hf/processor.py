@@ -69,7 +69,8 @@ class ImageProcessor:
         positions = np.flatnonzero(token_ids.numpy() == self.image_token_id)
         if not len(positions):
             raise ValueError("it is given no image token")
-        text = replaced[0][0]["replacement"]
+        ((replacement,),) = replaced  # one text, with one placeholder
+        text = replacement["replacement"]
         offsets = self._position_offsets(inputs)
         return ProcessedImage(content_hash, text, token_ids.tolist(), positions, offsets, inputs)
 

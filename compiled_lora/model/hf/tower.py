@@ -121,10 +121,10 @@ def blaming_the_tower(reason: str) -> Iterator[None]:
 
 def _with_contiguous_input(_: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
     """Patches may come transposed from a convolution, and every residual would then stay so."""
-    return (
-        tuple(each.contiguous() if isinstance(each, Tensor) else each for each in args[:1])
-        + args[1:]
-    )
+    match args:
+        case (Tensor() as patches, *others):
+            return (patches.contiguous(), *others)
+    return args
 
 
 def _stop(*args: object, **kwargs: object) -> None:

@@ -1,0 +1,21 @@
+"""Checks a parameter that an adapter has saved whole, for the text model and the tower alike."""
+
+from ...model.targets import AdapterTargets
+from .deltas import differing_rows
+from .keys import UNMATCHED, MatchReport, SavedTensor
+
+
+def changes_parameter(
+    name: str, saved: SavedTensor, targets: AdapterTargets, report: MatchReport
+) -> bool:
+    """Whether it fits the model's parameter, and has other values. If not, `report` says why."""
+    base = targets.parameters.get(name)
+    if base is None:
+        report.add_fault(UNMATCHED, f"{saved.key} {list(saved.tensor.shape)}")
+        return False
+    if not report.check_shape(saved, *base.shape):
+        return False
+    if not len(differing_rows(saved.tensor, targets.values(name))):
+        report.destinations[saved.key] = "dropped: it equals the base model's"
+        return False
+    return True
