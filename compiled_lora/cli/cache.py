@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable
 
 from ..api.config import EngineConfig
-from ..compiler.cache import Cache, DamagedError, Ingredients, key_of
+from ..compiler.cache import Cache, DamagedError, key_of
+from ..compiler.ingredients import Ingredients, readable
 from ..errors import ConfigError
 from ..utils.checks import Checker
+from ..utils.plural import counted
 from .flags import Subcommands, add_engine_flags, engine_settings
 
 _check = Checker(ConfigError)
@@ -41,10 +43,10 @@ def _list(options: argparse.Namespace) -> None:
     entries = cache.entries()
     for key, ingredients, size, last_used in entries:
         names = ("config.model_type", "config.num_hidden_layers", "dtype", "device")
-        kind, layers, dtype, device = (ingredients.get(name, "?").strip('"') for name in names)
+        kind, layers, dtype, device = (readable(ingredients.get(n, "?")).strip('"') for n in names)
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(last_used))
         print(f"{key}  {size / 2**20:6.1f} MiB  {used}  {kind}, {layers} layers, {dtype}, {device}")
-    print(f"{len(entries)} entries in {cache.root}")
+    print(f"{_entries(len(entries))} in {cache.root}")
 
 
 def _damage(cache: Cache, key: str) -> str | None:
@@ -62,7 +64,7 @@ def _verify(options: argparse.Namespace) -> None:
     for key, damage in found.items():
         print(f"{key}  {f'damaged: {damage}' if damage else 'ok'}")
     damaged = sum(map(bool, found.values()))
-    print(f"{len(found)} entries in {cache.root}, {damaged} damaged")
+    print(f"{_entries(len(found))} in {cache.root}, {damaged} damaged")
     if damaged:
         sys.exit(1)
 
@@ -78,7 +80,10 @@ def _prune(options: argparse.Namespace) -> None:
     removed = [entry for entry in doomed if cache.remove(entry.key)]
     size = sum(entry.size for entry in removed)
     partial = cache.remove_partial()
-    print(f"removed {len(removed)} entries ({size / 2**20:.1f} MiB) and {partial} partial ones")
+    print(
+        f"removed {_entries(len(removed))} ({size / 2**20:.1f} MiB) "
+        f"and {counted(partial, 'partial one')}"
+    )
 
 
 def _explain(options: argparse.Namespace) -> None:
@@ -100,5 +105,9 @@ def _look_up(cache: Cache, ingredients: Ingredients) -> tuple[bool, str]:
     if not cache.holds(key := key_of(ingredients)):
         return False, cache.explain(ingredients)
     if damage := _damage(cache, key):
-        return False, f"entry {key} is damaged: {damage}"
-    return True, f"entry {key}"
+        return False, f"its entry is damaged: {damage}"
+    return True, f"it would load compiled code from {cache.root}"
+
+
+def _entries(number: int) -> str:
+    return counted(number, "entry", "entries")

@@ -8,6 +8,7 @@ import time
 from ..api.config import EngineConfig
 from ..compiler.cache import Cache
 from ..errors import ConfigError
+from ..utils.plural import counted
 from .flags import Subcommands, add_engine_flags, engine_settings, start_llm
 
 
@@ -38,7 +39,8 @@ def run(options: argparse.Namespace) -> None:
         report = {"seconds": seconds, "total_seconds": total, "cache_dir": str(root)}
         print(json.dumps(dataclasses.asdict(stats) | report))
         return
+    width = max(map(len, seconds))
     for phase, value in (*seconds.items(), ("total", total)):
-        print(f"{phase:20} {value:8.2f} s")
-    print(f"{stats.pieces_compiled} pieces compiled and {stats.pieces_loaded} loaded")
+        print(f"{phase:{width}} {value:8.2f} s")
+    print(f"{counted(stats.pieces_compiled, 'piece')} compiled and {stats.pieces_loaded} loaded")
     print(f"entry {stats.cache_key} in {root}")

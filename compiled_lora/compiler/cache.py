@@ -24,6 +24,7 @@ from typing import Final, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 from ..errors import ConfigError
 from ..utils.strict_json import parse_json
+from .ingredients import Ingredients, differences
 from .lock import LockState, locking
 
 logger = logging.getLogger(__name__)
@@ -32,12 +33,11 @@ FORMAT: Final = 1
 LOCK_TIMEOUT_SECONDS: Final = 1200
 """How long a start waits for another process's compile, before it takes that for stuck."""
 _MANIFEST = "manifest.json"
+_MAX_DIFFERENCES_SHOWN = 8
 _KEY = re.compile(r"[0-9a-f]{32}")
 
 Files: TypeAlias = dict[str, bytes]
 """By their path within an entry."""
-Ingredients: TypeAlias = Mapping[str, str]
-"""All that shapes an entry's code, by name."""
 _T = TypeVar("_T")
 
 
@@ -148,19 +148,14 @@ class Cache:
 
     def explain(self, ingredients: Ingredients) -> str:
         """How these ingredients differ from the nearest entry's."""
-
-        def differences(other: Summary) -> list[str]:
-            pairs = {
-                name: (ingredients.get(name, "unset"), other.ingredients.get(name, "unset"))
-                for name in sorted({*ingredients, *other.ingredients})
-            }
-            return [f"{name} is {a} here and {b} there" for name, (a, b) in pairs.items() if a != b]
-
-        others = [other for other in self.entries() if other.ingredients]
+        others = [other.ingredients for other in self.entries() if other.ingredients]
         if not others:
             return f"{self.root} holds no entries"
-        nearest = min(others, key=lambda other: len(differences(other)))
-        return f"the nearest entry is {nearest.key}: " + "; ".join(differences(nearest))
+        phrases = min((differences(ingredients, other) for other in others), key=len)
+        if len(phrases) > _MAX_DIFFERENCES_SHOWN:
+            num_others = len(phrases) - _MAX_DIFFERENCES_SHOWN
+            phrases[_MAX_DIFFERENCES_SHOWN:] = [f"and {num_others} more"]
+        return f"against the nearest entry, {'; '.join(phrases)}"
 
     def remove(self, key: str) -> bool:
         """Remove an entry, unless it is being built. Processes that have loaded it are unharmed."""

@@ -2,7 +2,9 @@
 
 import contextlib
 import dis
+import importlib.util
 import io
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType
@@ -10,8 +12,12 @@ from types import CodeType
 from torch import fx
 
 from ..passes import Report
+from ..utils.imports import missing_extra
+from ..utils.plural import counted
 from . import internals
 from .program import Call
+
+logger = logging.getLogger(__name__)
 
 _INTRODUCTION = """# Compile dump
 
@@ -36,6 +42,10 @@ class Dump:
         self._folder = folder
         self._index = [_INTRODUCTION]
         self._write("README.md", _INTRODUCTION)
+        self._describe_code = _decompile
+        if not importlib.util.find_spec("depyf"):
+            logger.warning("bytecode is listed, not decompiled: %s", missing_extra("depyf", "dump"))
+            self._describe_code = _disassemble
 
     def _write(self, name: str, text: str) -> None:
         path = self._folder / name
@@ -49,7 +59,7 @@ class Dump:
         with internals.watching_bytecode(codes.append):
             yield
         for index, code in enumerate(codes):
-            self._write(f"bytecode/{index}{code.co_name}.py", _decompile(code))
+            self._write(f"bytecode/{index}{code.co_name}.py", self._describe_code(code))
 
     def graph(self, name: str, graph: fx.Graph, calls: Sequence[Call]) -> None:
         """Record a traced graph, and the calls that it was split into."""
@@ -79,7 +89,7 @@ class Dump:
 def _describe(report: Report, arguments: Mapping[int, object]) -> str:
     if report.outcome is None:
         return f"- `{report.name}` is switched off, or is for GPUs only.\n"
-    lines = [f"- `{report.name}` made {report.outcome.rewrites} rewrites.\n"]
+    lines = [f"- `{report.name}` made {counted(report.outcome.rewrites, 'rewrite')}.\n"]
     for miss in report.outcome.misses:
         weight = arguments.get(-1 if miss.weight is None else miss.weight)
         subject = f"`{miss.node}`" + (f" (first used with `{weight}`)" if weight else "")
@@ -98,7 +108,10 @@ def _decompile(code: CodeType) -> str:
     try:
         source: str = depyf.decompile(code)
     except Exception as error:  # it lags behind new versions of Python
-        listing = io.StringIO()
-        dis.dis(code, file=listing)
-        return f'"""depyf could not decompile this: {error!r}\n\n{listing.getvalue()}"""\n'
+        return f"# depyf could not decompile this: {error!r}\n{_disassemble(code)}"
     return source
+
+
+def _disassemble(code: CodeType) -> str:
+    dis.dis(code, file=(listing := io.StringIO()))
+    return f'"""\n{listing.getvalue()}"""\n'

@@ -1,6 +1,5 @@
 """What shapes a model's compiled code. No path, weight's value or pool size is among it."""
 
-import hashlib
 import importlib.metadata
 import json
 import os
@@ -14,8 +13,9 @@ from typing import Final
 import torch
 from torch import nn
 
+from .. import __version__
 from ..api.config import EngineConfig
-from ..compiler.cache import Ingredients
+from ..compiler.ingredients import Ingredients, digest
 from ..compiler.internals import Settings
 from ..model.binding import quantized_weight_of
 from ..model.hf.causal_lm import PreTrainedModel
@@ -131,11 +131,10 @@ def ingredients(
     quantized = [(name, w.signature) for name, t in tensors if (w := quantized_weight_of(t))]
     on_gpu = device.type == "cuda"
     return {
-        **_flatten("config", model.config.to_dict()),
-        "model source": _digest(path.read_bytes() for path in _model_files(model)),
-        "weight shapes": _digest([repr(shapes).encode()]),
+        "compiled_lora": __version__,
+        "config.model_type": json.dumps(model.config.model_type),
         "dtype": str(model.dtype).removeprefix("torch."),
-        "quantised weights": _digest([repr(quantized).encode()]) if quantized else "none",
+        "quantisation": f"on {digest([repr(quantized).encode()])}" if quantized else "off",
         "kv_cache_dtype": config.kv_cache_dtype,
         "vision tower": _describe_tower(tower) if tower else "none",
         "device": describe_device(device),
@@ -151,6 +150,9 @@ def ingredients(
         "triton": _triton_version() if on_gpu else "unused",
         "dependent launch": str(dependent_launch.is_allowed()) if on_gpu else "unused",
         **_compiler_settings(),
+        **_flatten("config", model.config.to_dict()),
+        "weight shapes": digest([repr(shapes).encode()]),
+        "model source": digest(path.read_bytes() for path in _model_files(model)),
         **{name: _source_digest(paths) for name, paths in SOURCES.items()},
     }
 
@@ -160,8 +162,8 @@ def _describe_tower(tower: Tower) -> str:
     processor = tower.processor
     fields = sorted(_flatten("", tower.model.config.to_dict()).items())
     sources = (path.read_bytes() for path in _model_files(tower.model))
-    digest = _digest([repr((fields, processor.placeholder_id)).encode(), *sources])
-    return f"{processor.name} {digest}"
+    facts = repr((fields, processor.placeholder_id)).encode()
+    return f"{processor.name} {digest([facts, *sources])}"
 
 
 def _flatten(prefix: str, fields: Mapping[str, object]) -> dict[str, str]:
@@ -210,11 +212,7 @@ def source_files(path: str) -> list[Path]:
 
 def _source_digest(paths: Iterable[str]) -> str:
     files = (file for path in paths for file in source_files(path))
-    return _digest(bytes(file.relative_to(_PACKAGE)) + file.read_bytes() for file in files)
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+    return digest(bytes(file.relative_to(_PACKAGE)) + file.read_bytes() for file in files)
 
 
 def _triton_version() -> str:
@@ -235,4 +233,4 @@ def describe_device(device: torch.device) -> str:
     flags = next((line for line in lines if line.startswith(("flags", "Features"))), lines[0])
     vectors = torch.backends.cpu.get_cpu_capability()
     libc = " ".join(platform.libc_ver())
-    return f"{platform.machine()} {vectors} CPU, features {_digest([flags.encode()])[:8]}, {libc}"
+    return f"{platform.machine()} {vectors} CPU, {libc} {digest([flags.encode()])}"

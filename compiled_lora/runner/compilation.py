@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ..api.config import EngineConfig
 from ..api.stats import CompileStats
 from ..compiler import artifacts, triton_files
-from ..compiler.cache import Cache, DamagedError, Files, Ingredients, key_of
+from ..compiler.cache import Cache, DamagedError, Files, key_of
+from ..compiler.ingredients import Ingredients
 from ..compiler.program import TOKEN_COUNT
 from ..compiler.workers import CompileWorkers, compile_workers
 from ..kv_cache.storage import BOUNDARY_OPS

@@ -91,8 +91,12 @@ def needing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        advice = f"run `pip install '.[{extra}]'` in a clone"
-        raise ConfigError(f"{error.name} is missing: {advice}") from None
+        raise ConfigError(missing_extra(str(error.name), extra)) from None
+
+
+def missing_extra(module: str, extra: str) -> str:
+    """Says how to get an optional module. pip adds an extra to whichever copy is installed."""
+    return f"{module} is missing: run `pip install 'compiled-lora[{extra}]'`"
 
 
 def _imported_on_first_call(module: str, function: str) -> Callable[..., object]:

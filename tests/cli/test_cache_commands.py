@@ -4,12 +4,15 @@ import json
 import logging
 import os
 import shutil
+import sys
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from compiled_lora.cli import main
+from compiled_lora.compiler.dump import Dump
 from tests.models import make_model
 
 
@@ -43,7 +46,9 @@ def test_warmup_needs_no_weights_and_its_phases_add_up(llama, cache, run, tmp_pa
     assert (report["cache_key"], report["pieces_loaded"]) == (cache.name, 4)
     assert sum(report["seconds"].values()) == pytest.approx(report["total_seconds"])
     assert 0 <= report["seconds"]["other"] < 1
-    assert "0 pieces compiled and 4 loaded" in run(*arguments)
+    *table, pieces, _ = run(*arguments).splitlines()
+    assert pieces == "0 pieces compiled and 4 loaded"
+    assert len({row.index(".") for row in table}) == 1
 
 
 def test_32_layers_compile_as_many_pieces_as_3(run, tmp_path):
@@ -54,8 +59,13 @@ def test_32_layers_compile_as_many_pieces_as_3(run, tmp_path):
 
 def test_explain(llama, cache, run):
     explain = ("cache", "explain", llama.model, "--device", "cpu")
-    assert run(*explain) == f"hit: entry {cache.name}\n"
+    assert run(*explain) == f"hit: it would load compiled code from {cache.parents[1]}\n"
     assert "enable_lora is False here and True there" in run(*explain, "--no-enable-lora", status=1)
+    wider = run(*explain, "--hf-overrides", '{"intermediate_size": 128}', status=1)
+    assert wider == (
+        "miss: against the nearest entry, config.intermediate_size is 128 here and 112 there; "
+        "weight shapes changed\n"
+    )
 
 
 def test_list_verify_and_prune(cache, run):
@@ -65,7 +75,7 @@ def test_list_verify_and_prune(cache, run):
     (cache / "plan.json").write_text("{}")
     cache.with_name(f"{cache.name}.partial-left").mkdir()
     assert "plan.json does not match its checksum" in run("cache", "verify", status=1)
-    assert "removed 1 entries" in run("cache", "prune")
+    assert "removed 1 entry (" in run("cache", "prune")
     assert [path.suffix for path in cache.parent.iterdir()] == [".lock"]
 
 
@@ -78,7 +88,7 @@ def test_a_command_leaves_logging_as_it_was(run):
 def test_prune_by_age(cache, run):
     os.utime(cache, (time.time() - 3 * 86_400,) * 2)
     assert "removed 0 entries" in run("cache", "prune", "--unused-days", 4)
-    assert "removed 1 entries" in run("cache", "prune", "--unused-days", 2)
+    assert "removed 1 entry (" in run("cache", "prune", "--unused-days", 2)
 
 
 def test_dump_works_with_a_warm_cache(llama, cache, run, tmp_path):
@@ -86,6 +96,7 @@ def test_dump_works_with_a_warm_cache(llama, cache, run, tmp_path):
     assert "README.md" in run("dump", llama.model, "--device", "cpu", "--out", out)
     index = (out / "README.md").read_text()
     assert "`fuse_expand` made 7 rewrites" in index
+    assert "made 1 rewrite." in index
     assert "o_proj.weight.values`) alone: no other linear reads its input" in index
     piece = out / "pieces" / "body1"
     assert "lora_expand" in next(piece.glob("*fuse_expand.before.py")).read_text()
@@ -93,3 +104,11 @@ def test_dump_works_with_a_warm_cache(llama, cache, run, tmp_path):
     assert "compiled_lora.fused_linear" in (piece / "kernels.py").read_text()
     assert (out / "graphs" / "body.split.txt").read_text().count("= paged_attention(") == 3
     assert "def _call_layer" in next(out.glob("bytecode/*_call_layer.py")).read_text()
+
+
+def test_a_dump_without_depyf_lists_the_bytecode_and_names_the_extra(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "depyf", None)
+    with Dump(tmp_path).bytecode():
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert "depyf is missing: run `pip install 'compiled-lora[dump]'`" in caplog.text
+    assert "RETURN_VALUE" in next(tmp_path.glob("bytecode/*.py")).read_text()

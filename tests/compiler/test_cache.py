@@ -17,6 +17,7 @@ from compiled_lora import ConfigError
 from compiled_lora.cli import main
 from compiled_lora.compiler import artifacts, cache
 from compiled_lora.compiler.cache import Cache, default_root, key_of
+from compiled_lora.compiler.ingredients import digest
 from compiled_lora.compiler.lock import locking
 from compiled_lora.compiler.program import Call
 from tests.compiler.fetching import FILES, INGREDIENTS
@@ -200,7 +201,19 @@ def test_a_miss_names_what_differs_from_the_nearest_entry(root, caplog):
     builds(root, {"dtype": "float16", "torch": "2"})
     with caplog.at_level("INFO"):
         assert builds(root, INGREDIENTS | {"torch": "3"}) == 1
-    assert f"{KEY}: torch is 3 here and 1 there\n" in caplog.text
+    assert "against the nearest entry, torch is 3 here and 1 there\n" in caplog.text
+
+
+def test_a_miss_is_explained_in_words_and_briefly(tmp_path):
+    old, new = digest([b"old"]), digest([b"new"])
+    builds(tmp_path, {"source": old, "tower": f"Siglip {old}", "device": f"CPU {old}"})
+    changed = {"source": new, "tower": "none", "device": f"CPU {new}"}
+    explanation = Cache(tmp_path).explain(changed | {f"field {n}": "1" for n in range(7)})
+    assert explanation.startswith(
+        "against the nearest entry, source changed; tower is none here and Siglip there; "
+        "device changed; field 0 is 1 here and unset there; "
+    )
+    assert explanation.endswith("; field 4 is 1 here and unset there; and 2 more")
 
 
 def test_another_formats_entries_are_left_alone(root):

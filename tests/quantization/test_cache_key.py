@@ -36,7 +36,7 @@ def test_the_key_without_weights_is_that_of_the_real_load(published, name):
 def test_no_two_forms_share_a_key(published):
     keys = [cache_ingredients(config_for(published(name).folder))[0] for name in OF_ONE_MODEL]
     assert len({key["weight shapes"] for key in keys}) == 1
-    assert len({key["quantised weights"] for key in keys}) == len(OF_ONE_MODEL)
+    assert len({key["quantisation"] for key in keys}) == len(OF_ONE_MODEL)
 
 
 def test_how_the_values_were_calibrated_is_not_in_the_key(published, tmp_path):

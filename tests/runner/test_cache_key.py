@@ -48,7 +48,7 @@ def test_a_fine_tune_elsewhere_with_other_pools_has_the_same_key(llama, tmp_path
     ("settings", "name"),
     [
         ({"dtype": "bfloat16"}, "dtype"),
-        ({"quantization": "fp8"}, "quantised weights"),
+        ({"quantization": "fp8"}, "quantisation"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({"enable_lora": False}, "enable_lora"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
