@@ -16,7 +16,7 @@ from .async_llm import AsyncLLM
 from .errors import AdapterError, ConfigError, RankError, RequestError, UnsupportedModelError
 from .llm import LLM
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LLM",

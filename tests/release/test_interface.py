@@ -1,9 +1,10 @@
-"""The interface that the release a7b6e3f documents. Add to these lists; never take from them."""
+"""The released interfaces: that of a7b6e3f in the lists here, and later ones in promises-*.txt."""
 
 import dataclasses
 import inspect
 import re
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from compiled_lora import LLM, LoRARequest, SamplingParams, cli, ops
 from compiled_lora.api.config import EngineConfig
 from compiled_lora.passes import PASSES
 from tests.models import random_prompt
+from tests.release.promises import promises
 from tests.server.conftest import serving, text_model  # noqa: F401
 
 SIGNATURES = {
@@ -176,6 +178,13 @@ ROUTE_FIELDS = {
 }
 FOUR_DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
 FOUR_DRAFTS |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
+
+
+def test_every_promise_of_a_later_release_is_kept(text_model):  # noqa: F811
+    kept = set(promises(text_model))
+    lists = [path.read_text() for path in Path(__file__).parent.glob("promises-*.txt")]
+    assert lists
+    assert [line for text in lists for line in text.splitlines() if line not in kept] == []
 
 
 def test_the_exports_and_the_script():

@@ -1,0 +1,1 @@
+from tests.quantization.conftest import checkpoints_folder, published  # noqa: F401 (fixtures)
