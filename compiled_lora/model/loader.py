@@ -88,7 +88,7 @@ def load_model(
         model, eos_token_ids, sharding.num_ranks, rules, unsharded, found.kv_scales
     )
     try:
-        return loaded._replace(tower=load_tower(config, hf_config, model))
+        return loaded._replace(tower=load_tower(config, hf_config, model, found.saved))
     except UnsupportedModelError as error:  # text needs no tower
         return loaded.without_tower(str(error))
 

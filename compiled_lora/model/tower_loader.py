@@ -3,22 +3,25 @@
 import copy
 import importlib.util
 import re
+from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..api.config import EngineConfig
 from ..errors import ConfigError, UnsupportedModelError
+from .formats import WeightFormat
 from .hf import internals
 from .hf.attention import IMPLEMENTATION
 from .hf.causal_lm import PreTrainedModel
+from .hf.checkpoint import map_files, tower_weights
 from .hf.config import PreTrainedConfig, has_vision, load_hf_config
 from .hf.multimodal import WholeModel, whole_model_of
 from .hf.processor import ImageProcessor
-from .hf.quantization_config import remove_quantization
+from .hf.quantization_config import quantization_of, remove_quantization
 from .hf.tower import Tower, blaming_the_tower
 from .hf.tower_attention import use_packed_attention
-from .hf.weights import find_tower_weights, is_quantized
+from .hf.weights import is_quantized, reads_checkpoint
 from .weight_loader import WeightLoader
 
 _FOR_SOUND = re.compile("audio|speech")
@@ -26,9 +29,15 @@ _FOR_SOUND = re.compile("audio|speech")
 
 
 def load_tower(
-    config: EngineConfig, hf_config: PreTrainedConfig, text_model: PreTrainedModel
+    config: EngineConfig,
+    hf_config: PreTrainedConfig,
+    text_model: PreTrainedModel,
+    saved: Mapping[str, Tensor],
 ) -> Tower:
-    """The tower, on the text model's device. Raises UnsupportedModelError."""
+    """The tower, from a checkpoint's `saved` tensors. Raises UnsupportedModelError.
+
+    It goes on the text model's device. The `quantization` setting leaves it as it was saved.
+    """
     if not has_vision(hf_config):
         raise UnsupportedModelError("it has no vision tower")
     if not config.max_images:
@@ -48,12 +57,15 @@ def load_tower(
     with blaming_the_tower("its tower cannot be built apart from its text model"):
         whole = _without_text_and_sound(skeleton, hf_config, text_model.dtype)
         loader = WeightLoader(whole.model, text_model.device, dequantizes=True)
-    try:
-        weights = find_tower_weights(
-            config, hf_config, whole.model, text_model.device, loader.check_fit
-        )
-    except ConfigError as error:  # as when only the text model was saved
-        raise UnsupportedModelError(f"its tower cannot be loaded: {error}") from error
+    weights: Mapping[str, WeightFormat] = {}
+    if reads_checkpoint(config, text_model.device):
+        try:
+            parsed = quantization_of(hf_config)
+            method = parsed.method if parsed else None
+            weights = tower_weights(saved, whole.model, method, text_model.device)
+            loader.check_fit(weights)
+        except ConfigError as error:  # as when only the text model was saved
+            raise UnsupportedModelError(f"its tower cannot be loaded: {error}") from error
     loader.fill(weights, config.seed)
     use_packed_attention(whole.model, text_model.device, text_model.dtype)
     return Tower(whole, processor, text_model)
@@ -66,7 +78,8 @@ def reference_with_tower(config: EngineConfig, reference: PreTrainedModel) -> Pr
     assert whole is not None
     model = whole.model
     if is_quantized(config, hf_config):  # so transformers has loaded none of it
-        model = load_tower(config, hf_config, reference).model
+        saved = map_files(config, reference) if reads_checkpoint(config, reference.device) else {}
+        model = load_tower(config, hf_config, reference, saved).model
         model.set_submodule(whole.body_name, reference.base_model)
         model.set_submodule(whole.head_name, reference.get_output_embeddings())
         internals.set_attention_implementation(model.config.get_text_config(), "eager")

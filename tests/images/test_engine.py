@@ -18,6 +18,7 @@ from compiled_lora.api.config import EngineConfig
 from compiled_lora.cli import main
 from compiled_lora.engine.executors import cache_ingredients
 from compiled_lora.images.decoding import OpenImage
+from compiled_lora.model.hf import checkpoint
 from compiled_lora.model.hf.processor import ImageProcessor
 from compiled_lora.model.hf.tower import Tower
 from compiled_lora.runner.images import ImageEncoder
@@ -288,6 +289,13 @@ def test_a_checkpoint_without_its_towers_weights_serves_text(llava, tmp_path):
     llava.oracle.assert_matches(*ask(llm, [user("Only text.")]))
     with pytest.raises(RequestError, match=r"its tower cannot be loaded: it lacks 4 .*projector"):
         ask(llm, CHATS[2])
+
+
+def test_the_checkpoint_is_opened_once(llava):
+    with mock.patch.object(checkpoint, "load_state_dict", wraps=checkpoint.load_state_dict) as load:
+        llm = llava.engine()
+    assert llm.llm_engine.core.executor.targets.tower is not None
+    assert load.call_count == 1
 
 
 def test_a_tower_that_was_quantised_is_dequantised(llava, tmp_path):

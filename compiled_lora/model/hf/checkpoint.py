@@ -42,6 +42,8 @@ class Checkpoint(NamedTuple):
     """A quantiser's scales and the like for the KV cache, by their keys."""
     activation_scales: Sequence[str] = ()
     """The keys of a quantiser's static scales for activations."""
+    saved: Mapping[str, Tensor] = {}
+    """Every tensor of the files, by its key, for `tower_weights`."""
 
 
 def open_checkpoint(
@@ -56,7 +58,7 @@ def open_checkpoint(
     For the text of a multimodal model, the whole model's rules come first. A checkpoint that was
     quantised by `method` gives weights that will be unpacked on `device`.
     """
-    saved = _map_files(config, model)
+    saved = map_files(config, model)
     wanted = model.state_dict().keys()
     reader = QuantizedReader(method, model, device) if method else None
     if reader:
@@ -86,15 +88,14 @@ def open_checkpoint(
     unused = {name for name in own.unused.values() if not internals.may_be_unused(model, name)}
     is_body_alone = any(f"{model.base_model_prefix}.{key}" in weights for key in saved)
     return Checkpoint(
-        weights, unused, is_body_alone, keys, tensors.kv_cache, tensors.activation_scales
+        weights, unused, is_body_alone, keys, tensors.kv_cache, tensors.activation_scales, saved
     )
 
 
-def open_tower(
-    config: EngineConfig, whole: PreTrainedModel, method: Method | None, device: torch.device
+def tower_weights(
+    saved: Mapping[str, Tensor], whole: PreTrainedModel, method: Method | None, device: torch.device
 ) -> dict[str, WeightFormat]:
-    """The checkpoint's weights for a multimodal model from which the text model has been taken."""
-    saved = _map_files(config, whole)
+    """A checkpoint's weights for a multimodal model from which the text model has been taken."""
     names = {name: name for name in whole.state_dict()}
     if method is None:
         return _under_names_of(whole, saved, None, names, None).weights
@@ -103,7 +104,8 @@ def open_tower(
     return _under_names_of(whole, sources, None, names, reader).weights
 
 
-def _map_files(config: EngineConfig, model: PreTrainedModel) -> dict[str, Tensor]:
+def map_files(config: EngineConfig, model: PreTrainedModel) -> dict[str, Tensor]:
+    """Every tensor of `config.model`, by its key. The files are downloaded if need be."""
     saved: dict[str, Tensor] = {}
     paths = internals.checkpoint_files(
         config.model, config.revision, config.download_dir, model.config

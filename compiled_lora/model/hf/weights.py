@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...api.config import EngineConfig
@@ -12,7 +13,7 @@ from ...errors import UnsupportedModelError
 from ...kv_cache.spec import KVScales
 from ..formats import WeightFormat
 from ..formats.methods import Method
-from .checkpoint import Checkpoint, open_checkpoint, open_tower
+from .checkpoint import Checkpoint, open_checkpoint
 from .config import loading
 from .kv_scales import read_kv_scales
 from .multimodal import is_multimodal, text_key_mapping
@@ -29,6 +30,8 @@ class ModelWeights(NamedTuple):
     weights: Mapping[str, WeightFormat]
     """By the name of the parameter or buffer. The model itself makes up any others."""
     kv_scales: Mapping[str, KVScales] = {}
+    saved: Mapping[str, Tensor] = {}
+    """Every tensor of the checkpoint, if that was opened. A tower's are among them."""
 
 
 def reads_checkpoint(config: EngineConfig, device: torch.device) -> bool:
@@ -67,23 +70,7 @@ def find_weights(
     weights = checkpoint.weights
     if config.quantization and not method:
         weights = {**weights, **quantize_weights(config, None, model, weights, device)}
-    return ModelWeights(weights, kv_scales)
-
-
-def find_tower_weights(
-    config: EngineConfig,
-    hf_config: PreTrainedConfig,
-    whole: PreTrainedModel,
-    device: torch.device,
-    check_fit: Callable[[Mapping[str, WeightFormat]], None],
-) -> Mapping[str, WeightFormat]:
-    """`find_weights`, for the tower. The `quantization` setting leaves that as it was saved."""
-    if not reads_checkpoint(config, device):
-        return {}
-    parsed = quantization_of(hf_config)
-    weights = open_tower(config, whole, parsed.method if parsed else None, device)
-    check_fit(weights)
-    return weights
+    return ModelWeights(weights, kv_scales, checkpoint.saved)
 
 
 def _method_of(config: EngineConfig, hf_config: PreTrainedConfig) -> Method | None:
