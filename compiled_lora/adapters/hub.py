@@ -50,7 +50,7 @@ def download(location: HubLocation) -> Path:
     """The adapter's folder in the Hub's cache. Raises whatever the Hub's client does."""
     safetensors = [name for name in files.WEIGHTS if ".safetensors" in name]
     tokenizer = [tokenizer_files.BACKEND, *tokenizer_files.BESIDE_THE_VOCABULARY]
-    snapshot = _download(location, [files.CONFIG, files.MODEL_CONFIG, *safetensors, *tokenizer])
+    snapshot = _download(location, [files.CONFIG, *files.OTHER_CONFIGS, *safetensors, *tokenizer])
     location = location._replace(revision=snapshot.name)  # the commit, even if the branch moves
     folder = snapshot / location.folder
     if not (folder / files.CONFIG).exists():

@@ -22,6 +22,7 @@ from .mixing import too_large
 from .peft.classifier import label_names
 from .peft.config import PeftConfig, parse_config
 from .peft.deltas import Deltas
+from .peft.files import MODEL_CONFIG
 from .peft.keys import NOT_SERVED, MatchReport
 from .peft.matching import match_tensors
 from .peft.patterns import SlowPatternError
@@ -270,7 +271,7 @@ def _read_labels(source: AdapterSource, deltas: Deltas, warnings: list[str]) -> 
     if deltas.classifier is None:
         return ()
     num_labels = len(deltas.classifier.weight)
-    model_config = source.read_model_config()
+    model_config = source.read_other_config(MODEL_CONFIG)
     labels = label_names(model_config, num_labels)
     if model_config.get("id2label") and not labels:
         warnings.append(f"id2label does not name just its {num_labels} labels, so none is named")

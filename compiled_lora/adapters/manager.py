@@ -22,6 +22,7 @@ from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
 from .loader import AdapterLoader, LoadedAdapter, refusal, refusing_failures
 from .mixing import check_fits, make_mix
 from .pins import Pins
+from .processors import warn_of_another_processor
 from .store.host_cache import HostBudget, HostCache
 from .store.pool_allocator import PoolAllocator
 from .tensor_source import TensorSource
@@ -291,6 +292,8 @@ class AdapterManager:
                 adapter = self._intern(loaded.adapter, held)
                 reload = functools.partial(self._loader.reload, request, loaded.source, adapter)
                 self.host_cache.add(adapter, loaded.values, path, reload)
+        if self._targets.tower:
+            warn_of_another_processor(loaded.source, self._targets.tower.processor)
         if adapter is loaded.adapter:  # and not one that was loaded before
             for warning in loaded.warnings:
                 logger.warning("the adapter %r: %s", request.lora_name, warning)

@@ -41,8 +41,8 @@ class RemoteFolder:
     weights: Mapping[str, StoredFile]
     """One form of them: a file, or an index and its shards."""
     tokenizer: Mapping[str, StoredFile]
-    model_config: StoredFile | None = field(default=None, compare=False)
-    """Only a classifier reads it, so a change to it alone makes no new version."""
+    other_configs: Mapping[str, StoredFile] = field(compare=False)
+    """Most adapters read none of them, so a change to these alone makes no new version."""
 
     @classmethod
     def find(cls, url: str) -> Self:
@@ -60,7 +60,7 @@ class RemoteFolder:
             stored[files.CONFIG],
             _weights(url, stored),
             _tokenizer(stored),
-            stored.get(files.MODEL_CONFIG),
+            {name: stored[name] for name in files.OTHER_CONFIGS if name in stored},
         )
 
     def all_files(self) -> list[StoredFile]:
@@ -78,12 +78,12 @@ class RemoteFolder:
         with _local_copy(self.url, {files.CONFIG: self.config}) as folder:
             return files.read_config(folder)
 
-    def read_model_config(self) -> Mapping[str, object]:
-        if self.model_config is None:
+    def read_other_config(self, name: str) -> Mapping[str, object]:
+        if (file := self.other_configs.get(name)) is None:
             return {}
-        files.check_size(self.model_config.url, self.model_config.size, files.MAX_CONFIG_BYTES)
-        with _local_copy(self.url, {files.MODEL_CONFIG: self.model_config}) as folder:
-            return files.read_model_config(folder)
+        files.check_size(file.url, file.size, files.MAX_CONFIG_BYTES)
+        with _local_copy(self.url, {name: file}) as folder:
+            return files.read_other_config(folder, name)
 
     def read_tensors(self) -> Mapping[str, Tensor]:
         files.check_room(self.url, (file.size for file in self.weights.values()))

@@ -39,8 +39,8 @@ class AdapterSource(ABC):
         """Those of a tokenizer or a chat template of its own, by path. Raises UnreadableError."""
         return {}
 
-    def read_model_config(self) -> Mapping[str, object]:
-        """The config of the model that was trained, if it was saved. Raises UnreadableError."""
+    def read_other_config(self, name: str) -> Mapping[str, object]:
+        """The fields of one of `files.OTHER_CONFIGS`, if it was saved. Raises UnreadableError."""
         return {}
 
     def unchanged(self) -> contextlib.AbstractContextManager[None]:
@@ -66,8 +66,8 @@ class FolderSource(AdapterSource):
     def read_tokenizer_files(self) -> dict[str, bytes]:
         return files.read_tokenizer_files(self._folder)
 
-    def read_model_config(self) -> Mapping[str, object]:
-        return files.read_model_config(self._folder)
+    def read_other_config(self, name: str) -> Mapping[str, object]:
+        return files.read_other_config(self._folder, name)
 
     def unchanged(self) -> contextlib.AbstractContextManager[None]:
         return files.unchanged([self._folder / name for name in _FILE_NAMES])
@@ -94,8 +94,8 @@ class RemoteSource(AdapterSource):
             self._folder().check_unchanged()  # they must be those of the weights
         return contents
 
-    def read_model_config(self) -> Mapping[str, object]:
-        return self._folder().read_model_config()
+    def read_other_config(self, name: str) -> Mapping[str, object]:
+        return self._folder().read_other_config(name)
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:

@@ -58,8 +58,8 @@ class TensorSource(AdapterSource):
     def read_tensors(self) -> Mapping[str, Tensor]:
         return self._tensors
 
-    def read_model_config(self) -> Mapping[str, object]:
-        return self._model_config
+    def read_other_config(self, name: str) -> Mapping[str, object]:
+        return self._model_config if name == files.MODEL_CONFIG else {}
 
 
 def _detached(tensors: Mapping[str, object]) -> dict[str, Tensor]:

@@ -138,11 +138,11 @@ def test_only_what_is_read_is_fetched(read, hub, adapter_copy, monkeypatch, form
         torch.save(tensors, adapter_copy / "adapter_model.bin")
     elif form != "both":
         save_in_shards(adapter_copy, form.split()[0])
-    tokenizer = {"additional_chat_templates/tools.jinja", "tokenizer.model"}
-    wanted = {path.name for path in adapter_copy.iterdir()} | tokenizer
+    others = {"additional_chat_templates/tools.jinja", "tokenizer.model", "processor_config.json"}
+    wanted = {path.name for path in adapter_copy.iterdir()} | others
     if "bin" not in form:
         torch.save(tensors, adapter_copy / "adapter_model.bin")
-    for name in (*tokenizer, "optimizer.pt", f"step-1/{WEIGHTS}", "step-1/tokenizer.model"):
+    for name in (*others, "optimizer.pt", f"step-1/{WEIGHTS}", "step-1/tokenizer.model"):
         (adapter_copy / name).parent.mkdir(exist_ok=True)
         (adapter_copy / name).write_text("x")
     assert read("org/repo").content_hash == expected

@@ -2,8 +2,11 @@
 
 import copy
 import itertools
+import json
 import re
+import shutil
 
+import fsspec
 import peft
 import pytest
 import torch
@@ -135,6 +138,51 @@ def test_a_faulty_adapter_is_refused(vision, tmp_path, settings, change, reason)
     edit_tensors(tmp_path, lambda tensors: {k: change(k, t) for k, t in tensors.items()})
     with pytest.raises(AdapterError, match=reason):
         ask(setup.shared_engine(), CHAT, request(tmp_path))
+
+
+def processor_warnings(llm, folder, caplog):
+    caplog.clear()
+    assert llm.add_lora(request(folder))
+    return [message for message in caplog.messages if "the processor in" in message]
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_5_vl"])
+def test_a_processor_is_warned_of_only_if_it_differs(vision, tmp_path, caplog, family):
+    setup = vision(family)
+    llm = setup.shared_engine()
+    folder = shutil.copytree(setup.loras[0].lora_path, tmp_path / "a")
+    assert not processor_warnings(llm, folder, caplog)
+    processor = copy.deepcopy(setup.processor)
+    processor.save_pretrained(folder)
+    assert not processor_warnings(llm, folder, caplog)
+    processor.image_processor.image_mean = [0.25] * 3
+    processor.save_pretrained(folder)
+    fsspec.filesystem("memory").put(str(folder), f"/{family}", recursive=True)
+    for path in (folder, f"memory://{family}"):
+        (warning,) = processor_warnings(llm, path, caplog)
+        assert "differs from the model's in image_mean: " in warning
+    assert not processor_warnings(
+        setup.engine(mm_processor_kwargs={"image_mean": (0.25,) * 3}), folder, caplog
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "expected"),
+    [
+        ("preprocessor_config.json", {"resample": 0, "device": "cuda"}, "model's in resample: "),
+        ("processor_config.json", {"patch_size": 3}, "model's in patch_size: "),
+        ("preprocessor_config.json", {"size": {"radius": 3}}, "fails, and is not used"),
+        ("processor_config.json", [], "must hold a JSON object"),
+    ],
+)
+def test_a_processors_files_never_refuse_an_adapter(
+    vision, tmp_path, caplog, name, fields, expected
+):
+    setup = vision("llava")
+    folder = shutil.copytree(setup.loras[0].lora_path, tmp_path / "a")
+    (folder / name).write_text(json.dumps(fields))
+    (warning,) = processor_warnings(setup.shared_engine(), folder, caplog)
+    assert expected in warning
 
 
 def verify(setup, adapter, *flags):

@@ -28,6 +28,10 @@ from . import safetensors_format
 CONFIG = "adapter_config.json"
 MODEL_CONFIG = "config.json"
 """A classifier's trainer may have saved its model's config too, which names the labels."""
+PROCESSOR_CONFIG = "processor_config.json"
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
+OTHER_CONFIGS = (MODEL_CONFIG, PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG)
+"""What transformers may have saved beside an adapter. None changes what it computes."""
 WEIGHTS = (
     "adapter_model.safetensors",
     "adapter_model.safetensors.index.json",
@@ -97,8 +101,9 @@ def read_config(folder: Path) -> AdapterConfigJson:
     return _read_object(folder / CONFIG, MAX_CONFIG_BYTES)
 
 
-def read_model_config(folder: Path) -> dict[str, Any]:
-    path = folder / MODEL_CONFIG
+def read_other_config(folder: Path, name: str) -> dict[str, Any]:
+    """The fields of one of OTHER_CONFIGS; none if the folder lacks it."""
+    path = folder / name
     return _read_object(path, MAX_CONFIG_BYTES) if path.exists() else {}
 
 

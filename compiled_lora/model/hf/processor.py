@@ -1,6 +1,7 @@
 """Runs the model's own processor, on one image at a time."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,6 +19,9 @@ from .config import hub_options
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+_INCIDENTAL_OPTIONS = {"data_format", "device", "disable_grouping", "return_tensors"}
+"""Some releases save these, which say nothing of what an image becomes."""
 
 
 class ImageProcessor:
@@ -81,6 +85,25 @@ class ImageProcessor:
     def encode(self, text: str) -> list[int]:
         """The token ids of a text, by the processor's own tokenizer."""
         return list(self._processor.tokenizer.encode(text, add_special_tokens=False))
+
+    def differences(
+        self, processor_config: Mapping[str, Any], image_processor_config: Mapping[str, Any]
+    ) -> list[str]:
+        """The settings in which a saved processor is not this one. Raises whatever that does."""
+        different = [
+            name
+            for name, value in processor_config.items()
+            if isinstance(own := vars(self._processor).get(name), int | str) and own != value
+        ]
+        images = self._processor.image_processor
+        known = images.valid_kwargs.__annotations__.keys() - _INCIDENTAL_OPTIONS
+        saved = processor_config.get("image_processor", image_processor_config)
+        if options := {name: saved[name] for name in known if name in saved}:
+            # Built, so that an older release's spelling of a setting is no difference.
+            other = type(images)(**images.to_dict() | options)
+            ours, theirs = (json.loads(each.to_json_string()) for each in (images, other))
+            different += [n for n in known if (ours.get(n) or None) != (theirs.get(n) or None)]
+        return sorted(different)
 
     def _call(self, text: str, images: Sequence["Image"], **options: object) -> dict[str, Any]:
         options |= {"add_special_tokens": False, "padding": False, "return_tensors": "pt"}
