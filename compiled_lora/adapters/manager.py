@@ -1,4 +1,4 @@
-"""The one owner of an engine's adapters: their ids, their pins, and when each is freed."""
+"""The one owner of an engine's adapters: it has each read once, and frees it from every tier."""
 
 import contextlib
 import functools
@@ -6,22 +6,20 @@ import logging
 import os
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..api.config import EngineConfig
-from ..api.lora_request import InMemoryLoRARequest, LoRAChoice, LoRARequest, ScaledLoRA, parts_of
+from ..api.lora_request import InMemoryLoRARequest, LoRAChoice, LoRARequest, parts_of
 from ..errors import AdapterError, RequestError
-from ..model.hf.tokenizer import Tokenizer, TokenizerLoader
+from ..model.hf.tokenizer import TokenizerLoader
 from ..model.targets import AdapterTargets
 from ..utils.gc_control import gc_paused
-from .adapter import Adapter, Mix, PoolLimits, ScaledAdapter
+from .accounts import Accounts, Registration
+from .accounts import Lease as Lease
+from .adapter import Adapter, PoolLimits
 from .loader import AdapterLoader, LoadedAdapter, refusal, refusing_failures
-from .mixing import check_fits, make_mix
-from .pins import Pins
 from .processors import warn_of_another_processor
 from .store.host_cache import HostBudget, HostCache
 from .store.pool_allocator import PoolAllocator
@@ -31,25 +29,6 @@ from .tokenizers import AdapterTokenizers
 logger = logging.getLogger(__name__)
 
 _NUM_READERS = 4
-
-
-@dataclass(frozen=True, eq=False)
-class Lease:
-    """One request's hold on its adapters, whatever becomes of their ids, until it is released."""
-
-    mix: Mix
-    tokenizer: Tokenizer | None
-    """The first that one of the adapters brings, if any does."""
-
-
-class Registration(NamedTuple):
-    """What an id names."""
-
-    adapter: Adapter
-    tokenizer: Tokenizer | None
-    path: str
-    """Where it was read from."""
-    name: str
 
 
 class ResidentNames(NamedTuple):
@@ -81,18 +60,12 @@ class AdapterManager:
         self._tokenizers = AdapterTokenizers(tokenizers)
 
         self._lock = threading.Condition(threading.Lock())
+        self._accounts = Accounts(limits)
         self._ids_being_read: set[int] = set()
-        self._by_id: dict[int, Registration] = {}
-        self._by_hash: dict[bytes, Adapter] = {}
-        self._pins = Pins()
         self._ids_warned_of: set[int] = set()
-        self._leases: set[Lease] = set()
-        self._references: Counter[Adapter] = Counter()
-        self._unreferenced: weakref.WeakSet[Adapter] = weakref.WeakSet()
-        """For `sync` to free. One that no tier has needs nothing, however long that takes."""
 
         self._never_evict: set[Adapter] = set()
-        """What `_pins` named at the last `sync`. Both tiers look into this one set."""
+        """What was pinned at the last `sync`. Both tiers look into this one set."""
         self.host_cache = HostCache(HostBudget.from_config(config), targets, self._never_evict)
         self.reset_pool()
         _managers.add(self)
@@ -100,22 +73,14 @@ class AdapterManager:
     def acquire(self, choices: Sequence[LoRAChoice]) -> list[Lease]:
         """A lease for each choice, or none at all. New ids are read first, in parallel."""
         each = [parts_of(choice) for choice in choices]
-        distinct = dict.fromkeys(each)
-        requests = [part.lora for parts in distinct for part in parts]
+        requests = [part.lora for parts in dict.fromkeys(each) for part in parts]
         with self._registering(requests) as by_id, self._lock:
-            resolved = {parts: self._resolve(parts, by_id) for parts in distinct}
-            leases = [Lease(*resolved[parts]) for parts in each]
-            for lease in leases:
-                self._leases.add(lease)
-                self._references.update(lease.mix.adapters)
-        return leases
+            return self._accounts.lease(each, by_id)
 
     def release(self, lease: Lease) -> None:
         """End a lease. Releasing twice is harmless."""
         with self._lock:
-            if lease in self._leases:
-                self._leases.remove(lease)
-                self._dereference(lease.mix.adapters)
+            self._accounts.release(lease)
 
     def add(self, request: LoRARequest) -> bool:
         """Read and check an adapter now. Returns False if its id is known, so nothing was read."""
@@ -128,37 +93,22 @@ class AdapterManager:
     def remove(self, lora_id: int) -> bool:
         """Forget an id and its pin. Returns whether it was known."""
         with self._lock:
-            self._pins.discard(lora_id)
             self._ids_warned_of.discard(lora_id)
-            registration = self._by_id.pop(lora_id, None)
-            if registration:
-                self._dereference([registration.adapter])
-        return registration is not None
+            return self._accounts.remove(lora_id)
 
     def pin(self, lora_id: int) -> None:
         """Keep an id's adapter from eviction, unless a lease would then have no room."""
         with self._lock:
-            if (adapter := self.find(lora_id)) is None:
-                message = f"no adapter has the id {lora_id!r}: call add_lora first"
-                raise RequestError(message, "lora_id")
-            pinned_size = self._pins.size_beside([adapter])
-            check_fits([adapter], f"{lora_id} pinned", self._limits, pinned_size)
-            for mix in {lease.mix for lease in self._leases}:
-                pinned_size = self._pins.size_beside([adapter, *mix.adapters])
-                if adapter not in mix.adapters:
-                    pinned_size += adapter.size
-                name = f"in use, if {lora_id} is pinned"
-                check_fits(mix.adapters, name, self._limits, pinned_size)
-            self._pins.add(lora_id, adapter)
+            self._accounts.pin(lora_id)
 
     def ids(self) -> set[int]:
         with self._lock:
-            return set(self._by_id)
+            return set(self._accounts.by_id)
 
     def names(self) -> dict[str, Adapter]:
         """What each name means. Of two ids with one name, the one that was added last counts."""
         with self._lock:
-            return {each.name: each.adapter for each in self._by_id.values()}
+            return {each.name: each.adapter for each in self._accounts.by_id.values()}
 
     def resident_names(self) -> ResidentNames:
         named = self.names().items()
@@ -168,15 +118,16 @@ class AdapterManager:
         )
 
     def find(self, lora_id: int) -> Adapter | None:
-        registration = self._by_id.get(lora_id)
+        registration = self._accounts.by_id.get(lora_id)
         return registration.adapter if registration else None
 
     def sync(self) -> None:
         """Free the adapters that nothing refers to, and give the pinned ones their places."""
+        accounts = self._accounts
         with self._lock:
-            unreferenced = list(self._unreferenced) if self._unreferenced else []
-            self._unreferenced.difference_update(unreferenced)
-            pinned = self._pins.take_adapters() if self._pins.has_changed else None
+            unreferenced = list(accounts.unreferenced) if accounts.unreferenced else []
+            accounts.unreferenced.difference_update(unreferenced)
+            pinned = accounts.pins.take_adapters() if accounts.pins.has_changed else None
         self.host_cache.resume_fetches()
         for adapter in unreferenced:
             self.pool.drop(adapter)
@@ -236,14 +187,14 @@ class AdapterManager:
         if wanted and not self._is_enabled:
             name = repr(next(iter(wanted.values())).lora_name)
             raise AdapterError.refusing(name, ["enable_lora is False"])
+        accounts = self._accounts
         with self._lock:
             # A new id is read once, however many requests come for it meanwhile.
-            self._lock.wait_for(lambda: self._ids_being_read.isdisjoint(self._unknown(wanted)))
-            new_ids = self._unknown(wanted)
+            self._lock.wait_for(lambda: self._ids_being_read.isdisjoint(accounts.unknown(wanted)))
+            new_ids = accounts.unknown(wanted)
             self._ids_being_read |= new_ids
-            by_id = {lora_id: self._by_id[lora_id] for lora_id in wanted if lora_id in self._by_id}
-            held = [registration.adapter for registration in by_id.values()]
-            self._references.update(held)
+            by_id = {each: accounts.by_id[each] for each in wanted if each not in new_ids}
+            held = [accounts.hold(registration.adapter) for registration in by_id.values()]
         try:
             for lora_id, registration in by_id.items():
                 self._warn_of_another_path(wanted[lora_id], registration)
@@ -251,17 +202,17 @@ class AdapterManager:
             fresh = self._read_all(unread, held) if unread else []
             with self._lock:
                 for request, registration in zip(unread, fresh, strict=True):
-                    self._check_new(request, registration.adapter)
+                    accounts.check_new(request, registration.adapter)
                 for request, registration in zip(unread, fresh, strict=True):
-                    by_id[request.lora_int_id] = self._register(request, registration)
-                    self._hold(by_id[request.lora_int_id].adapter, held)
+                    by_id[request.lora_int_id] = accounts.register(request, registration)
+                    held.append(accounts.hold(by_id[request.lora_int_id].adapter))
             yield by_id
         finally:
             with self._lock:
-                self._dereference(held)
+                accounts.dereference(held)
                 self._ids_being_read -= new_ids
                 self._lock.notify_all()
-                replaced = {adapter for adapter in held if adapter not in self._references}
+                replaced = {adapter for adapter in held if adapter not in accounts.references}
             # Now, since any number of reloads may come before the next `sync`.
             for adapter in replaced:
                 self.host_cache.drop(adapter)
@@ -302,8 +253,8 @@ class AdapterManager:
     def _intern(self, new: Adapter, held: list[Adapter]) -> Adapter:
         """The one adapter with this hash, held."""
         with self._lock:
-            adapter = self._by_hash.setdefault(new.content_hash, new)
-            self._hold(adapter, held)
+            adapter = self._accounts.hold(new)
+            held.append(adapter)
         return adapter
 
     def _keep_only_copy(
@@ -312,10 +263,11 @@ class AdapterManager:
         """Find room for an adapter from tensors, unless its id has just these weights already."""
         with self._lock:
             known = self.find(request.lora_int_id)
-            is_unused = known in held and self._references[known] == 2  # by its id, and by `held`
+            # Its two references are then its id's, and the one in `held`.
+            is_unused = known in held and self._accounts.references[known] == 2
             if known:
-                self._hold(known, held)
-            unreferenced = list(self._unreferenced)
+                held.append(self._accounts.hold(known))
+            unreferenced = list(self._accounts.unreferenced)
         for adapter in unreferenced:  # their room counts, though `sync` has yet to free it
             self.host_cache.drop(adapter)
         # So that many requests with load_inplace share one place in the pool, and their prefixes.
@@ -346,56 +298,6 @@ class AdapterManager:
                 known.path,
                 path,
             )
-
-    # The lock is held for each of these.
-
-    def _unknown(self, lora_ids: Iterable[int]) -> set[int]:
-        return {lora_id for lora_id in lora_ids if lora_id not in self._by_id}
-
-    def _check_new(self, request: LoRARequest, adapter: Adapter) -> None:
-        name = repr(request.lora_name)
-        pinned_size = self._pins.size_beside([adapter], without_id=request.lora_int_id)
-        check_fits([adapter], name, self._limits, pinned_size)
-        is_pinned = request.lora_int_id in self._pins
-        if is_pinned and adapter.size > self._by_id[request.lora_int_id].adapter.size:
-            reason = "it is larger than the pinned adapter that it replaces: remove that one first"
-            raise AdapterError.refusing(name, [reason])
-
-    def _register(self, request: LoRARequest, registration: Registration) -> Registration:
-        previous = self._by_id.get(request.lora_int_id)
-        if previous and not request.load_inplace:
-            return previous  # another thread has reloaded the id meanwhile
-        self._by_id[request.lora_int_id] = registration
-        self._references[registration.adapter] += 1
-        if request.lora_int_id in self._pins:
-            self._pins.add(request.lora_int_id, registration.adapter)
-        if previous:
-            self._dereference([previous.adapter])
-        return registration
-
-    def _resolve(
-        self, parts: Sequence[ScaledLoRA], by_id: Mapping[int, Registration]
-    ) -> tuple[Mix, Tokenizer | None]:
-        found = [by_id[part.lora.lora_int_id] for part in parts]
-        names = [repr(part.lora.lora_name) for part in parts]
-        scaled = [ScaledAdapter(r.adapter, p.scale) for r, p in zip(found, parts, strict=True)]
-        mix = make_mix(scaled, names)
-        pinned_size = self._pins.size_beside(mix.adapters)
-        check_fits(mix.adapters, " + ".join(names), self._limits, pinned_size)
-        found.sort(key=lambda registration: not registration.adapter.replaced)
-        return mix, next((r.tokenizer for r in found if r.tokenizer is not None), None)
-
-    def _hold(self, adapter: Adapter, held: list[Adapter]) -> None:
-        self._references[adapter] += 1
-        held.append(adapter)
-
-    def _dereference(self, adapters: Iterable[Adapter]) -> None:
-        for adapter in adapters:
-            self._references[adapter] -= 1
-            if not self._references[adapter]:
-                del self._references[adapter]
-                del self._by_hash[adapter.content_hash]
-                self._unreferenced.add(adapter)
 
 
 _managers: "weakref.WeakSet[AdapterManager]" = weakref.WeakSet()
