@@ -20,10 +20,6 @@ _FILE_NAMES = (files.CONFIG, *files.WEIGHTS)
 """A path that names one of these means its folder."""
 
 
-class HubUnavailableError(SourceUnavailableError):
-    """The Hub is down or limits our rate, so the same path may serve later."""
-
-
 class AdapterSource(ABC):
     """Gives an adapter as PEFT saves it. An evicted adapter is read from here again."""
 
@@ -145,7 +141,7 @@ def _download_error(path: Path, error: Exception) -> UnreadableError:
     if failure := hub_failure(error):
         if failure.status is None and isinstance(error, LocalEntryNotFoundError):
             return NoSuchAdapterError(f"there is no folder {path}, and {failure.cause}")
-        kind = HubUnavailableError if failure.is_transient else UnreadableError
+        kind = SourceUnavailableError if failure.is_transient else UnreadableError
         return kind(f"{path} cannot be downloaded: {failure.cause}")
     if isinstance(error, OSError) and error.strerror:  # such as a full disk
         return UnreadableError(f"{path} cannot be downloaded: {error.strerror}")

@@ -16,8 +16,8 @@ from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file
 
 from compiled_lora import LLM, AdapterError, ConfigError
+from compiled_lora.adapters.failures import NoSuchAdapterError, SourceUnavailableError
 from compiled_lora.adapters.hub import HubLocation
-from compiled_lora.adapters.sources import HubUnavailableError, NoSuchAdapterError
 from tests.models import WEIGHTS, save_in_shards
 
 
@@ -175,7 +175,7 @@ def test_a_refusal_is_named(read, hub, failure, fails_api, message):
     with pytest.raises(AdapterError, match=message) as refusal:
         read("org/repo")
     assert "no folder" not in str(refusal.value)
-    assert isinstance(refusal.value.__cause__, HubUnavailableError) == (failure[0] in (429, 503))
+    assert isinstance(refusal.value.__cause__, SourceUnavailableError) == (failure[0] in (429, 503))
 
 
 def test_a_hub_that_has_no_such_name_or_is_out_of_reach(read, hub, monkeypatch):
