@@ -6,7 +6,7 @@ from typing import Final
 from ...model.targets import AdapterTargets
 from .config import PeftConfig
 from .deltas import Classifier, merged
-from .keys import CLASSIFIERS, LoRALayer, MatchReport, SortedTensors
+from .keys import CLASSIFIERS, SUPERSEDED, LoRALayer, MatchReport, SortedTensors
 from .pairs import AdaptedModule, read_pair
 
 MAX_LABELS: Final = 2**16
@@ -26,7 +26,7 @@ def take_classifier(
     for group in (found.base_copies, found.own_copies):
         for name in (f"{module}.weight", f"{module}.bias"):
             if saved := group.pop(name, None):
-                report.destinations[saved.key] = "superseded by another copy of the same weight"
+                report.destinations[saved.key] = SUPERSEDED
     for saved in filter(None, (weight, bias, *roles.values())):
         report.destinations[saved.key] = "the adapter's own classifier"
 

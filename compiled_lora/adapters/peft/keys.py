@@ -16,8 +16,9 @@ from .config import PeftConfig
 
 MAX_KEY_LENGTH: Final = 512
 NOT_SERVED: Final = "not used: no request passes through this part of the model"
-UNMATCHED: Final = "tensors that match nothing that adapters may change in this model"
 FOR_TRAINING: Final = "not used: it acts only in training"
+SUPERSEDED: Final = "superseded by another copy of the same weight"
+EQUALS_BASE: Final = "dropped: it equals the base model's"
 CLASSIFIERS: Final = ("score", "classifier")
 """What transformers' models for sequence classification call their last linear."""
 
@@ -63,6 +64,10 @@ class MatchReport:
     def add_fault(self, kind: str, example: str) -> None:
         self.faults.setdefault(kind, []).append(example)
 
+    def add_unmatched(self, saved: SavedTensor) -> None:
+        kind = "tensors that match nothing that adapters may change in this model"
+        self.add_fault(kind, f"{saved.key} {list(saved.tensor.shape)}")
+
     def check_shape(self, saved: SavedTensor, *shape: int) -> bool:
         """Whether a tensor has this shape. If not, that is a fault."""
         if saved.tensor.shape != shape:
@@ -106,8 +111,7 @@ class SortedTensors:
     def copies(self, report: MatchReport) -> dict[str, SavedTensor]:
         """By parameter, the copy that takes effect."""
         for name in self.base_copies.keys() & self.own_copies.keys():
-            place = "superseded by another copy of the same weight"
-            report.destinations[self.base_copies[name].key] = place
+            report.destinations[self.base_copies[name].key] = SUPERSEDED
         return self.base_copies | self.own_copies
 
 

@@ -11,7 +11,7 @@ from ...ops.layout import MAX_RANK
 from .classifier import take_classifier
 from .config import PeftConfig
 from .deltas import Deltas, Factor, LoRAPair, dora_gain
-from .keys import UNMATCHED, MatchReport, SavedTensor, sort_tensors
+from .keys import MatchReport, SavedTensor, sort_tensors
 from .naming import SiteIndex, SiteOutputs
 from .pairs import AdaptedModule, read_pair
 from .tower import match_tower
@@ -40,7 +40,7 @@ def match_tensors(
     for name, saved in found.copies(report).items():
         matcher.add_whole_parameter(name, saved)
     for saved in found.token_rows.values():
-        report.add_fault(UNMATCHED, saved.key)
+        report.add_unmatched(saved)
 
     max_nesting: dict[str, int] = {}
     for module, nesting in found.lora:
@@ -87,7 +87,7 @@ class _Matcher:
             return
         parts = self.sites.find(parameter)
         if not parts:
-            self._report.add_fault(UNMATCHED, f"{example.key} {list(example.tensor.shape)}")
+            self._report.add_unmatched(example)
             return
         site = self._targets.sites[parts[0].site_index]
         covers_experts = site.kind is SiteKind.EXPERTS and parts[0].expert is None
@@ -127,7 +127,7 @@ class _Matcher:
         if not changes_parameter(name, saved, self._targets, self._report):
             return
         if name not in self._sites_of_parameter:
-            self._report.add_fault(UNMATCHED, saved.key)
+            self._report.add_unmatched(saved)
         else:
             self._report.destinations[saved.key] = f"replaces {name}"
             self._deltas.replaced.add(name)

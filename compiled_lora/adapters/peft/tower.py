@@ -8,7 +8,7 @@ from ...model.targets import AdapterTargets
 from ...model.tower_lora import ADAPTABLE_MODULES, ModuleLoRA, TowerDeltas, as_matrix
 from .config import PeftConfig
 from .deltas import dora_gain
-from .keys import UNMATCHED, LoRALayer, MatchReport, SavedTensor, SortedTensors
+from .keys import LoRALayer, MatchReport, SavedTensor, SortedTensors
 from .pairs import AdaptedModule, read_pair
 from .whole_parameters import changes_parameter
 
@@ -18,7 +18,7 @@ def match_tower(
 ) -> TowerDeltas:
     """What these tensors, under the multimodal model's names, do to the tower."""
     for saved in found.token_rows.values():
-        report.add_fault(UNMATCHED, saved.key)
+        report.add_unmatched(saved)
     replaced = {}
     for name, saved in found.copies(report).items():
         if changes_parameter(name, saved, targets, report):
@@ -43,7 +43,7 @@ def _read_lora(
     module = targets.tower.modules.get(layer.module)
     example = next(iter(roles.values()))
     if layer.nesting or not isinstance(module, ADAPTABLE_MODULES):
-        report.add_fault(UNMATCHED, f"{example.key} {list(example.tensor.shape)}")
+        report.add_unmatched(example)
         return None
     name = f"{layer.module}.weight"
     out_features, in_features = as_matrix(module, targets.tower.tensors[name]).shape

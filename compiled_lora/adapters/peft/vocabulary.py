@@ -11,7 +11,7 @@ from ...model.targets import AdapterTargets
 from ..adapter import Task
 from .config import PeftConfig
 from .deltas import Deltas, LoRAPair, differing_rows, dora_gain, merged
-from .keys import LoRALayer, MatchReport, SavedTensor, SortedTensors
+from .keys import EQUALS_BASE, SUPERSEDED, LoRALayer, MatchReport, SavedTensor, SortedTensors
 from .pairs import AdaptedModule, read_pair
 
 MAX_ADDED_TOKENS: Final = 2**18
@@ -163,13 +163,12 @@ class _VocabularyMatcher:
 
     def _take_saved_table(self, site: Site, *, is_embedding: bool) -> _SavedTable:
         def take(group: dict[str, SavedTensor], suffix: str = "") -> SavedTensor | None:
-            name = next((name for name in group if self._names(site, name + suffix)), "")
+            name = next((name for name in group if self._is_name_of(site, name + suffix)), "")
             return group.pop(name, None)
 
         base_copy = take(self._found.base_copies)
         if base_copy:  # unless `_table` finds a use for it
-            superseded = "superseded by another copy of the same weight"
-            self._report.destinations[base_copy.key] = superseded
+            self._report.destinations[base_copy.key] = SUPERSEDED
         trained_rows = take(self._found.token_rows, ".weight")
         names = trained_rows.module_names if trained_rows else ()
         return _SavedTable(
@@ -179,7 +178,7 @@ class _VocabularyMatcher:
             trained_ids=self._config.trained_tokens_of(names, is_embedding=is_embedding),
         )
 
-    def _names(self, site: Site, parameter: str) -> bool:
+    def _is_name_of(self, site: Site, parameter: str) -> bool:
         return site.name in (parameter, self._targets.rename(parameter))
 
     def _table(self, site: Site, saved: _SavedTable) -> _Table:
@@ -202,8 +201,7 @@ class _VocabularyMatcher:
             return the_models
         ids = differing_rows(saved.tensor, self._targets.weight(site))
         is_copy = not len(ids) and size == num_tokens
-        destination = "dropped: it equals the base model's" if is_copy else _OWN_ROWS
-        self._report.destinations[saved.key] = destination
+        self._report.destinations[saved.key] = EQUALS_BASE if is_copy else _OWN_ROWS
         rows = saved.tensor if len(ids) == size else saved.tensor[ids]
         return _Table(size, ids, rows, saved.tensor)
 
@@ -228,7 +226,7 @@ class _VocabularyMatcher:
     def _take_pair(self, site: Site, *, out_features: int, in_features: int) -> LoRAPair | None:
         # Neither lies inside a layer, and renaming every expert's name would be slow.
         outer = (layer.module for layer in self._found.lora if layer.module.count(".") < 3)
-        name = next((module for module in outer if self._names(site, f"{module}.weight")), "")
+        name = next((module for module in outer if self._is_name_of(site, f"{module}.weight")), "")
         roles = self._found.lora.pop(LoRALayer(name), None)
         if roles is None:
             return None

@@ -2,7 +2,7 @@
 
 from ...model.targets import AdapterTargets
 from .deltas import differing_rows
-from .keys import UNMATCHED, MatchReport, SavedTensor
+from .keys import EQUALS_BASE, MatchReport, SavedTensor
 
 
 def changes_parameter(
@@ -11,11 +11,11 @@ def changes_parameter(
     """Whether it fits the model's parameter, and has other values. If not, `report` says why."""
     base = targets.parameters.get(name)
     if base is None:
-        report.add_fault(UNMATCHED, f"{saved.key} {list(saved.tensor.shape)}")
+        report.add_unmatched(saved)
         return False
     if not report.check_shape(saved, *base.shape):
         return False
     if not len(differing_rows(saved.tensor, targets.values(name))):
-        report.destinations[saved.key] = "dropped: it equals the base model's"
+        report.destinations[saved.key] = EQUALS_BASE
         return False
     return True
