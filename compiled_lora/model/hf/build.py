@@ -33,13 +33,9 @@ def build_skeleton(
     options: dict[str, object] = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
     text_config = _text_config(hf_config)
     whole = build_whole_model(hf_config)
-    model: PreTrainedModel
+    has_own_class = type(text_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     try:
-        with torch.device("meta"):
-            if whole and type(text_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-                model = internals.from_config(TextOnlyModel, text_config, whole=whole, **options)
-            else:
-                model = _from_config(config, text_config, options)
+        model = _without_values(config, text_config, None if has_own_class else whole, options)
     except KeyError as error:
         if error.args != (IMPLEMENTATION,):
             raise
@@ -88,29 +84,30 @@ def _dequantized_model(
     config: EngineConfig, hf_config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
 ) -> PreTrainedModel:
     """transformers would need each format's library, so it is our loader that fills this one."""
-    text_config = _text_config(hf_config)
     options = {"dtype": dtype, "attn_implementation": "eager"}
-    whole = build_whole_model(hf_config)
-    model: PreTrainedModel
-    with torch.device("meta"):
-        if whole:
-            model = internals.from_config(TextOnlyModel, text_config, whole=whole, **options)
-        else:
-            model = _from_config(config, text_config, options)
+    model = _without_values(config, _text_config(hf_config), build_whole_model(hf_config), options)
     loader = WeightLoader(model, device, dequantizes=True)
     found = find_weights(config, hf_config, model, device, loader.check_fit)
     loader.fill(found.weights, config.seed)
     return model
 
 
-def _from_config(
-    config: EngineConfig, text_config: PreTrainedConfig, options: Mapping[str, object]
+def _without_values(
+    config: EngineConfig,
+    text_config: PreTrainedConfig,
+    whole: WholeModel | None,
+    options: Mapping[str, object],
 ) -> PreTrainedModel:
-    if config.trust_remote_code and "AutoModelForCausalLM" in getattr(text_config, "auto_map", ()):
-        options = {**options, "code_revision": config.revision}
-    model: PreTrainedModel = _auto_class(text_config).from_config(  # type: ignore[no-untyped-call]
-        text_config, trust_remote_code=config.trust_remote_code, **options
-    )
+    """The text model on the meta device: made of the parts of `whole`, or else in its own class."""
+    with torch.device("meta"):
+        if whole:
+            return internals.from_config(TextOnlyModel, text_config, whole=whole, **options)
+        remote_classes = getattr(text_config, "auto_map", ())
+        if config.trust_remote_code and "AutoModelForCausalLM" in remote_classes:
+            options = {**options, "code_revision": config.revision}
+        model: PreTrainedModel = _auto_class(text_config).from_config(  # type: ignore[no-untyped-call]
+            text_config, trust_remote_code=config.trust_remote_code, **options
+        )
     return model
 
 
