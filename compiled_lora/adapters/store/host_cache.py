@@ -237,12 +237,12 @@ class HostCache:
 
     def _spill(self, adapter: Adapter, values: Tensor) -> bool:
         """Take an adapter out of memory, unless it would then be nowhere. The disk is locked."""
-        can_be_lost = self._reloaders.get(adapter) == {}
+        is_only_copy = self._reloaders.get(adapter) == {}
         # Written first and removed after, so that it is in one tier or the other throughout.
         if adapter in self.disk or self.disk.has_room(values.nbytes):
             data = pinned_memory.as_bytes(values.cpu())
-            self.disk.write(adapter, data, is_evictable=not can_be_lost)
-        if can_be_lost and adapter not in self.disk:
+            self.disk.write(adapter, data, is_evictable=not is_only_copy)
+        if is_only_copy and adapter not in self.disk:
             return False
         with self._lock:
             self._forget_values(adapter)

@@ -194,7 +194,6 @@ class PoolAllocator:
     ) -> list[Placement] | None:
         """Places in gaps, or else where the least recently used lie, if each adapter finds one."""
         placements: list[Placement] = []
-
         taken = [self._arena.regions[each] for each in wanted if each in self._evictable]
 
         def is_available(region: Region) -> bool:

@@ -16,10 +16,10 @@ from . import internals
 from .multimodal import whole_model_of
 from .quantized_keys import (
     PACKED_PARTS,
-    SortedTensors,
+    GroupedTensors,
     Source,
+    group_tensors,
     holds_codes,
-    sort_tensors,
     split_key,
 )
 from .quantized_reader import QuantizedReader
@@ -62,9 +62,9 @@ def open_checkpoint(
     wanted = model.state_dict().keys()
     reader = QuantizedReader(method, model, device) if method else None
     if reader:
-        tensors = sort_tensors(saved, {name.rpartition(".")[2] for name in wanted})
+        tensors = group_tensors(saved, {name.rpartition(".")[2] for name in wanted})
     else:
-        tensors = SortedTensors({**saved}, {}, [])
+        tensors = GroupedTensors({**saved}, {}, [])
     others = tensors.sources
     of_whole = _Found({}, {}, {})
     if whole := whole_model_of(model):
@@ -99,7 +99,7 @@ def tower_weights(
     names = {name: name for name in whole.state_dict()}
     if method is None:
         return _under_names_of(whole, saved, None, names, None).weights
-    sources = sort_tensors(saved, {name.rpartition(".")[2] for name in names}).sources
+    sources = group_tensors(saved, {name.rpartition(".")[2] for name in names}).sources
     reader = QuantizedReader(method, whole, device)
     return _under_names_of(whole, sources, None, names, reader).weights
 

@@ -1,4 +1,4 @@
-"""Sorts a quantised checkpoint's tensors by their keys, before any has the model's name.
+"""Groups a quantised checkpoint's tensors by their keys, before any has the model's name.
 
 The tensors of one weight come together under the key that it would have in floating point. So
 transformers' rules for renaming need to know nothing of quantisation.
@@ -32,7 +32,7 @@ KV_CACHE_KEY: Final = re.compile(
 )
 
 
-class SortedTensors(NamedTuple):
+class GroupedTensors(NamedTuple):
     """A quantised checkpoint's tensors, by what they are for."""
 
     sources: dict[str, Source]
@@ -40,9 +40,9 @@ class SortedTensors(NamedTuple):
     activation_scales: list[str]
 
 
-def sort_tensors(saved: Mapping[str, Tensor], own_parts: Collection[str]) -> SortedTensors:
+def group_tensors(saved: Mapping[str, Tensor], own_parts: Collection[str]) -> GroupedTensors:
     """`own_parts` are the last components of the model's own tensors, which are left alone."""
-    found = SortedTensors({}, {}, [])
+    found = GroupedTensors({}, {}, [])
     keys_by_module: dict[str, dict[str, str]] = {}
     for key, tensor in saved.items():
         module, part = split_key(key)

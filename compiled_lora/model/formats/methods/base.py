@@ -56,7 +56,9 @@ class ModuleList:
     Writers differ in how much of a name they give, so any run of its components will do.
     """
 
-    def __init__(self, entries: Iterable[str], as_pattern: Callable[[str], re.Pattern[str]]):
+    def __init__(
+        self, entries: Iterable[str], as_pattern: Callable[[str], re.Pattern[str]]
+    ) -> None:
         """`as_pattern` reads an entry that is not a plain name. It is matched from the start."""
         self._names = {entry.removesuffix(".weight").strip(".") for entry in entries}
         self._patterns = [as_pattern(e) for e in self._names if not re.fullmatch(r"[\w.]*", e)]
