@@ -142,7 +142,7 @@ def test_a_faulty_adapter_is_refused(vision, tmp_path, settings, change, reason)
 
 def processor_warnings(llm, folder, caplog):
     caplog.clear()
-    assert llm.add_lora(request(folder))
+    assert llm.llm_engine.add_lora(request(folder))
     return [message for message in caplog.messages if "the processor in" in message]
 
 
