@@ -139,11 +139,6 @@ class QuantizedWeight(WeightFormat):
         """The same weight, for a parameter that has its last two axes the other way round."""
         return dataclasses.replace(self, is_transposed=not self.is_transposed)
 
-    def to(self, device: torch.device) -> Self:
-        order = None if self.input_order is None else self.input_order.to(device)
-        moved = _map_tensors(self.packed, lambda t: t.to(device), lambda t: t.to(device))
-        return dataclasses.replace(self, packed=moved, input_order=order)
-
     def shard(self, rule: ShardRule, rank: int) -> Self:
         assert isinstance(rule, Shard)
         rule = rule.transposed() if self.is_transposed else rule
