@@ -10,6 +10,8 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from compiled_lora import LoRARequest, SamplingParams
@@ -119,6 +121,18 @@ ADAPTERS = {
         "alpha_pattern": {"v_proj": 3},
     },
 }
+
+
+def downloaded(name=REAL_MODEL):
+    """A real model's folder. Loading by name asks the Hub each time, which can take a minute."""
+    files = ["*.json", "*.txt", "model.safetensors"]
+    options = {"allow_patterns": files, "ignore_patterns": "*/*"}
+    with contextlib.suppress(LocalEntryNotFoundError):
+        folder = Path(snapshot_download(name, local_files_only=True, **options))
+        # Loading by name leaves only the files that it needed.
+        if all((folder / each).exists() for each in ("model.safetensors", "merges.txt")):
+            return str(folder)
+    return snapshot_download(name, **options)
 
 
 def adapters_for(family):

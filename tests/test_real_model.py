@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from compiled_lora import LLM, LoRARequest, SamplingParams
-from tests.models import REAL_MODEL, Oracle, scored
+from tests.models import REAL_MODEL, Oracle, downloaded, scored
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LORAS = [
@@ -30,8 +30,8 @@ def complete(llm, prompt, **params):
 
 
 def test_matches_peft_compiled_and_eager(llm):
-    oracle = Oracle(REAL_MODEL)
-    with LLM(REAL_MODEL, device="cpu", enforce_eager=True) as eager:
+    oracle = Oracle(downloaded())
+    with LLM(downloaded(), device="cpu", enforce_eager=True) as eager:
         assert eager.compile_stats.traces == 0
         for engine in (llm, eager):
             for output in engine.chat([QUESTION] * 3, scored(), lora_request=LORAS, use_tqdm=False):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..api.config import EngineConfig
 from ..errors import ConfigError, UnsupportedModelError
+from ..utils.imports import missing_extra
 from .formats import WeightFormat
 from .hf import internals
 from .hf.attention import IMPLEMENTATION
@@ -50,8 +51,7 @@ def load_tower(
     if type(skeleton.model.get_submodule(skeleton.body_name)) is not type(text_model.base_model):
         raise UnsupportedModelError("it reads images with another class than it does text")
     if missing := [name for name in ("PIL", "torchvision") if not importlib.util.find_spec(name)]:
-        advice = "run `pip install '.[images]'` in a clone"
-        raise UnsupportedModelError(f"{missing[0]} is missing: {advice}")
+        raise UnsupportedModelError(missing_extra(missing[0], "images"))
     with blaming_the_tower("its processor cannot be loaded"):
         processor = ImageProcessor(config, skeleton.model, text_model.dtype)
     with blaming_the_tower("its tower cannot be built apart from its text model"):
@@ -82,6 +82,7 @@ def reference_with_tower(config: EngineConfig, reference: PreTrainedModel) -> Pr
         model = load_tower(config, hf_config, reference, saved).model
         model.set_submodule(whole.body_name, reference.base_model)
         model.set_submodule(whole.head_name, reference.get_output_embeddings())
+        del model.get_output_embeddings  # it has a head again, which added tokens must resize
         internals.set_attention_implementation(model.config.get_text_config(), "eager")
     torch.nn.Module.to(model, reference.device)
     return model.requires_grad_(False)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ..api.config import EngineConfig
-from ..compiler.cache import Ingredients
+from ..compiler.ingredients import Ingredients
 from ..model.decoder import Decoder
 from ..model.device import choose_dtype
 from ..model.hf.config import PreTrainedConfig

@@ -10,12 +10,12 @@ import transformers
 
 from compiled_lora import LoRAMix
 from compiled_lora.api.config import EngineConfig
+from compiled_lora.kv_cache.spec import KVScales
 from compiled_lora.model.binding import quantized_weight_of
 from compiled_lora.model.hf.build import load_reference_model
 from compiled_lora.model.hf.simulation import simulate_fp8_inputs, simulate_fp8_kv_cache
 from compiled_lora.model.quantized_ops import multiplies_in_fp8
 from compiled_lora.model.tower_loader import reference_with_tower
-from compiled_lora.kv_cache.spec import KVScales
 from tests.images.vision import VisionOracle
 from tests.models import FAMILIES, make_model
 from tests.quantization.checkpoints import edit_config, read_tensors, write_tensors
@@ -40,17 +40,13 @@ def make_base(case, folder):
         changes = {name: width for name, width in _WIDTHS.items() if name in own}
         if case.family == "deepseek_v3":
             del changes["head_dim"]
-        if is_rounded(case) and (experts := _num_experts(own)):
+        if case.is_rounded and (experts := _num_experts(own)):
             # Otherwise rounding changes a token's experts, which swamps every other error.
             changes |= {"num_experts_per_tok": experts, "topk_group": own.get("n_group")}
         make_model(folder, case.family, **changes)
     if case.weights == "gptq":
         _to_gptq(folder)
     return folder
-
-
-def is_rounded(case):
-    return case.dtype != "float32" or case.kv_cache_dtype == "fp8"
 
 
 def _num_experts(fields):
@@ -122,8 +118,8 @@ def adapter_kinds(case, reference):
 class Reference(VisionOracle):
     """PEFT on a case's dequantised weights: exact, or rounding what `llm` rounds."""
 
-    def __init__(self, case, folder, quantization, llm=None):
-        config = EngineConfig(model=str(folder), quantization=quantization)
+    def __init__(self, case, folder, llm=None):
+        config = EngineConfig(model=str(folder), quantization=case.quantization)
         model = load_reference_model(config, torch.device("cpu"), torch.float32)
         if llm:
             _round_as(model, llm.llm_engine.core.executor.runner.decoder)
@@ -132,15 +128,20 @@ class Reference(VisionOracle):
             model = reference_with_tower(config, model)
             processor = transformers.AutoProcessor.from_pretrained(folder)
         super().__init__(model, processor)
+        self._adapted = {}
         for parameter in self.base.parameters() if llm else ():  # RoPE's buffers stay in float32
             parameter.data = parameter.data.to(getattr(torch, case.dtype))
 
     @contextlib.contextmanager
     def adapted(self, request):
+        if request not in self._adapted:
+            self._adapted[request] = self._adapt(request)
+        yield self._adapted[request]
+
+    def _adapt(self, request):
         if not isinstance(request, LoRAMix):
             with super().adapted(request) as model:
-                yield model
-            return
+                return model
         (first, _), (second, _) = request.adapters
         model = peft.PeftModel.from_pretrained(copy.deepcopy(self.base), first.lora_path, "0")
         model.load_adapter(second.lora_path, "1")
@@ -149,7 +150,7 @@ class Reference(VisionOracle):
                 module.set_adapter(["0", "1"])
                 for name, (_, scale) in zip("01", request.adapters, strict=True):
                     module.set_scale(name, scale)
-        yield model
+        return model
 
 
 def _round_as(model, decoder):

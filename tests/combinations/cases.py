@@ -34,15 +34,25 @@ class Case(NamedTuple):
     caches_prefixes: bool
     is_short_of_pages: bool
 
+    @property
+    def quantization(self):
+        """The setting, for a format that is made as the model loads."""
+        return self.weights if self.weights in ("fp8", "bitsandbytes") else None
+
+    @property
+    def is_rounded(self):
+        return self.dtype != "float32" or self.kv_cache_dtype == "fp8"
+
     def __str__(self):
         flags = [name for name, value in self._asdict().items() if value is True]
+        flags += ["gpu"] * (self.device == "cuda")
         flags += ["fp8_kv"] * (self.kv_cache_dtype == "fp8") + ["ranks"] * (self.num_ranks > 1)
         parts = (self.seed, self.family, self.weights, self.speculation, self.dtype, *flags)
         return "-".join(str(part).removeprefix("is_") for part in parts if part is not None)
 
 
-def draw(seed, device="cpu", compiled=0.0, published=0.0):
-    """`compiled` and `published` are chances, since both take far longer.
+def draw(seed, device="cpu", compiled=0.0, published=0.0, invariant=0.0):
+    """The last three are chances, since those cases take far longer or need a GPU.
 
     Any 16 seeds from a multiple of 16 have every pair of a kind, a format and a method, and 64
     have every triple.
@@ -61,7 +71,7 @@ def draw(seed, device="cpu", compiled=0.0, published=0.0):
         kv_cache_dtype=rng.choice(["auto"] * 4 + ["fp8"]),
         num_ranks=2 if rng.random() < 0.15 and device == "cpu" else 1,
         is_compiled=rng.random() < compiled,
-        is_batch_invariant=rng.random() < (0.03 if device == "cpu" else 0.3),
+        is_batch_invariant=rng.random() < invariant,
         caches_prefixes=rng.random() < 0.8,
         is_short_of_pages=rng.random() < 0.7,
     )
@@ -72,7 +82,5 @@ def draw(seed, device="cpu", compiled=0.0, published=0.0):
 
 def refusal(case):
     """Words of the error with which the engine must refuse to start, or None if it must start."""
-    if case.is_batch_invariant:
-        if case.device == "cpu" or not case.is_compiled or case.family in RECURRENT:
-            return "batch_invariant"
-    return None
+    has_fixed_sums = case.device == "cuda" and case.is_compiled and case.family not in RECURRENT
+    return "batch_invariant" if case.is_batch_invariant and not has_fixed_sums else None

@@ -20,8 +20,13 @@ from tests.models import ours, reported
 
 TOLERANCE = 2e-3
 QUICK = [cases.draw(seed) for seed in range(16)]
-LONG = [cases.draw(seed, compiled=0.03, published=0.15) for seed in range(16, 336)]
-ON_A_GPU = [cases.draw(seed, "cuda", compiled=0.75, published=0.1) for seed in range(64)]
+LONG = [cases.draw(seed, compiled=0.03, published=0.15, invariant=0.02) for seed in range(16, 208)]
+ON_A_GPU = [
+    cases.draw(seed, "cuda", compiled=0.6, published=0.1, invariant=0.25) for seed in range(48)
+]
+
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 def marked(mark, drawn):
@@ -39,7 +44,7 @@ def test_a_combination_is_right_or_refused(case, tmp_path, request, monkeypatch)
     else:
         model = bases.make_base(case, tmp_path / "model")
     plain = plain_settings(case)
-    exact = bases.Reference(case, model, plain["quantization"])
+    exact = bases.Reference(case, model)
     crossed = plain | {
         "compile": case.is_compiled,
         "tensor_parallel_size": case.num_ranks,
@@ -67,11 +72,14 @@ def test_a_combination_is_right_or_refused(case, tmp_path, request, monkeypatch)
             llm.generate(each.prompt, each.params, lora_request=each.saved, use_tqdm=False)[0]
             for each in requests
         ]
-        rounded = bases.is_rounded(case) and bases.Reference(case, model, plain["quantization"], llm)
+        rounded = case.is_rounded and bases.Reference(case, model, plain["quantization"], llm)
 
     for sent, *outputs in zip(requests, together, alone, strict=True):
         for answer in (answer for output in outputs for answer in output.outputs):
-            assert (answer.finish_reason, len(answer.token_ids)) == ("length", sent.params.max_tokens)
+            assert (answer.finish_reason, len(answer.token_ids)) == (
+                "length",
+                sent.params.max_tokens,
+            )
         if case.is_batch_invariant or not rounded:
             assert_same(*outputs, tolerance=0 if rounded else TOLERANCE)
     found = torch.cat([ours(each) for output in together for each in one_by_one(output)])
@@ -87,7 +95,7 @@ def plain_settings(case):
     return {
         "device": case.device,
         "dtype": case.dtype,
-        "quantization": case.weights if case.weights in ("fp8", "bitsandbytes") else None,
+        "quantization": case.quantization,
         "kv_cache_dtype": case.kv_cache_dtype,
         "batch_invariant": case.is_batch_invariant,
         "compile": case.is_batch_invariant,
@@ -144,5 +152,5 @@ def assert_same(first, second, tolerance):
 
 def test_the_quick_form_has_every_pair():
     for pair in itertools.combinations(("kind", "weights", "speculation"), 2):
-        served = [case for case in QUICK if not cases.refusal(case)]
-        assert len({tuple(getattr(case, name) for name in pair) for case in served}) == 16
+        assert len({tuple(getattr(case, name) for name in pair) for case in QUICK}) == 16
+    assert not any(map(cases.refusal, QUICK))

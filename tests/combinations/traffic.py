@@ -88,7 +88,8 @@ class Traffic:
         name = rng.choice([*self._kinds, "mix", None])
         if self._reference.processor and rng.random() < 0.6:
             images = [photo(rng.randrange(3), 96, 72) for _ in range(rng.randint(1, 2))]
-            chat = [user("Look. " * rng.choice([0, 11]), *images, "?" * rng.randint(1, 9))]
+            parts = [part for image in images for part in (image, "?" * rng.randint(1, 9))]
+            chat = [user("Look. " * rng.choice([0, 11]), *parts)]
             text = self._reference.processor.apply_chat_template(chat, add_generation_prompt=True)
             prompt = {"prompt": text, "multi_modal_data": {"image": images}}
             self._submit(prompt, self._params(), name, chat)

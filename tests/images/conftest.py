@@ -3,12 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
-from huggingface_hub import snapshot_download
 
 from compiled_lora import LLM, LoRARequest
 from tests.images.vision import SETTINGS, VisionOracle
 from tests.model.conftest import without_inductor  # noqa: F401 (a fixture)
-from tests.models import make_adapter
+from tests.models import downloaded, make_adapter
 from tools.tiny_vision import make_vision_model
 
 _KINDS = {"gemma4-e2b": {"use_bidirectional_attention": None}}
@@ -53,8 +52,7 @@ def vision(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol_vlm(tmp_path_factory):
     """The real model's folder, an adapter on every linear, and `oracle(**processor_options)`."""
-    files = ["*.json", "*.txt", "model.safetensors"]
-    folder = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=files)
+    folder = downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
     whole = transformers.AutoModelForMultimodalLM.from_pretrained(folder, dtype="float32")
     adapter = make_adapter(
         whole, tmp_path_factory.mktemp("smol"), strength=0.01, target_modules="all-linear"

@@ -337,7 +337,7 @@ def test_only_whether_there_is_a_tower_is_in_the_cache_key(llava):
 def test_a_missing_library_is_named(llava):
     with mock.patch.dict("sys.modules", torchvision=None):
         llm = llava.engine()
-    with pytest.raises(RequestError, match=r"torchvision is missing: run `pip install '.\[images"):
+    with pytest.raises(RequestError, match=r"torchvision is missing: .* 'compiled-lora\[images"):
         ask(llm, CHATS[2])
 
 

@@ -7,7 +7,7 @@ from compiled_lora import LLM, LoRARequest
 from compiled_lora.cli.peft_comparison import verify
 from tests.conftest import CPU
 from tests.model.preemption import assert_matches_after_preemption
-from tests.models import Oracle, generate, make_adapter, scored
+from tests.models import Oracle, downloaded, generate, make_adapter, scored
 from tools import sweep
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -67,7 +67,7 @@ def test_a_model_that_embeds_more_tokens_than_it_predicts_takes_adapters(tmp_pat
 def smol_vlm(tmp_path):
     """An adapter on every linear, and the oracle."""
     auto = transformers.AutoModelForMultimodalLM
-    whole = auto.from_pretrained(SMOL_VLM, dtype="float32", attn_implementation="eager")
+    whole = auto.from_pretrained(downloaded(SMOL_VLM), dtype="float32", attn_implementation="eager")
     folder = make_adapter(whole, tmp_path, strength=0.01, target_modules="all-linear")
     return LoRARequest("a", 1, folder), Oracle(whole)
 
@@ -75,7 +75,7 @@ def smol_vlm(tmp_path):
 def test_the_real_smolvlm(smol_vlm):
     lora, oracle = smol_vlm
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    with LLM(SMOL_VLM, device="cpu", compile=False) as llm:
+    with LLM(downloaded(SMOL_VLM), device="cpu", compile=False) as llm:
         outputs = llm.chat([question] * 2, scored(8), lora_request=[None, lora], use_tqdm=False)
     assert "Paris" in outputs[0].outputs[0].text
     for output in outputs:
@@ -85,7 +85,7 @@ def test_the_real_smolvlm(smol_vlm):
 @pytest.mark.slow
 def test_the_real_smolvlm_compiled_and_after_preemption(smol_vlm):
     lora, oracle = smol_vlm
-    with LLM(SMOL_VLM, **CPU) as llm:
+    with LLM(downloaded(SMOL_VLM), **CPU) as llm:
         for output in [*generate(llm, [lora, None], [130, 30]), *generate(llm, [lora], [1])]:
             oracle.assert_matches(output)
-    assert_matches_after_preemption(SMOL_VLM, lora, oracle)
+    assert_matches_after_preemption(downloaded(SMOL_VLM), lora, oracle)

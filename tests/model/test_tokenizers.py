@@ -14,7 +14,7 @@ from compiled_lora.adapters.tokenizers import AdapterTokenizers
 from compiled_lora.api.config import EngineConfig
 from compiled_lora.model.hf.config import load_hf_config
 from compiled_lora.model.hf.tokenizer import TokenizerLoader
-from tests.models import REAL_MODEL, VOCAB
+from tests.models import VOCAB, downloaded
 from tests.tiny_tokenizers import TEMPLATE, byte_level, pieces, save_slow_pieces
 
 TEXT = "Steps:\n\n1. Stir the 語"
@@ -61,10 +61,10 @@ def test_the_same_files_give_the_same_ids(model, tmp_path):
 
 @pytest.mark.parametrize("left_out", ["", "tokenizer.json", "tokenizer.json vocab.json merges.txt"])
 def test_a_real_models_files_give_its_ids(tmp_path, left_out):
-    loader = loader_of(REAL_MODEL)
+    loader = loader_of(downloaded())
     for name in ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
         if name not in left_out.split():
-            shutil.copy(transformers.utils.cached_file(REAL_MODEL, name), tmp_path)
+            shutil.copy(transformers.utils.cached_file(downloaded(), name), tmp_path)
     text = f"<|im_start|>{TEXT}"
     assert of_adapter(loader, tmp_path).encode(text) == loader.base.encode(text)
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from compiled_lora import LLM, LoRARequest
-from tests.models import REAL_MODEL, ours, reported, scored
+from tests.models import downloaded, ours, reported, scored
 
 pytest.importorskip("bitsandbytes")
 
@@ -24,9 +24,9 @@ def trained(tmp_path_factory):
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     base = transformers.AutoModelForCausalLM.from_pretrained(
-        REAL_MODEL, quantization_config=nf4, dtype=torch.float32, device_map="cpu"
+        downloaded(), quantization_config=nf4, dtype=torch.float32, device_map="cpu"
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(downloaded())
     for each in (base, tokenizer):
         each.save_pretrained(folder / "base")
 
@@ -70,11 +70,11 @@ def test_it_matches_the_model_that_it_was_trained_on(trained, base):
     if base == "saved in 4 bits":
         answer, difference = serve(trained, trained.saved_base)
     else:
-        answer, difference = serve(trained, REAL_MODEL, quantization="bitsandbytes")
+        answer, difference = serve(trained, downloaded(), quantization="bitsandbytes")
     assert answer == trained.answer
     assert difference < 2e-3
 
 
 def test_it_does_not_match_on_the_unquantised_base(trained):
-    _, difference = serve(trained, REAL_MODEL)
+    _, difference = serve(trained, downloaded())
     assert difference > 0.5
