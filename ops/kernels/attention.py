@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..invariance import is_batch_invariant
-from ..layout import LOG2_E, PAGE_SIZE, SEGMENT_TOKENS, Softmax
+from ..layout import LOG2_E, SEGMENT_TOKENS, Softmax
 from . import split_kv, strands
 from .columns import load_segment
+from .context import Context, Shape, context_of, load_cached, slot_of
 from .gpu import Gpu, launch, next_power_of_2
 from .hopper import attention as hopper
-from .online_softmax import Cache, attend_blocks, load_cached, normalize, nothing_seen, slot_of
+from .online_softmax import attend_blocks, normalize, nothing_seen
 from .split_k import Workspace, is_last_to_arrive
 from .split_kv import Split, blocks_of_split, merge, part_width
 from .two_way import two_way_kernel
@@ -37,19 +38,19 @@ def _is_finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rows_before_non_finite(
-    values: tl.tensor,
-    pages: tl.tensor,
+    context: Context,
     first_position: tl.tensor,
     num_rows: tl.tensor,
-    CACHE: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> tl.tensor:
     """How many rows come before the first whose own value is not finite; 0 if there is none."""
     e = tl.arange(0, BLOCK_V)
     count = num_rows
     for row in range(num_rows):
-        slot = slot_of(pages, first_position + row, CACHE)
-        value = load_cached(values + slot * CACHE.value_stride + e, e < CACHE.value_dim, tl.float32)
+        slot = slot_of(context, first_position + row, SHAPE)
+        features = context.value_cache + slot * SHAPE.value_stride + e
+        value = load_cached(features, e < SHAPE.value_dim, tl.float32)
         count = tl.min(tl.where(_is_finite(value), count, tl.minimum(count, row)))
     return count % num_rows
 
@@ -59,9 +60,7 @@ def _attend_rows(
     out: tl.tensor,
     workspace: Workspace,
     q: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    pages: tl.tensor,
+    context: Context,
     sinks: tl.tensor,
     kv_scales: tl.tensor,
     scale: tl.tensor,
@@ -72,11 +71,7 @@ def _attend_rows(
     first_position: tl.tensor,
     blocks: Split,
     must_wait: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    CACHE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    SHAPE: tl.constexpr,
     DECODE: tl.constexpr,
     STRANDS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -84,14 +79,11 @@ def _attend_rows(
     BLOCK_D: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> tl.tensor:
-    """Attend for one program's rows, and store the result. Returns whether it is finite.
-
-    `keys` and `values` point at the rows' KV head, and `pages` at their sequence's first page.
-    """
+    """Attend for one program's rows, and store the result. Returns whether it is finite."""
     split, splits = tl.program_id(1), tl.num_programs(1)
     m, d, e = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)
     if DECODE:
-        GROUP: tl.constexpr = HEADS // KV_HEADS
+        GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
         token = m * 0
         head = grid_head * GROUP + m
         valid = m < GROUP
@@ -100,12 +92,12 @@ def _attend_rows(
         head = m * 0 + grid_head
         valid = m < num_rows
     length = first_position + num_rows
-    head_rows = (first_row + token).to(tl.int64) * HEADS + head
-    mask = valid[:, None] & (d < CACHE.key_dim)[None, :]
+    head_rows = (first_row + token).to(tl.int64) * SHAPE.heads + head
+    mask = valid[:, None] & (d < SHAPE.key_dim)[None, :]
     oldest, begin, end, used_splits = blocks
     if must_wait:
         tl.extra.cuda.gdc_wait()
-    query = tl.load(q + head_rows[:, None] * CACHE.key_dim + d[None, :], mask, 0.0)
+    query = tl.load(q + head_rows[:, None] * SHAPE.key_dim + d[None, :], mask, 0.0)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
         if query.dtype == tl.bfloat16:
@@ -114,59 +106,52 @@ def _attend_rows(
             scale = scale * power
     positions = first_position + token
     # Every row sees the blocks before its first token whole, so those need no mask.
-    ALL_MASKED: tl.constexpr = DECODE or WINDOW > 0
+    ALL_MASKED: tl.constexpr = DECODE or SHAPE.window > 0
     first_masked = begin if ALL_MASKED else first_position // BLOCK_N
     is_whole = workspace is None or used_splits == 1
     if STRANDS:
         state = strands.attend(
             nothing_seen(sinks, head, valid & is_whole, BLOCK_V), is_whole,
-            query, positions, keys, values, pages, blocks, first_masked, length, scale,
-            CACHE, BLOCK_N, WINDOW, SOFTCAP, ALL_MASKED,
+            query, positions, context, blocks, first_masked, length, scale,
+            SHAPE, BLOCK_N, ALL_MASKED,
         )  # fmt: skip
     else:
         state = nothing_seen(sinks, head, valid & (split == 0) if DECODE else valid, BLOCK_V)
         if not ALL_MASKED:
             state = attend_blocks(
-                state, query, positions, keys, values, pages, 0, first_masked, oldest, length,
-                scale, CACHE, BLOCK_N, WINDOW, SOFTCAP, False,
+                state, query, positions, context, 0, first_masked, oldest, length, scale,
+                SHAPE, BLOCK_N, MASKED=False,
             )  # fmt: skip
         state = attend_blocks(
-            state, query, positions, keys, values, pages, first_masked, end, oldest, length,
-            scale, CACHE, BLOCK_N, WINDOW, SOFTCAP, True,
+            state, query, positions, context, first_masked, end, oldest, length, scale,
+            SHAPE, BLOCK_N, MASKED=True,
         )  # fmt: skip
 
     total, row_max, row_sum = state
     result = normalize(state, kv_scales)
-    mask = valid[:, None] & (e < CACHE.value_dim)[None, :]
+    mask = valid[:, None] & (e < SHAPE.value_dim)[None, :]
     if workspace is None or used_splits == 1:
-        places = head_rows[:, None] * CACHE.value_dim + e[None, :]
+        places = head_rows[:, None] * SHAPE.value_dim + e[None, :]
         tl.store(out + places, result.to(out.dtype.element_ty), mask)
     else:
-        WIDTH: tl.constexpr = part_width(CACHE.value_dim)
-        parts = workspace.parts + (segment * HEADS + grid_head * GROUP) * splits * WIDTH
+        WIDTH: tl.constexpr = part_width(SHAPE.value_dim)
+        parts = workspace.parts + (segment * SHAPE.heads + grid_head * GROUP) * splits * WIDTH
         own = parts + (m * splits + split) * WIDTH
         if STRANDS:
-            strands.store(own, state, valid, CACHE.value_dim)
+            strands.store(own, state, valid, SHAPE.value_dim)
         else:
             tl.store(own[:, None] + e[None, :], result, mask)
-            tl.store(own + CACHE.value_dim, row_max + tl.log2(tl.maximum(row_sum, 1e-30)), valid)
+            tl.store(own + SHAPE.value_dim, row_max + tl.log2(tl.maximum(row_sum, 1e-30)), valid)
         if is_last_to_arrive(workspace.arrivals + tl.program_id(0), used_splits):
             first_head = grid_head * GROUP
-            out += (first_row.to(tl.int64) * HEADS + first_head) * CACHE.value_dim
+            out += (first_row.to(tl.int64) * SHAPE.heads + first_head) * SHAPE.value_dim
             if STRANDS:
                 strands.merge(
-                    out,
-                    parts,
-                    sinks,
-                    first_head,
-                    kv_scales,
-                    blocks,
-                    GROUP,
-                    CACHE.value_dim,
-                    BLOCK_N,
-                )
+                    out, parts, sinks, first_head, kv_scales, blocks,
+                    GROUP, SHAPE.value_dim, BLOCK_N,
+                )  # fmt: skip
             else:
-                merge(out, parts, used_splits, GROUP, CACHE.value_dim)
+                merge(out, parts, used_splits, GROUP, SHAPE.value_dim)
     return _is_finite(tl.sum(total))
 
 
@@ -185,16 +170,7 @@ def attention_kernel(
     group: tl.tensor,
     follows_prefill: tl.tensor,
     fewest_blocks: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    KEY_STRIDE: tl.constexpr,
-    VALUE_STRIDE: tl.constexpr,
-    PAGE: tl.constexpr,
-    GROUPS: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    SHAPE: tl.constexpr,
     DECODE: tl.constexpr,
     STRANDS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -217,32 +193,28 @@ def attention_kernel(
         if not DECODE:
             tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    GRID_HEADS: tl.constexpr = KV_HEADS if DECODE else HEADS
+    GRID_HEADS: tl.constexpr = SHAPE.kv_heads if DECODE else SHAPE.heads
     # A request's later segments see more tokens, so they start first.
     segment = (tl.num_programs(0) - 1 - tl.program_id(0)) // GRID_HEADS
     grid_head = tl.program_id(0) % GRID_HEADS
-    kv_head = grid_head // (GRID_HEADS // KV_HEADS)
+    kv_head = grid_head // (GRID_HEADS // SHAPE.kv_heads)
     first_row, num_rows, first_position, first_page = load_segment(segments, segment)
-    keys += kv_head * KEY_DIM
-    values += kv_head * VALUE_DIM
-    pages += first_page * GROUPS + group
-    CACHE: tl.constexpr = Cache(KEY_DIM, VALUE_DIM, KEY_STRIDE, VALUE_STRIDE, PAGE, GROUPS)
+    context = context_of(keys, values, pages, kv_head, first_page, group, SHAPE)
     if not DECODE:
         first_token = tl.program_id(1) * BLOCK_M
         first_row += first_token
         first_position += first_token
         num_rows = tl.minimum(num_rows - first_token, BLOCK_M)
     IS_SPLIT: tl.constexpr = DECODE and not STRANDS
-    blocks = blocks_of_split(first_position, num_rows, fewest_blocks, WINDOW, BLOCK_N, IS_SPLIT)
+    blocks = blocks_of_split(first_position, num_rows, fewest_blocks, SHAPE, BLOCK_N, IS_SPLIT)
     if STRANDS and workspace is not None:
         blocks = strands.split(blocks, BLOCK_N)
     if num_rows > 0 and blocks.begin < blocks.end:
         is_finite = _attend_rows(
-            out, workspace, q, keys, values, pages, sinks, kv_scales, scale,
+            out, workspace, q, context, sinks, kv_scales, scale,
             segment, grid_head, first_row, num_rows, first_position, blocks,
             DEPENDENT and DECODE and follows_prefill == 0,
-            HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, STRANDS,
-            BLOCK_M, BLOCK_N, BLOCK_D, BLOCK_V,
+            SHAPE, DECODE, STRANDS, BLOCK_M, BLOCK_N, BLOCK_D, BLOCK_V,
         )  # fmt: skip
         if not DECODE and not is_finite:
             # A row's NaN reaches the rows before it, as 0 x NaN. They attend again, alone, and in
@@ -250,18 +222,15 @@ def attention_kernel(
             # Other blocks would round differently, so with strands they stay as they are.
             AGAIN_M: tl.constexpr = BLOCK_M if STRANDS else 16
             AGAIN_N: tl.constexpr = BLOCK_N if STRANDS else 16
-            num_again = _rows_before_non_finite(
-                values, pages, first_position, num_rows, CACHE, BLOCK_V
-            )
+            num_again = _rows_before_non_finite(context, first_position, num_rows, SHAPE, BLOCK_V)
             tl.debug_barrier()  # other threads have stored these rows
             for done in range(0, num_again, AGAIN_M):
                 position, count = first_position + done, tl.minimum(num_again - done, AGAIN_M)
-                again = blocks_of_split(position, count, 1, WINDOW, AGAIN_N, DECODE)
+                again = blocks_of_split(position, count, 1, SHAPE, AGAIN_N, IS_SPLIT=False)
                 _attend_rows(
-                    out, None, q, keys, values, pages, sinks, kv_scales, scale, segment, grid_head,
+                    out, None, q, context, sinks, kv_scales, scale, segment, grid_head,
                     first_row + done, count, position, again, False,
-                    HEADS, KV_HEADS, CACHE, WINDOW, SOFTCAP, DECODE, STRANDS,
-                    AGAIN_M, AGAIN_N, BLOCK_D, BLOCK_V,
+                    SHAPE, DECODE, STRANDS, AGAIN_M, AGAIN_N, BLOCK_D, BLOCK_V,
                 )  # fmt: skip
     if DEPENDENT and tl.program_id(0) + tl.program_id(1) == 0:
         tl.extra.cuda.gdc_wait()
@@ -336,28 +305,22 @@ def attend(
     _, kv_heads, value_dim = values.shape
     block_d, block_v = (max(16, next_power_of_2(size)) for size in (dim, value_dim))
     row_bytes = (block_d + block_v) // 2 * q.element_size()
-    shape = {
-        "HEADS": heads,
-        "KV_HEADS": kv_heads,
-        "KEY_DIM": dim,
-        "VALUE_DIM": value_dim,
-        "KEY_STRIDE": keys.stride(0),
-        "VALUE_STRIDE": values.stride(0),
-        "GROUPS": pages.shape[1],
-        "BLOCK_D": block_d,
-        "BLOCK_V": block_v,
-    }
+    shape = Shape(
+        heads, kv_heads, dim, value_dim, keys.stride(0), values.stride(0), pages.shape[1],
+        softmax.window, softmax.softcap * LOG2_E,
+    )  # fmt: skip
+    constants = {"SHAPE": shape, "BLOCK_D": block_d, "BLOCK_V": block_v}
     scale = softmax.scale * LOG2_E
-    softcap = softmax.softcap * LOG2_E
     has_strands = is_batch_invariant()
-    constants = {**shape, "PAGE": PAGE_SIZE, "WINDOW": softmax.window, "SOFTCAP": softcap}
     rows = max(16, next_power_of_2(heads // kv_heads))
     blocks = _prefill_blocks(gpu, row_bytes, q.dtype)
     if has_strands:
         blocks = _strand_blocks(gpu, row_bytes, rows, blocks)
 
     if len(prefills) and not has_strands and hopper.takes(gpu, q, keys, values):
-        hopper.attend(gpu, out, q, keys, values, pages, prefills, softmax, group)
+        hopper.attend(
+            gpu, out, q, keys, values, pages, prefills, softmax.sinks, scale, group, shape
+        )
     elif len(prefills):
         launch(
             attention_kernel, (len(prefills) * heads, SEGMENT_TOKENS // blocks["BLOCK_M"]), gpu,

@@ -1,40 +1,10 @@
 """Device functions that fold blocks of a paged KV cache into a running softmax."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from .. import layout
-from .fp8 import widen_e4m3
-
-
-class Cache(NamedTuple):
-    """How one layer's keys and values, and the table of their pages, lie in memory."""
-
-    key_dim: int
-    value_dim: int
-    key_stride: int
-    """From one slot to the next."""
-    value_stride: int
-    page_size: int
-    page_stride: int
-    """From one of a sequence's page numbers to the next."""
-
-
-@triton.jit
-def slot_of(pages: tl.tensor, position: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
-    page = tl.load(pages + position // CACHE.page_size * CACHE.page_stride)
-    return page.to(tl.int64) * CACHE.page_size + position % CACHE.page_size
-
-
-@triton.jit
-def load_cached(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Keys or values. Those of an FP8 cache are widened to `dtype`, and still lack their scale."""
-    cached = tl.load(pointers, mask, 0.0)
-    if cached.dtype == tl.uint8:
-        cached = widen_e4m3(cached, dtype)
-    return cached
+from .context import Context, load_cached, slot_of
 
 
 @triton.jit
@@ -42,18 +12,14 @@ def attend_blocks(
     state: tl.tuple,
     query: tl.tensor,
     positions: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    pages: tl.tensor,
+    context: Context,
     begin: tl.tensor,
     end: tl.tensor,
     oldest: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
-    CACHE: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
     CAUSAL: tl.constexpr = True,
 ) -> tl.tuple:
@@ -63,34 +29,35 @@ def attend_blocks(
     after its own too.
     """
     total, row_max, row_sum = state
+    keys, values, _ = context
     n, d, e = tl.arange(0, BLOCK_N), tl.arange(0, query.shape[1]), tl.arange(0, total.shape[1])
-    key_offsets = n[:, None] * CACHE.key_stride + d[None, :]
-    value_offsets = n[:, None] * CACHE.value_stride + e[None, :]
+    key_offsets = n[:, None] * SHAPE.key_stride + d[None, :]
+    value_offsets = n[:, None] * SHAPE.value_stride + e[None, :]
     for block in range(begin, end):
         first = block * BLOCK_N
-        slot = slot_of(pages, first, CACHE)
-        key_mask, value_mask = (d < CACHE.key_dim)[None, :], (e < CACHE.value_dim)[None, :]
+        slot = slot_of(context, first, SHAPE)
+        key_mask, value_mask = (d < SHAPE.key_dim)[None, :], (e < SHAPE.value_dim)[None, :]
         if MASKED:
             # A slot that no row sees may hold NaN, which a zero weight would not hide.
             is_seen = (first + n < length)[:, None]
-            if WINDOW:
+            if SHAPE.window:
                 is_seen = is_seen & (first + n >= oldest)[:, None]
             key_mask, value_mask = key_mask & is_seen, value_mask & is_seen
-        key = load_cached(keys + slot * CACHE.key_stride + key_offsets, key_mask, query.dtype)
+        key = load_cached(keys + slot * SHAPE.key_stride + key_offsets, key_mask, query.dtype)
         scores = tl.dot(query, key.T, input_precision="ieee") * scale
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
+        if SHAPE.softcap > 0:
+            scores = SHAPE.softcap * (2 * tl.sigmoid(scores * (2 / SHAPE.softcap)) - 1)  # tanh
         if MASKED:
             distance = positions[:, None] - (first + n)[None, :]
             visible = distance >= 0 if CAUSAL else (first + n < length)[None, :]
-            if WINDOW:
-                visible = visible & (distance < WINDOW)
+            if SHAPE.window:
+                visible = visible & (distance < SHAPE.window)
             scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights = tl.exp2(scores - new_max[:, None])
         decay = tl.exp2(row_max - new_max)
         value = load_cached(
-            values + slot * CACHE.value_stride + value_offsets, value_mask, key.dtype
+            values + slot * SHAPE.value_stride + value_offsets, value_mask, key.dtype
         )
         total *= decay[:, None]
         total = tl.dot(weights.to(value.dtype), value, total, input_precision="ieee")

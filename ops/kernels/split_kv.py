@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .context import oldest_seen
 from .counters import Counters
 from .gpu import Gpu
 from .split_k import Workspace
@@ -65,15 +66,15 @@ def blocks_of_split(
     first_position: tl.tensor,
     num_rows: tl.tensor,
     fewest_blocks: tl.tensor,
-    WINDOW: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    DECODE: tl.constexpr,
+    IS_SPLIT: tl.constexpr,
 ) -> Split:
-    """This program's part of the context. Only a decode's is split."""
-    oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
+    """This program's part of the context: all of it, unless that IS_SPLIT."""
+    oldest = oldest_seen(first_position, SHAPE)
     begin, end = oldest // BLOCK_N, tl.cdiv(first_position + num_rows, BLOCK_N)
     num_used = 1
-    if DECODE:
+    if IS_SPLIT:
         blocks_each = tl.maximum(tl.cdiv(end - begin, tl.num_programs(1)), fewest_blocks)
         num_used = tl.cdiv(end - begin, blocks_each)
         begin += tl.program_id(1) * blocks_each

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .context import Context
 from .gpu import Gpu
 from .online_softmax import attend_blocks, normalize, nothing_seen
 from .split_kv import UNSPLIT, Plan, Split, new_workspace, part_width
@@ -66,17 +67,13 @@ def attend(
     takes_all: tl.tensor,
     query: tl.tensor,
     positions: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    pages: tl.tensor,
+    context: Context,
     blocks: Split,
     first_masked: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
-    CACHE: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
     ALL_MASKED: tl.constexpr,
 ) -> tl.tuple:
     """Join to a softmax each strand of the context or, unless it `takes_all`, the program's own."""
@@ -94,13 +91,13 @@ def attend(
                 if not ALL_MASKED:
                     middle = tl.minimum(tl.maximum(first_masked, start), stop)
                     state = attend_blocks(
-                        state, query, positions, keys, values, pages, start, middle, blocks.oldest,
-                        length, scale, CACHE, BLOCK_N, WINDOW, SOFTCAP, False,
+                        state, query, positions, context, start, middle, blocks.oldest, length,
+                        scale, SHAPE, BLOCK_N, MASKED=False,
                     )  # fmt: skip
                     start = middle
                 state = attend_blocks(
-                    state, query, positions, keys, values, pages, start, stop, blocks.oldest,
-                    length, scale, CACHE, BLOCK_N, WINDOW, SOFTCAP, True,
+                    state, query, positions, context, start, stop, blocks.oldest, length,
+                    scale, SHAPE, BLOCK_N, MASKED=True,
                 )  # fmt: skip
             joined = _join(joined, state)
     return joined

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from .columns import load_segment
-from .online_softmax import Cache, attend_blocks, normalize, nothing_seen
+from .context import context_of, oldest_seen
+from .online_softmax import attend_blocks, normalize, nothing_seen
 
 
 @triton.jit(do_not_specialize=["group"])
@@ -19,16 +20,7 @@ def two_way_kernel(
     kv_scales: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    KEY_STRIDE: tl.constexpr,
-    VALUE_STRIDE: tl.constexpr,
-    PAGE: tl.constexpr,
-    GROUPS: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -43,28 +35,26 @@ def two_way_kernel(
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     first_row, num_rows, first_position, first_page = load_segment(
-        segments, tl.program_id(0) // HEADS
+        segments, tl.program_id(0) // SHAPE.heads
     )
     m, d, e = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_V)
-    head = tl.program_id(0) % HEADS
-    kv_head = head // (HEADS // KV_HEADS)
-    keys += kv_head * KEY_DIM
-    values += kv_head * VALUE_DIM
-    pages += first_page * GROUPS + group
-    CACHE: tl.constexpr = Cache(KEY_DIM, VALUE_DIM, KEY_STRIDE, VALUE_STRIDE, PAGE, GROUPS)
+    head = tl.program_id(0) % SHAPE.heads
+    kv_head = head // (SHAPE.heads // SHAPE.kv_heads)
+    context = context_of(keys, values, pages, kv_head, first_page, group, SHAPE)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
     length = first_position + num_rows
     for first in range(tl.program_id(1) * BLOCK_M, num_rows, tl.num_programs(1) * BLOCK_M):
         is_row = first + m < num_rows
-        head_rows = ((first_row + first + m).to(tl.int64) * HEADS + head)[:, None]
-        query = tl.load(q + head_rows * KEY_DIM + d[None, :], is_row[:, None] & (d < KEY_DIM), 0.0)
-        oldest = tl.maximum(first_position + first - WINDOW + 1, 0) if WINDOW else 0
+        head_rows = ((first_row + first + m).to(tl.int64) * SHAPE.heads + head)[:, None]
+        mask = is_row[:, None] & (d < SHAPE.key_dim)
+        query = tl.load(q + head_rows * SHAPE.key_dim + d[None, :], mask, 0.0)
+        oldest = oldest_seen(first_position + first, SHAPE)
         state = attend_blocks(
             nothing_seen(sinks, m * 0 + head, is_row, BLOCK_V), query, first_position + first + m,
-            keys, values, pages, oldest // BLOCK_N, tl.cdiv(length, BLOCK_N), oldest, length, scale,
-            CACHE, BLOCK_N, WINDOW, SOFTCAP, True, False,
+            context, oldest // BLOCK_N, tl.cdiv(length, BLOCK_N), oldest, length, scale,
+            SHAPE, BLOCK_N, MASKED=True, CAUSAL=False,
         )  # fmt: skip
         result = normalize(state, kv_scales).to(out.dtype.element_ty)
-        places = head_rows * VALUE_DIM + e[None, :]
-        tl.store(out + places, result, is_row[:, None] & (e < VALUE_DIM))
+        places = head_rows * SHAPE.value_dim + e[None, :]
+        tl.store(out + places, result, is_row[:, None] & (e < SHAPE.value_dim))

@@ -10,12 +10,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...layout import LOG2_E, PAGE_SIZE, Segment, Softmax
+from ...layout import PAGE_SIZE, Segment
+from ..context import Shape
 from ..counters import Counters
 from ..gpu import Gpu, launch, next_power_of_2
 from .attention_retry import attend_again
 from .attention_softmax import as_operand, by_row, nothing_seen, start_scores, store, weigh
-from .attention_tasks import Operands, Shape, Shared, load, pages_seen, segment_of
+from .attention_tasks import Operands, Shared, load, pages_seen, segment_of
 from .pipeline import (
     accumulator_layout,
     describe,
@@ -205,22 +206,18 @@ def attend(
     values: Tensor,
     pages: Tensor,
     prefills: Tensor,
-    softmax: Softmax,
+    sinks: Tensor | None,
+    scale: float,
     group: int,
+    shape: Shape,
 ) -> None:
-    """The prefills of `paged_attention`."""
-    _, heads, key_dim = q.shape
-    _, kv_heads, value_dim = values.shape
-    block_d, block_v = (max(64, next_power_of_2(size)) for size in (key_dim, value_dim))
-    shape = Shape(
-        heads, kv_heads, key_dim, value_dim, keys.stride(0), values.stride(0), pages.shape[1],
-        softmax.window, softmax.softcap * LOG2_E,
-    )  # fmt: skip
-    num_tasks = len(prefills) * heads
+    """The prefills of `paged_attention`. `scale` is times log2(e)."""
+    block_d, block_v = (max(64, next_power_of_2(size)) for size in (shape.key_dim, shape.value_dim))
+    num_tasks = len(prefills) * shape.heads
     launch(
         prefill_kernel, (min(num_tasks, gpu.processors),), gpu,
         out, describe(q, shape.rows, 1, block_d), describe(keys, PAGE_SIZE, 1, block_d),
-        describe(values, PAGE_SIZE, 1, block_v), keys, values, pages, prefills, softmax.sinks,
-        Counters.of(q.device).prefill, softmax.scale * LOG2_E, group, num_tasks,
+        describe(values, PAGE_SIZE, 1, block_v), keys, values, pages, prefills, sinks,
+        Counters.of(q.device).prefill, scale, group, num_tasks,
         SHAPE=shape, STAGES=_STAGES, num_warps=4,
     )  # fmt: skip

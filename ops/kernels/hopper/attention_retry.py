@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ...layout import Segment
+from ..context import oldest_seen
 from .attention_softmax import as_operand, by_row, nothing_seen, start_scores, store, weigh
 from .attention_tasks import Operands
 from .pipeline import new_accumulator, row_major_layout, stage_by_hand
@@ -59,7 +60,7 @@ def attend_again(
         is_finite = gl.abs(gl.sum(own.to(gl.float32), 1)) < float("inf")
         length = gl.min(gl.where(is_finite, length, gl.minimum(position, length)), 0)
 
-    oldest = gl.maximum(rows.first_position - SHAPE.window + 1, 0) if SHAPE.window else 0
+    oldest = oldest_seen(rows.first_position, SHAPE)
     running = nothing_seen(operands.sinks, head, SHAPE, 16)
     total = new_accumulator(SHAPE.rows, BLOCK_V)
     for first in range(oldest, gl.where(length > rows.first_position, length, 0), 16):

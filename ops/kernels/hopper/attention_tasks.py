@@ -9,29 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...layout import PAGE_SIZE, SEGMENT_TOKENS, Segment
+from ...layout import Segment
 from ..columns import load_segment
+from ..context import oldest_seen
 from .pipeline import Ring, one_each, wait_until_empty
-
-
-class Shape(NamedTuple):
-    """What a build is for."""
-
-    heads: int
-    kv_heads: int
-    key_dim: int
-    value_dim: int
-    key_stride: int
-    """From one slot to the next."""
-    value_stride: int
-    page_stride: int
-    """From one of a sequence's page numbers to the next."""
-    window: int
-    softcap: float
-    """Times log2(e), like the scores."""
-    page: int = PAGE_SIZE
-    rows: int = SEGMENT_TOKENS // 2
-    """Of one warp group."""
 
 
 class Shared(NamedTuple):
@@ -71,8 +52,7 @@ def segment_of(
 @gluon.jit
 def pages_seen(first_position: gl.tensor, num_rows: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
     """The range of a sequence's pages in which some of these rows see a token."""
-    oldest = gl.maximum(first_position - SHAPE.window + 1, 0) if SHAPE.window else 0
-    begin = oldest // SHAPE.page
+    begin = oldest_seen(first_position, SHAPE) // SHAPE.page
     return begin, gl.where(num_rows > 0, gl.cdiv(first_position + num_rows, SHAPE.page), begin)
 
 
