@@ -22,9 +22,9 @@ from .blocks import (
 )
 from .gpu import Gpu, launch
 from .hopper.gemm import launch_gemm
-from .operands import LoRAOperands, expand_arguments
+from .operands import expand_arguments
 from .products import apply_scales, load_inputs, load_weights, multiply
-from .shrink import shrink
+from .shrink import shrink_for_gemm
 from .swiglu import activate
 from .widen import DENSE, Factors, QuantizedOperands, WeightRows, code_columns, codes_block
 
@@ -149,12 +149,7 @@ def expert_linear(
     settings = tuning.choose(rows, triton.cdiv(pairs, experts))
     config = settings.adapted if lora else settings.plain
     slices = len(lora.tile_tables) if lora else 1
-    operands = LoRAOperands.of(lora, x.new_empty(slices, pairs, lora.width)) if lora else None
-    if operands:
-        shrink(
-            gpu, settings.shrink, x, operands, routes,
-            hands_over=config.hopper, reads_ahead=reads_ahead,
-        )  # fmt: skip
+    operands = shrink_for_gemm(gpu, settings, x, lora, routes, reads_ahead=reads_ahead)
     if config.hopper:
         y = x.new_empty(pairs, outputs // 2 if is_gated else outputs)
         starts = range(0, outputs, outputs // (2 if is_gated else slices))

@@ -15,7 +15,7 @@ from .gpu import Gpu
 from .hopper.gemm import launch_gemm
 from .linear import launch_linear
 from .operands import LoRAOperands
-from .shrink import shrink
+from .shrink import shrink, shrink_for_gemm
 from .swiglu import activate, launch_swiglu
 
 
@@ -50,21 +50,17 @@ def linear(
         y = x.new_empty(len(x), len(weights[0]), dtype=out_dtype)
         launch_gate(gpu, config, y, x, weights[0], biases[0] if biases else None, lora)
         return [y]
-    slices = len(weights)
-    operands = LoRAOperands.of(lora, x.new_empty(slices, len(x), lora.width)) if lora else None
     if config.fused:
         ys = [x.new_empty(len(x), len(weight), dtype=out_dtype) for weight in weights]
-        if operands:
-            shrink(
-                gpu, settings.shrink, x, operands, hands_over=config.hopper, reads_ahead=reads_ahead
-            )
+        operands = shrink_for_gemm(gpu, settings, x, lora, reads_ahead=reads_ahead)
         if config.hopper:
             launch_gemm(gpu, config, ys, x, weights, biases, operands, reads_ahead=reads_ahead)
         else:
             launch_linear(gpu, config, ys, x, weights, biases, operands)
         return ys
-    if not operands:
+    if not lora:
         return base_outputs(x, weights, biases, out_dtype)
+    operands = LoRAOperands.of(lora, x.new_empty(len(weights), len(x), lora.width))
     # The library's GEMM cannot be launched as a dependent, so shrink overlaps it from a stream.
     main = torch.cuda.current_stream(x.device)
     side = _side_stream(x.device)
@@ -92,9 +88,7 @@ def swiglu(
     if not config.fused:
         return activate(gpu, *linear(x, weights, biases, lora, reads_ahead=reads_ahead))
     y = x.new_empty(len(x), len(weights[0]))
-    operands = LoRAOperands.of(lora, x.new_empty(2, len(x), lora.width)) if lora else None
-    if operands:
-        shrink(gpu, settings.shrink, x, operands, hands_over=config.hopper, reads_ahead=reads_ahead)
+    operands = shrink_for_gemm(gpu, settings, x, lora, reads_ahead=reads_ahead)
     if config.hopper:
         launch_gemm(gpu, config, [y], x, weights, biases, operands, reads_ahead=reads_ahead)
     else:

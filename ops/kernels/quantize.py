@@ -55,14 +55,6 @@ def quantize_rows(x: Tensor, up: Tensor | None = None) -> QuantizedRows:
     tokens, width = x.shape
     out = QuantizedRows.empty_for(x)
     warps = min(max(triton.next_power_of_2(width) // 512, 4), 16)
-    launch(
-        quantize_kernel,
-        (tokens,),
-        Gpu.of(x.device),
-        x,
-        up,
-        as_operand(out),
-        WIDTH=width,
-        num_warps=warps,
-    )
+    operands = (x, up, as_operand(out))
+    launch(quantize_kernel, (tokens,), Gpu.of(x.device), *operands, WIDTH=width, num_warps=warps)
     return out

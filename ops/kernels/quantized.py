@@ -1,4 +1,8 @@
-"""Chooses and launches the kernels of the quantised linears. They are those of dense weights."""
+"""Chooses and launches the kernels of the quantised linears. They are those of dense weights.
+
+Shrink always reads ahead: only the engine has quantised weights, and its tables are a step's
+inputs.
+"""
 
 from collections.abc import Sequence
 
@@ -10,9 +14,8 @@ from . import experts, tuning
 from . import lora as dense
 from .gpu import Gpu
 from .linear import launch_linear
-from .operands import LoRAOperands
 from .quantize import quantize_rows
-from .shrink import shrink
+from .shrink import shrink_for_gemm
 from .swiglu import activate, launch_swiglu
 from .widen import QuantizedOperands, as_bytes, dequantize
 
@@ -35,7 +38,7 @@ def linear(
         values = [dequantize(weight, x.shape[1], x.dtype) for weight in weights]
         return dense.linear(x, values, biases, lora)
     ys = [x.new_empty(len(x), len(weight)) for weight in codes]
-    operands = _shrink(gpu, settings, x, lora)
+    operands = shrink_for_gemm(gpu, settings, x, lora, reads_ahead=True)
     quantized = QuantizedOperands.of(weights, x.dtype, rows)
     launch_linear(gpu, config, ys, operand, codes, biases, operands, quantized)
     return ys
@@ -60,7 +63,7 @@ def swiglu(
         gate, up = linear(x, rows, weights, biases, lora)
         return [gate, *quantize_rows(gate, up)] if quantizes else [activate(gpu, gate, up)]
     y = x.new_empty(len(x), len(codes[0]))
-    operands = _shrink(gpu, settings, x, lora)
+    operands = shrink_for_gemm(gpu, settings, x, lora, reads_ahead=True)
     quantized = QuantizedOperands.of(weights, x.dtype, rows)
     launch_swiglu(gpu, config, y, operand, codes, biases, operands, quantized)
     return [y, *quantize_rows(y)] if quantizes else [y]
@@ -97,12 +100,3 @@ def _gemm_operands(
     if rows:
         return rows.codes, [weight.codes for weight in weights]
     return x, [as_bytes(weight.codes) for weight in weights]
-
-
-def _shrink(gpu: Gpu, settings: tuning.Tuning, x: Tensor, lora: LoRA | None) -> LoRAOperands | None:
-    if lora is None:
-        return None
-    operands = LoRAOperands.of(lora, x.new_empty(len(lora.tile_tables), len(x), lora.width))
-    # Only the engine has quantised weights, and its tables are a step's inputs.
-    shrink(gpu, settings.shrink, x, operands, reads_ahead=True)
-    return operands

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import Routes
+from ..layout import LoRA, Routes
 from .blocks import expert_rows, load_spans, pick
 from .columns import a_column
 from .counters import MAX_COUNTERS, Counters
@@ -16,7 +16,7 @@ from .gpu import Gpu, launch
 from .handover import start_shrink
 from .operands import LoRAOperands, pad_slices
 from .split_k import Workspace, is_last_to_arrive, part_of_k
-from .tuning import ShrinkConfig
+from .tuning import ShrinkConfig, Tuning
 
 _WARPS = 4
 _REGISTERS_BESIDE_GEMM = 128
@@ -262,3 +262,24 @@ def shrink(
         SPLIT_K=split_k, BLOCK_S=block_s, PARTS=parts,
         num_stages=config.stages, num_warps=_WARPS, **limits,
     )  # fmt: skip
+
+
+def shrink_for_gemm(
+    gpu: Gpu,
+    settings: Tuning,
+    x: Tensor,
+    lora: LoRA | None,
+    routes: Routes | None = None,
+    *,
+    reads_ahead: bool,
+) -> LoRAOperands | None:
+    """Launch the shrink, if there are adapters. The GEMM of these settings must be next."""
+    if lora is None:
+        return None
+    rows = len(routes.order if routes else x)
+    operands = LoRAOperands.of(lora, x.new_empty(len(lora.tile_tables), rows, lora.width))
+    hands_over = settings.adapted.hopper
+    shrink(
+        gpu, settings.shrink, x, operands, routes, hands_over=hands_over, reads_ahead=reads_ahead
+    )
+    return operands
