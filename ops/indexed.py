@@ -55,7 +55,7 @@ def lora_linear(
     (y,) = fused_linear(
         x.reshape(-1, inputs),
         [weight],
-        [] if bias is None else [bias],
+        [] if bias is None else [bias.contiguous()],
         [torch.stack([a_starts, b_starts], dim=1)],
         lora_a.contiguous(),
         lora_b.contiguous().view(-1, width),

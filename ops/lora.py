@@ -88,7 +88,7 @@ def fused_linear(
 
     out[s] = lora_expand(x weights[s]^T + biases[s], lora_shrink(x)), both with tile_tables[s].
     x is [T, K], weights[s] is [N_s, K] and out[s] is [T, N_s]. `biases` and `tile_tables` each hold
-    one tensor a weight, or none. Mutates nothing.
+    one tensor a weight, or none, and a bias is contiguous. Mutates nothing.
     """
     lora = LoRA.if_active(tile_tables, a, b, spans, scales)
     if x.is_cuda:

@@ -1,9 +1,11 @@
 """The public `lora_linear`, in a user's own module."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from compiled_lora.ops import lora_linear
+from compiled_lora.ops import indexed, lora_linear
 from tests.devices import DEVICES
 from tests.ops.cases import assert_close
 
@@ -43,6 +45,20 @@ def test_compiles_as_one_graph_in_a_users_module(device):
         x = torch.randn(tokens, 48, device=device)
         indices = torch.arange(tokens, device=device) % 4 - 1
         assert_close(compiled(x, indices), layer.expected(x, indices))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_bias_may_have_a_stride(device):
+    options = {"dtype": torch.float16, "device": device}
+    x, weight = torch.randn(2, 64, 64, **options) / 8
+    a, b = torch.randn(1, 16, 64, **options) / 8, torch.randn(1, 64, 16, **options) / 8
+    bias = torch.randn(64, 2, **options)[:, 0]
+    operands = (x, weight, a, b, torch.zeros(64, dtype=torch.long, device=device))
+    with mock.patch.object(indexed, "fused_linear", wraps=indexed.fused_linear) as op:
+        y = lora_linear(*operands, bias=bias)
+    (given,) = op.call_args.args[2]
+    assert given.is_contiguous(), "the kernels take no stride for it"
+    assert torch.equal(y, lora_linear(*operands, bias=bias.contiguous()))
 
 
 @pytest.mark.gpu
