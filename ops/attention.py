@@ -80,11 +80,6 @@ def paged_attention(
         out[batch.rows] = _attend(q, cache, batch, softmax)
 
 
-@paged_attention.register_fake
-def _(*_: object, **__: object) -> None:
-    return None
-
-
 class _Cache(NamedTuple):
     """One layer's keys and values, its column of the page table, and the scales of its numbers."""
 

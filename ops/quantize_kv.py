@@ -6,8 +6,7 @@ The cache holds e4m3 as bytes, since Triton, and so Inductor, lacks that type on
 import torch
 from torch import Tensor
 
-_E4M3 = torch.float8_e4m3fn
-_LARGEST = torch.finfo(_E4M3).max
+from .packed import FP8, FP8_MAX
 
 
 @torch.library.custom_op("compiled_lora::quantize_kv", mutates_args=())
@@ -33,8 +32,8 @@ def _(k: Tensor, v: Tensor, kv_scales: Tensor) -> tuple[Tensor, Tensor]:
 
 def widen(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """The numbers that a cache's bytes stand for, before their scale. Every float type has them."""
-    return codes.view(_E4M3).to(dtype)
+    return codes.view(FP8).to(dtype)
 
 
 def _to_bytes(x: Tensor, scale: Tensor) -> Tensor:
-    return (x.float() / scale).clamp_(-_LARGEST, _LARGEST).to(_E4M3).view(torch.uint8)
+    return (x.float() / scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)

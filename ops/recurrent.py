@@ -107,13 +107,6 @@ def selective_scan(
     _scan(out, recurrence, state, RunTables(saves, decodes, prefills, blocks))
 
 
-@causal_conv.register_fake
-@gated_delta_rule.register_fake
-@selective_scan.register_fake
-def _(*_: object, **__: object) -> None:
-    return None
-
-
 def _runs(state: Tensor, tables: RunTables) -> Iterator[tuple[Tensor, list[tuple[slice, int]]]]:
     """Each run's first state and its parts: rows of one page, and the slot to save after them."""
     saves = tables.saves.tolist()
