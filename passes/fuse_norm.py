@@ -6,7 +6,6 @@ If b is the weighted sum of each token's experts, the op adds that up too.
 Inductor makes one kernel of this too, but ours may start before the GEMM ahead of it has ended.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,24 +13,23 @@ import torch
 from torch import fx
 from torch.fx.node import Argument
 
-from ..ops import norm as norm_ops  # noqa: F401 (registers the op)
 from .matching import NoMatchError, arguments, require
 from .nodes import (
     CONVERT,
     RESHAPES,
     as_node,
     aten,
-    erase_unused,
     fresh_value,
     only_user,
+    replace_with_results,
     same_shape_and_dtype,
     skip_back,
     value,
 )
 from .norms import Norm, match_norm
 from .outcome import Outcome
+from .targets import ADD_RMS_NORM
 
-_ADD_RMS_NORM = torch.ops.compiled_lora.add_rms_norm.default
 _MAX_WIDTH = 2**14
 """The kernel holds a row in registers."""
 
@@ -49,7 +47,7 @@ def fuse_norm(graph: fx.Graph) -> Outcome:
         except NoMatchError as reason:
             outcome.miss(rsqrt, None, str(reason))
         else:
-            _rewrite(graph, norm, result)
+            _rewrite(norm, result)
             outcome.rewrites += 1
     return outcome
 
@@ -60,24 +58,17 @@ def _are_tokens(sizes: Sequence[int | torch.SymInt]) -> bool:
     return len(longer) == 1 and (isinstance(longer[0], int) or longer[0].node.expr.is_Symbol)
 
 
-def _rewrite(graph: fx.Graph, norm: Norm, result: fx.Node) -> None:
+def _rewrite(norm: Norm, result: fx.Node) -> None:
     is_sum = _is_residual_sum(norm.x)
     terms = list(norm.x.args) if is_sum else [norm.x]
     replaced = [result, norm.x] if is_sum else [result]
     mixture: tuple[fx.Node, ...] = ()
     if is_sum and (weighted := _weighted_sum(norm.x.args[1])):
         terms[1], mixture = weighted.pairs, (weighted.weights,)
-    weight = norm.weight.to_list()
+    operands = (terms, norm.weight.to_list(), norm.eps, norm.offset, *mixture)
+    results = {node: fresh_value(node) for node in replaced}
     # The sum comes from the op too, which must then precede whatever else reads it.
-    with graph.inserting_before(norm.x if is_sum else result):
-        op = graph.call_function(_ADD_RMS_NORM, (terms, weight, norm.eps, norm.offset, *mixture))
-        op.meta["val"] = [fresh_value(node) for node in replaced]
-        for index, node in enumerate(replaced):
-            output = graph.call_function(operator.getitem, (op, index))
-            output.meta["val"] = op.meta["val"][index]
-            node.replace_all_uses_with(output)
-    for node in replaced:
-        erase_unused(graph, node)
+    replace_with_results(results, ADD_RMS_NORM, operands, before=norm.x if is_sum else result)
 
 
 def _is_residual_sum(x: fx.Node) -> bool:

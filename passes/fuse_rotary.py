@@ -10,11 +10,9 @@ import contextlib
 import operator
 from typing import NamedTuple, cast
 
-import torch
 from torch import fx
 from torch.fx.node import Argument
 
-from ..ops import rotary  # noqa: F401 (registers the op)
 from ..ops.layout import NormWeight
 from .matching import NoMatchError, arguments, operand, require
 from .nodes import (
@@ -31,9 +29,8 @@ from .nodes import (
 )
 from .norms import match_norm
 from .outcome import Outcome
+from .targets import QUANTIZE_KV, ROTATE_AND_CACHE
 
-_ROTATE_AND_CACHE = torch.ops.compiled_lora.rotate_and_cache.default
-_QUANTIZE_KV = torch.ops.compiled_lora.quantize_kv.default
 _HEAD_AXIS = 3
 """The axis along one head, in [1, heads, T, D]."""
 
@@ -96,12 +93,12 @@ def _rewrite(graph: fx.Graph, copies: list[fx.Node]) -> None:
     weights = [weight.to_list() if weight else [] for weight in (q.weight, k.weight)]
     with graph.inserting_before(graph.output_node()):
         op = graph.call_function(
-            _ROTATE_AND_CACHE, (*tensors, *weights, q.eps, q.offset, keys.kv_scales)
+            ROTATE_AND_CACHE, (*tensors, *weights, q.eps, q.offset, keys.kv_scales)
         )
     op.meta["val"] = fresh_value(result)
     graph.output_node().replace_input_with(result, op)
     for node in (*copies, result):
-        erase_unused(graph, node)
+        erase_unused(node)
 
 
 def _match_cache_writes(copies: list[fx.Node]) -> tuple[_CacheWrite, _CacheWrite]:
@@ -128,7 +125,7 @@ def _before_quantizing(writes: list[_CacheWrite]) -> list[_CacheWrite]:
     """The writes of one `quantize_kv`'s results, the keys' first, with the rows that it takes."""
     by_result = {arguments(write.rows, operator.getitem): write for write in writes}
     op = writes[0].rows.args[0]
-    k, v, kv_scales = map(as_node, arguments(op, _QUANTIZE_KV))
+    k, v, kv_scales = map(as_node, arguments(op, QUANTIZE_KV))
     require(by_result.keys() == {(op, 0), (op, 1)}, "its keys and values are quantised apart")
     require(is_input(kv_scales), "its scales are computed in the graph")
     return [

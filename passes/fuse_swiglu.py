@@ -9,11 +9,9 @@ Neither half then goes to memory and back, where the GPU's table says that this 
 import operator
 from typing import NamedTuple
 
-import torch
 from torch import fx
 
-from ..ops import experts as experts_ops  # noqa: F401 (registers the ops)
-from .linears import QUANTIZED_SWIGLU, Linear, fused_arguments, slices_of
+from .linears import Linear, fused_arguments, slices_of
 from .nodes import (
     CONVERT,
     RESHAPES,
@@ -21,15 +19,13 @@ from .nodes import (
     aten,
     erase_unused,
     fresh_value,
-    only_user,
     same_shape,
+    skip_forward,
+    sole_call,
     value,
 )
 from .outcome import Outcome
-
-_FUSED_SWIGLU = torch.ops.compiled_lora.fused_swiglu.default
-_EXPERT_LINEAR = torch.ops.compiled_lora.expert_linear.default
-_EXPERT_SWIGLU = torch.ops.compiled_lora.expert_swiglu.default
+from .targets import EXPERT_LINEAR, EXPERT_SWIGLU, FUSED_SWIGLU, QUANTIZED_SWIGLU
 
 
 class _SwiGLU(NamedTuple):
@@ -54,19 +50,19 @@ def fuse_swiglu(graph: fx.Graph) -> Outcome:
         else:
             _rewrite(graph, fused, swiglu)
             outcome.rewrites += 1
-    for experts in graph.find_nodes(op="call_function", target=_EXPERT_LINEAR):
+    for experts in graph.find_nodes(op="call_function", target=EXPERT_LINEAR):
         if product := _product_of_halves(experts):
-            experts.target = _EXPERT_SWIGLU
+            experts.target = EXPERT_SWIGLU
             experts.meta["val"] = fresh_value(product)
             product.replace_all_uses_with(experts)
-            erase_unused(graph, product)
+            erase_unused(product)
             outcome.rewrites += 1
     return outcome
 
 
 def _product_of_halves(experts: fx.Node) -> fx.Node | None:
     """silu(first half) * second half, if that is all that reads the experts' output."""
-    split = _sole_call(experts, aten.split.Tensor)
+    split = sole_call(experts, aten.split.Tensor)
     num_tables = len(as_nodes(experts.args[5]))
     if split is None or split.args[2:] not in ((-1,), (1,)) or num_tables not in (0, 2):
         return None
@@ -86,14 +82,14 @@ def _rewrite(graph: fx.Graph, fused: fx.Node, swiglu: _SwiGLU) -> None:
             results.meta["val"] = [value(up)]
             op = graph.call_function(operator.getitem, (results, 0))
         else:
-            op = graph.call_function(_FUSED_SWIGLU, arguments)
+            op = graph.call_function(FUSED_SWIGLU, arguments)
     op.meta["val"] = value(up)
     # The reshapes that led from `up` to the product now shape the result.
-    shaped = _skip_forward(up, *RESHAPES)
+    shaped = skip_forward(up, *RESHAPES)
     up.replace_all_uses_with(op)
     product.replace_all_uses_with(op if shaped is up else shaped)
     for node in (product, up):
-        erase_unused(graph, node)
+        erase_unused(node)
 
 
 def _match(gate: Linear, up: Linear) -> _SwiGLU | None:
@@ -103,13 +99,13 @@ def _match(gate: Linear, up: Linear) -> _SwiGLU | None:
 
 def _gated_product(gate: fx.Node, up: fx.Node) -> fx.Node | None:
     """The node that is silu(gate) * up, if nothing else reads either."""
-    x = _skip_forward(gate, *RESHAPES, CONVERT)
-    factor = _skip_forward(up, *RESHAPES)
+    x = skip_forward(gate, *RESHAPES, CONVERT)
+    factor = skip_forward(up, *RESHAPES)
     silu = _silu_of(x)
     if silu is None or not same_shape(x, factor):
         return None
-    product = _sole_call(_skip_forward(silu, CONVERT), aten.mul.Tensor)
-    if product is None or product is not _sole_call(factor, aten.mul.Tensor):
+    product = sole_call(skip_forward(silu, CONVERT), aten.mul.Tensor)
+    if product is None or product is not sole_call(factor, aten.mul.Tensor):
         return None
     is_same_width = value(gate).shape[1] == value(up).shape[1]
     return product if value(product).dtype == value(up).dtype and is_same_width else None
@@ -124,24 +120,11 @@ def _silu_of(x: fx.Node) -> fx.Node | None:
         return None
     users = {user.target: user for user in x.users}
     if sigmoid := users.get(aten.sigmoid.default):
-        product = _sole_call(sigmoid, aten.mul.Tensor)
+        product = sole_call(sigmoid, aten.mul.Tensor)
         return product if product in x.users else None
-    exp = _sole_call(users.get(aten.neg.default), aten.exp.default)
-    denominator = _sole_call(exp, aten.add.Tensor)
-    quotient = _sole_call(denominator, aten.div.Tensor)
+    exp = sole_call(users.get(aten.neg.default), aten.exp.default)
+    denominator = sole_call(exp, aten.add.Tensor)
+    quotient = sole_call(denominator, aten.div.Tensor)
     if denominator and quotient and quotient.args == (x, denominator) and denominator.args[1] == 1:
         return quotient
     return None
-
-
-def _sole_call(node: fx.Node | None, target: object) -> fx.Node | None:
-    """The only reader of `node`, if that is a call of `target` without keywords."""
-    user = only_user(node) if node else None
-    return user if user and user.target is target and not user.kwargs else None
-
-
-def _skip_forward(node: fx.Node, *targets: object) -> fx.Node:
-    """The end of a chain of these ops that starts at `node`, as far as nothing else reads it."""
-    while (user := only_user(node)) and user.target in targets:
-        node = user
-    return node

@@ -8,10 +8,11 @@ If the model upcasts the logits before anything else reads them, the op gives fl
 import torch
 from torch import fx
 
-from .linears import GATE, match_linear
+from .linears import match_linear
 from .nodes import CONVERT, aten, erase_unused, fresh_value, value
 from .outcome import Outcome
 from .routers import router_linears
+from .targets import GATE_GEMM
 
 
 def gate_gemm(graph: fx.Graph) -> Outcome:
@@ -28,11 +29,11 @@ def gate_gemm(graph: fx.Graph) -> Outcome:
         adapters = (tile_tables, *(linear.lora or ()))
         with graph.inserting_before(node):
             gate = graph.call_function(
-                GATE, (linear.x, linear.weight, linear.bias, dtype, *adapters)
+                GATE_GEMM, (linear.x, linear.weight, linear.bias, dtype, *adapters)
             )
         gate.meta["val"] = value(logits)
         logits.replace_all_uses_with(gate)
-        erase_unused(graph, logits)
+        erase_unused(logits)
         _retype(gate, dtype)
         outcome.rewrites += 1
     return outcome

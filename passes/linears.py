@@ -4,20 +4,21 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import fx
 from torch.fx.node import Argument
 
-from ..ops import gate, lora, quantized  # noqa: F401 (registers the ops)
 from ..ops.packed import Packed, PackedArguments
-from .nodes import RESHAPES, as_ints, as_node, as_nodes, aten, erase_unused, skip_back, value
-
-SHRINK = torch.ops.compiled_lora.lora_shrink.default
-EXPAND = torch.ops.compiled_lora.lora_expand.default
-FUSED = torch.ops.compiled_lora.fused_linear.default
-GATE = torch.ops.compiled_lora.gate_gemm.default
-QUANTIZED = torch.ops.compiled_lora.quantized_linear.default
-QUANTIZED_SWIGLU = torch.ops.compiled_lora.quantized_swiglu.default
+from .nodes import (
+    RESHAPES,
+    as_ints,
+    as_node,
+    as_nodes,
+    aten,
+    replace_with_results,
+    skip_back,
+    value,
+)
+from .targets import FUSED_LINEAR, QUANTIZED_LINEAR
 
 
 class LoRAInputs(NamedTuple):
@@ -68,11 +69,11 @@ def match_plain(node: fx.Node) -> Linear | None:
 
 def slices_of(node: fx.Node) -> list[Linear]:
     """The linears of a fused or a quantised op whose results are all read, in the op's order."""
-    if node.target not in (FUSED, QUANTIZED) or node.kwargs:
+    if node.target not in (FUSED_LINEAR, QUANTIZED_LINEAR) or node.kwargs:
         return []
     x, *others = node.args
     forms: Sequence[Quantization | None]
-    if node.target is FUSED:
+    if node.target is FUSED_LINEAR:
         weights = as_nodes(others.pop(0))
         forms = [None] * len(weights)
     else:
@@ -136,15 +137,8 @@ def fused_arguments(linears: Sequence[Linear]) -> tuple[Argument, ...]:
     return first.x, *weights, biases, tile_tables, *(first.lora or ())
 
 
-def replace_with_fused(graph: fx.Graph, linears: Sequence[Linear], before: fx.Node) -> None:
+def replace_with_fused(linears: Sequence[Linear], before: fx.Node) -> None:
     """Compute linears with the same x and `lora` in one op, and erase what that leaves unused."""
-    op = QUANTIZED if linears[0].quantization else FUSED
-    with graph.inserting_before(before):
-        fused = graph.call_function(op, fused_arguments(linears))
-        fused.meta["val"] = [value(linear.result) for linear in linears]
-        for index, linear in enumerate(linears):
-            output = graph.call_function(operator.getitem, (fused, index))
-            output.meta["val"] = value(linear.result)
-            linear.result.replace_all_uses_with(output)
-    for linear in linears:
-        erase_unused(graph, linear.result)
+    op = QUANTIZED_LINEAR if linears[0].quantization else FUSED_LINEAR
+    results = {linear.result: value(linear.result) for linear in linears}
+    replace_with_results(results, op, fused_arguments(linears), before)

@@ -25,7 +25,7 @@ def merge_linears(graph: fx.Graph) -> Outcome:
             nodes = siblings[start : start + MAX_SLICES]
             # Matched afresh, since an earlier rewrite may have replaced the node that gives x.
             linears = [linear for linear in map(match_linear, nodes) if linear]
-            replace_with_fused(graph, linears, before=nodes[0])
+            replace_with_fused(linears, before=nodes[0])
             outcome.rewrites += 1
     return outcome
 

@@ -1,5 +1,7 @@
 """Typed access to the nodes of an ATen graph, for all the passes."""
 
+import operator
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -49,6 +51,19 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def sole_call(node: fx.Node | None, target: object) -> fx.Node | None:
+    """The only reader of `node`, if that is a call of `target` without keywords."""
+    user = only_user(node) if node else None
+    return user if user and user.target is target and not user.kwargs else None
+
+
+def skip_forward(node: fx.Node, *targets: object) -> fx.Node:
+    """The end of a chain of these ops that starts at `node`, as far as nothing else reads it."""
+    while (user := only_user(node)) and user.target in targets:
+        node = user
+    return node
+
+
 def skip_back(node: Argument, *targets: object) -> Argument:
     """What lies before any run of these ops that ends at `node`."""
     while calls(node, *targets):
@@ -76,11 +91,30 @@ def same_shape_and_dtype(a: fx.Node, b: fx.Node) -> bool:
     return same_shape(a, b) and value(a).dtype == value(b).dtype
 
 
-def erase_unused(graph: fx.Graph, node: fx.Node) -> None:
+def erase_unused(node: fx.Node) -> None:
     """Erase a node that nothing reads, and then whatever only it read."""
     is_erased = node._erased  # noqa: SLF001 (fx has no public way to ask)
     if node.op == "call_function" and not node.users and not is_erased:
         inputs = node.all_input_nodes
-        graph.erase_node(node)
+        node.graph.erase_node(node)
         for source in inputs:
-            erase_unused(graph, source)
+            erase_unused(source)
+
+
+def replace_with_results(
+    replaced: Mapping[fx.Node, torch.Tensor],
+    target: Callable[..., object],
+    arguments: tuple[Argument, ...],
+    before: fx.Node,
+) -> None:
+    """Have one call's results stand for these nodes, which each map to that result's value."""
+    graph = before.graph
+    with graph.inserting_before(before):
+        call = graph.call_function(target, arguments)
+        call.meta["val"] = list(replaced.values())
+        for index, node in enumerate(replaced):
+            result = graph.call_function(operator.getitem, (call, index))
+            result.meta["val"] = replaced[node]
+            node.replace_all_uses_with(result)
+    for node in replaced:
+        erase_unused(node)

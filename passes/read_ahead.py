@@ -5,23 +5,18 @@
 An op by itself cannot tell that no such kernel is still writing them.
 """
 
-import torch
 from torch import fx
 
-from ..ops import experts, gate, lora  # noqa: F401 (registers the ops)
 from .nodes import calls, is_input
 from .outcome import Outcome
-
-_OPS = torch.ops.compiled_lora
-_EXPERTS = (_OPS.expert_linear.default, _OPS.expert_swiglu.default)
-_LINEARS = (_OPS.fused_linear.default, _OPS.fused_swiglu.default, _OPS.gate_gemm.default)
+from .targets import EXPERT_LINEAR, EXPERT_SWIGLU, FUSED_LINEAR, FUSED_SWIGLU, GATE_GEMM
 
 
 def read_ahead(graph: fx.Graph) -> Outcome:
     """Mark each linear that needs to wait for nothing but x."""
     outcome = Outcome()
     for node in graph.nodes:
-        if calls(node, *_LINEARS, _OPS.expert_linear.default):
+        if calls(node, FUSED_LINEAR, FUSED_SWIGLU, GATE_GEMM, EXPERT_LINEAR):
             operands: list[fx.Node] = []
             fx.map_arg(node.args[1:], operands.append)
             settled = _routes_taken_before(node)
@@ -36,7 +31,7 @@ def read_ahead(graph: fx.Graph) -> Outcome:
 def _routes_taken_before(node: fx.Node) -> list[fx.Node]:
     """The routes of the experts' op that gives this one's x, which has waited for them."""
     source = node.args[0]
-    if not isinstance(source, fx.Node) or not calls(source, *_EXPERTS):
+    if not isinstance(source, fx.Node) or not calls(source, EXPERT_LINEAR, EXPERT_SWIGLU):
         return []
     _, _, _, order, offsets, *_ = source.args
     return [route for route in (order, offsets) if isinstance(route, fx.Node)]

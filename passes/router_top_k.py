@@ -9,13 +9,13 @@ torch's topk is made for long rows: it launches a radix select and then a sort.
 import operator
 from typing import cast
 
-import torch
 from torch import fx
 
 from .matching import NoMatchError, arguments, operand
 from .nodes import as_node, aten, erase_unused, value
 from .outcome import Outcome
-from .routers import ROUTES, routing_nodes
+from .routers import routing_nodes
+from .targets import EXPERT_ROUTES, ROUTE_TOP_K, TOP_K
 
 _EACH_ROW = ([[-1], True], [[1], True])
 """A reduction's axes, and keepdim."""
@@ -35,10 +35,10 @@ def router_top_k(graph: fx.Graph) -> Outcome:
             outcome.miss(node, None, "it does not take the largest of each row of a matrix")
         else:
             logits = _logits(scores)
-            node.target = torch.ops.compiled_lora.top_k.default
+            node.target = TOP_K
             node.args = (logits or scores, k, logits is not None, _absorb_division(graph, node))
-            erase_unused(graph, scores)
-            _absorb_routes(graph, node)
+            erase_unused(scores)
+            _absorb_routes(node)
             outcome.rewrites += 1
     return outcome
 
@@ -68,19 +68,19 @@ def _absorb_division(graph: fx.Graph, top_k: fx.Node) -> bool:
     return True
 
 
-def _absorb_routes(graph: fx.Graph, top_k: fx.Node) -> None:
+def _absorb_routes(top_k: fx.Node) -> None:
     """Have the op make the routes too, if they are for its indices as they are."""
     indices = _result(top_k, 1)
     experts = value(as_node(top_k.args[0])).shape[1]
     readers = indices.users if indices else ()
-    routes = next((user for user in readers if user.target is ROUTES), None)
+    routes = next((user for user in readers if user.target is EXPERT_ROUTES), None)
     if routes is None or str(routes.args[1]) != str(experts):
         return
-    top_k.target = torch.ops.compiled_lora.route_top_k.default
+    top_k.target = ROUTE_TOP_K
     top_k.meta["val"] = (*top_k.meta["val"], *routes.meta["val"])
     for result in list(routes.users):
         result.args = (top_k, 2 + cast(int, result.args[1]))
-    erase_unused(graph, routes)
+    erase_unused(routes)
 
 
 def _logits(scores: fx.Node) -> fx.Node | None:

@@ -2,26 +2,23 @@
 
 import operator
 
-import torch
 from torch import fx
 
-from ..ops import experts  # noqa: F401 (registers the ops)
-from .linears import EXPAND, FUSED, GATE, QUANTIZED
 from .nodes import aten
+from .targets import EXPERT_ROUTES, FUSED_LINEAR, GATE_GEMM, LORA_EXPAND, QUANTIZED_LINEAR
 
-ROUTES = torch.ops.compiled_lora.expert_routes.default
-_LINEARS = (FUSED, GATE, QUANTIZED, aten.mm.default, aten.addmm.default)
+_LINEARS = (FUSED_LINEAR, GATE_GEMM, QUANTIZED_LINEAR, aten.mm.default, aten.addmm.default)
 
 
 def routing_nodes(graph: fx.Graph) -> list[fx.Node]:
     """Every node that decides a route, back to the nearest linears, which are included."""
     found: dict[fx.Node, None] = {}
-    pending = graph.find_nodes(op="call_function", target=ROUTES)
+    pending = graph.find_nodes(op="call_function", target=EXPERT_ROUTES)
     while pending:
         node = pending.pop()
         if node not in found:
             found[node] = None
-            if node.target in (EXPAND, operator.getitem):
+            if node.target in (LORA_EXPAND, operator.getitem):
                 pending.append(node.all_input_nodes[0])
             elif node.target not in _LINEARS:
                 pending += node.all_input_nodes
