@@ -34,7 +34,7 @@ class StateSlots:
         if self.pool.num_available == self.pool.count_evictable(held):
             return False
         self.pool.acquire(held)
-        table.states = dict.fromkeys([position], snapshot) if snapshot else {}
+        table.states = {position: snapshot} if snapshot else {}
         table.spare_slot = self.pool.allocate()
         return True
 

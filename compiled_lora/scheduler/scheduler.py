@@ -1,21 +1,21 @@
 """Continuous batching. Prefill and decode are one rule: run the tokens not yet computed."""
 
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 from ..adapters.store.pool_allocator import PoolAllocator
 from ..kv_cache.manager import KVCacheManager
 from .batch import Batch, Forks, ScheduledTokens
+from .drafter import Drafter
 from .features import FeatureCache
-from .finish import NOT_FINITE, NOTHING_ALLOWED, Finish
+from .finish import Finish
 from .isolation import Isolation
 from .limits import MAX_PADDING, Limits
 from .plan import Bitmasks, StepPlan, StepResult
 from .queue import WaitingQueue
+from .results import Results
 from .sequence import Sequence
 
 _LARGE_BATCH = 128
@@ -23,21 +23,6 @@ _LARGE_BATCH = 128
 _MAX_DEFERRALS = 6
 _MAX_IDLE_FRACTION = 1 / 4
 """Of the places: how many may stand idle until a request's answers can all start together."""
-
-
-class Drafter(Protocol):
-    """What the scheduler asks of speculative decoding."""
-
-    def would_draft(self, running: list[Sequence]) -> bool:
-        """Whether the next step is likely to have drafts."""
-
-    def draft(
-        self, decoding: list[Sequence], num_seqs: int, spare_rows: int, kv_cache: KVCacheManager
-    ) -> None:
-        """Give drafts to some of the decoding sequences, in a step of `num_seqs` sequences."""
-
-    def settle(self, sequence: Sequence, num_accepted: int) -> None:
-        """Take a sequence's drafts back, once its step has verified them."""
 
 
 class Scheduler:
@@ -67,6 +52,7 @@ class Scheduler:
         self._free_count_slots = list(range(limits.num_count_slots))
         self._isolation = Isolation()
         self._failed: list[Sequence] = []
+        self._results = Results(kv_cache, drafter, self.finish, self.fail)
 
     def add(self, *sequences: Sequence) -> None:
         """Queue the sequences of one request."""
@@ -178,21 +164,7 @@ class Scheduler:
 
     def update(self, result: StepResult, on_token: Callable[[Sequence], object]) -> None:
         """Apply the result of the oldest plan in flight. `on_token` may end its sequence."""
-        batch = self._in_flight.popleft()
-        for sequence, logprobs in zip(batch.scored, result.prompt_logprobs, strict=True):
-            if all(math.isfinite(each.logprob) for each in logprobs):
-                sequence.prompt_logprobs += logprobs
-            elif sequence.finish is None:
-                self._fail_on_overflow(sequence)
-        if batch.pooled:
-            self._take_pooled(batch, result)
-        first_sample = 0
-        for sequence, num_drafts in batch.sampled.items():
-            if sequence.finish is None:
-                num_accepted = self._take_samples(sequence, result, first_sample, on_token)
-                if sequence.draft_token_ids and self._drafter:
-                    self._drafter.settle(sequence, num_accepted)
-            first_sample += num_drafts + 1
+        self._results.hand_out(self._in_flight.popleft(), result, on_token)
 
     @property
     def _num_places(self) -> int:
@@ -357,54 +329,3 @@ class Scheduler:
             self._free_count_slots.append(sequence.count_slot)
             sequence.count_slot = None
             sequence.num_counted_tokens = 0
-
-    def _take_pooled(self, batch: Batch, result: StepResult) -> None:
-        for (sequence, pooling), values in zip(batch.pooled.items(), result.pooled, strict=True):
-            if sequence.finish is None and not sequence.add_pooled(pooling, values):
-                self._fail_on_overflow(sequence)
-
-    def _take_samples(
-        self,
-        sequence: Sequence,
-        result: StepResult,
-        first_sample: int,
-        on_token: Callable[[Sequence], object],
-    ) -> int:
-        """Take a sequence's samples while they bear out its drafts. Returns how many did.
-
-        A draft is thus accepted with the probability that the model gives it, and is otherwise
-        replaced by a draw from the rest: rejection sampling, for a proposer that is certain.
-        """
-        drafts = sequence.draft_token_ids
-        num_accepted = 0
-        while True:
-            index = first_sample + num_accepted
-            token_id = result.token_ids[index]
-            if index in result.void_samples:
-                self._take_void_sample(sequence, result.void_samples[index])
-                return num_accepted
-            if error := sequence.check_token(token_id):
-                self.fail(sequence, error)
-                return num_accepted
-            if sequence.params.logprobs is not None:
-                sequence.newest_logprobs = result.logprobs[index]
-            if finish := sequence.append_token(token_id):
-                self.finish(sequence, finish)
-            on_token(sequence)
-            if num_accepted == len(drafts) or token_id != drafts[num_accepted]:
-                return num_accepted
-            num_accepted += 1
-            if sequence.finish:
-                return num_accepted
-            sequence.accept_draft()
-
-    def _take_void_sample(self, sequence: Sequence, best_score: float) -> None:
-        if best_score == -math.inf and sequence.has_masks:
-            self.fail(sequence, NOTHING_ALLOWED)
-        else:
-            self._fail_on_overflow(sequence)
-
-    def _fail_on_overflow(self, sequence: Sequence) -> None:
-        # Whether a value overflows may depend on rounding, so another batch deserves its own try.
-        self.kv_cache.unpublish(sequence.page_table)
-        self.fail(sequence, NOT_FINITE)
