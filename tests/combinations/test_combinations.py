@@ -72,14 +72,11 @@ def test_a_combination_is_right_or_refused(case, tmp_path, request, monkeypatch)
             llm.generate(each.prompt, each.params, lora_request=each.saved, use_tqdm=False)[0]
             for each in requests
         ]
-        rounded = case.is_rounded and bases.Reference(case, model, plain["quantization"], llm)
+        rounded = case.is_rounded and bases.Reference(case, model, llm)
 
     for sent, *outputs in zip(requests, together, alone, strict=True):
-        for answer in (answer for output in outputs for answer in output.outputs):
-            assert (answer.finish_reason, len(answer.token_ids)) == (
-                "length",
-                sent.params.max_tokens,
-            )
+        lengths = [len(answer.token_ids) for output in outputs for answer in output.outputs]
+        assert lengths == [sent.params.max_tokens] * 2 * sent.params.n
         if case.is_batch_invariant or not rounded:
             assert_same(*outputs, tolerance=0 if rounded else TOLERANCE)
     found = torch.cat([ours(each) for output in together for each in one_by_one(output)])

@@ -15,7 +15,7 @@ from compiled_lora import AdapterError, LoRAMix, LoRARequest
 from compiled_lora.cli import main
 from tests.adapters.test_multimodal import with_old_config, with_old_keys
 from tests.images.vision import CHATS, ask, num_encoded, photo, unscored, user
-from tests.models import (
+from tests.models import VOCAB, (
     edit_tensors,
     make_adapter,
     make_peft_model,
@@ -215,6 +215,14 @@ def test_verify_takes_an_image(vision, tmp_path, image_file, capsys, name, flags
     assert re.search(r"lora_A\.weight -> LoRA on model\.vis\S+, for images", output)
     assert "OK: the adapter is applied" in output
     assert "NOT COMPARED" not in output
+
+
+def test_verify_takes_added_tokens_on_a_quantised_base(vision, tmp_path, image_file, capsys):
+    setup = vision("llava")
+    tables = {"vocab": VOCAB + 5, "target_modules": ["embed_tokens", "lm_head"]}
+    adapter = make_adapter(setup.whole, tmp_path / "a", **tables)
+    verify(setup, adapter, "--image", image_file, "--quantization", "fp8")
+    assert "OK: the adapter is applied" in capsys.readouterr().out
 
 
 def test_verify_finds_a_tower_that_is_not_adapted(
