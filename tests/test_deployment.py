@@ -103,6 +103,7 @@ def model(tmp_path):
     return folder
 
 
+@pytest.mark.long
 def test_the_baked_cache_gives_the_pod_a_warm_start(model, tmp_path):
     builder, image = (image_environment(tmp_path / name) for name in ("builder", "image"))
     assert check_cache(builder) != 0

@@ -91,6 +91,7 @@ def test_compiled_once_and_fused_whatever_adapters_come(llama):
     assert fusions(llm) == {"fuse_expand": 3 + 7 + 4 + 1, "merge_linears": 4, "fuse_swiglu": 2}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

@@ -253,6 +253,7 @@ def test_a_child_finishes_the_fetch_that_its_fork_interrupted(llama, eager, monk
     answer()
 
 
+@pytest.mark.long
 def test_two_thousand_adapters_stay_within_their_budgets(llama, eager, tmp_path):
     budgets = {"lora_host_memory_bytes": 400_000, "lora_disk_bytes": 2_000_000}
     llm = eager(max_loras=8, max_lora_rank=1, **budgets)

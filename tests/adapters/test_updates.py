@@ -149,6 +149,7 @@ def test_a_pinned_id_follows_its_updates(llama, eager):
         assert_serves(llama, llm, update(llm, perturb(live)), live)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("steps_every", [10, 10**6], ids=["stepping", "never stepping"])
 def test_a_thousand_updates_leave_memory_flat(llama, engine_on, device, steps_every):

@@ -36,6 +36,7 @@ def assert_same_as_one_rank_and_peft(llm, setup):
     assert any(counts.num_drafts for counts in llm.speculation_stats.values())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_two_compiled_ranks_with_adapters_and_drafts(tiny, family, tmp_path):
     setup = tiny(family)
@@ -82,6 +83,7 @@ def test_nccl_as_a_group_of_one_with_collectives_in_graphs(tiny, family):
     assert time.monotonic() - closing < 20
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("harm", "cause"),
     [("kill", r"rank 1 was killed \(Killed\)"), ("suspend", r"distributed_timeout_seconds \(2\)")],
@@ -147,6 +149,7 @@ def test_a_rank_that_dies_once_connected_is_reported_at_once(llama, monkeypatch)
     assert not noted["folder"].exists()
 
 
+@pytest.mark.long
 def test_ranks_end_with_a_caller_that_is_killed(llama):
     code = "import json, sys, time; from compiled_lora import LLM; "
     code += "llm = LLM(sys.argv[1], **json.loads(sys.argv[2])); print(flush=True); time.sleep(99)"
@@ -159,6 +162,7 @@ def test_ranks_end_with_a_caller_that_is_killed(llama):
     assert not is_running(worker)
 
 
+@pytest.mark.long
 def test_under_torchrun_with_a_rank_on_each_of_two_nodes(llama, unused_port):
     def starting(ranks):
         settings = {"device": "cpu", "compile": False, "tensor_parallel_size": ranks}

@@ -34,6 +34,7 @@ EAGER = TWO | {"compile": False}
 LENGTHS = [5, 130, 1, 64, 33]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_peft(tiny, family):
     setup = tiny(family)

@@ -15,7 +15,8 @@ from compiled_lora import AdapterError, LoRAMix, LoRARequest
 from compiled_lora.cli import main
 from tests.adapters.test_multimodal import with_old_config, with_old_keys
 from tests.images.vision import CHATS, ask, num_encoded, photo, unscored, user
-from tests.models import VOCAB, (
+from tests.models import (
+    VOCAB,
     edit_tensors,
     make_adapter,
     make_peft_model,

@@ -44,6 +44,7 @@ def test_adapters_in_one_batch_match_peft(vision, family):
     assert_a_mixed_batch_matches(setup, setup.shared_engine())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_traced(vision, family, without_inductor):
     setup = vision(family)
@@ -57,6 +58,7 @@ def test_compiled(vision, family):
     assert_a_mixed_batch_matches(setup, setup.engine(compile=True))
 
 
+@pytest.mark.long
 def test_a_warm_start_neither_probes_nor_compiles(vision):
     setup = vision("gemma3")
     setup.engine(compile=True, skip_tokenizer_init=True).close()  # as `warmup` starts it
@@ -126,6 +128,7 @@ def test_with_drafts_and_several_answers(vision, family):
     assert llm.llm_engine.core.acceptance["r4"].num_drafts
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_on_two_ranks(vision, family):
     setup = vision(family)
@@ -191,6 +194,7 @@ def test_a_model_that_takes_images_another_way_serves_only_text(
     setup.oracle.assert_matches(output)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [{"size": {"longest_edge": 512}}, pytest.param({}, marks=pytest.mark.slow)],

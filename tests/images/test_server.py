@@ -209,6 +209,7 @@ def test_a_batch_file(setup, expected, tmp_path):
     assert responses[0]["body"]["choices"][0]["message"]["content"] == expected[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [{"size": {"longest_edge": 512}}, pytest.param({}, marks=pytest.mark.slow)],

@@ -64,6 +64,7 @@ def test_after_preemption(tiny, family):
     assert_matches_after_preemption(setup.model, setup.loras[0], setup.oracle)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", TRACED)
 def test_traced_split_and_rewritten(tiny, family, without_inductor):
     llm = LLM(tiny(family).model, kv_cache_memory_bytes=2**21, **CPU)  # these graphs copy it
@@ -80,6 +81,7 @@ def test_traced_split_and_rewritten(tiny, family, without_inductor):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", THROUGH_INDUCTOR)
 def test_compiled(tiny, family, monkeypatch, tmp_path):
     monkeypatch.setattr(build, "GPU_ONLY", ())
@@ -96,6 +98,7 @@ def test_compiled(tiny, family, monkeypatch, tmp_path):
         assert llm.compile_stats.fusions["router_top_k"] == 2
 
 
+@pytest.mark.long
 def test_layers_with_slices_of_one_embedding_share_their_pieces(tmp_path, without_inductor):
     kinds = ["full_attention"] * 3
     shape = {"num_hidden_layers": 3, "layer_types": kinds, "num_kv_shared_layers": 0}

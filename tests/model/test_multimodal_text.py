@@ -72,6 +72,7 @@ def smol_vlm(tmp_path):
     return LoRARequest("a", 1, folder), Oracle(whole)
 
 
+@pytest.mark.long
 def test_the_real_smolvlm(smol_vlm):
     lora, oracle = smol_vlm
     question = [{"role": "user", "content": "What is the capital of France?"}]

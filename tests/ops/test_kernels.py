@@ -7,6 +7,7 @@ from tests.processes import run_python
 pytest.importorskip("triton")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("tests", ["interpreted interpreted_sample", "interpreted_quantized"])
 def test_kernels_are_right_in_the_interpreter(tests):
     files = [f"tests/ops/{name}.py" for name in tests.split()]
@@ -15,6 +16,7 @@ def test_kernels_are_right_in_the_interpreter(tests):
     assert "skipped" not in output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
 def test_kernels_build_for(target):
     architecture, *kernels = run_python("-m", "tests.ops.cross_compile", target).split()

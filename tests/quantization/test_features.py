@@ -170,6 +170,7 @@ def test_dora_on_each_expert_takes_its_norms_from_the_dequantised_weights(publis
     assert (expected - Oracle(checkpoint.dequantized).for_output(output, None)).abs().max() > 0.1
 
 
+@pytest.mark.long
 def test_a_warm_start_in_another_process_compiles_nothing(tmp_path, capsys):
     base = at_load(tmp_path, "qwen3_moe", "fp8", num_hidden_layers=1)
     settings = {"quantization": "fp8", "device": "cpu", "cache_dir": str(tmp_path / "cache")}

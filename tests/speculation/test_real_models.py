@@ -24,6 +24,7 @@ def acceptance(model, lora, question, speculative, **settings):
     return stats[lora.lora_name]
 
 
+@pytest.mark.long
 def test_lookup_on_a_copying_task():
     lookup = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
     question = f"Repeat this sentence exactly: {PASSAGE}"
