@@ -180,11 +180,11 @@ class EngineCore:
             self._retire(request)
         self._held.pop(request, None)
         self.discard([request])
-        request.finished = True  # here too, in case `cut_short` fails
+        request.finished = True
         for sequence in request.sequences:
             sequence.finish = sequence.finish or finish
         try:
-            request.cut_short(finish)
+            request.flush_text()
         except Exception:
             logger.exception("request %r may lack the end of its text", request.request_id)
 
@@ -206,14 +206,6 @@ class EngineCore:
         self.adapters.sync()
         if not self._request_of:
             self.executor.finish_uploads()
-
-    def check_ranks(self) -> None:
-        """Raise if a rank has died."""
-        self.executor.check_ranks()
-
-    def check_health(self) -> None:
-        """After a failed step: raise if no other can ever run."""
-        self.executor.check_health()
 
     def stats(self) -> EngineStats:
         num_held = sum(len(request.sequences) for request in self._held)

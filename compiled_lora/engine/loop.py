@@ -20,7 +20,6 @@ from ..scheduler.finish import ABORTED, Finish, failure, step_failure
 from ..utils import bytecode, cuda_driver
 from ..utils.gc_control import gc_paused_for_startup
 from ..utils.imports import fast_imports
-from .bare_output import bare_output
 from .suspension import Change, Suspension
 
 if TYPE_CHECKING:
@@ -176,7 +175,7 @@ class EngineLoop:
                     self._step()
                 except Exception as error:
                     self._end_all(step_failure(error))
-                    self.core.check_health()
+                    self.core.executor.check_health()
                     logger.exception("a step failed, and its requests have ended with an error")
         except BaseException as error:
             self._fatal_error = error
@@ -208,7 +207,7 @@ class EngineLoop:
             finish = failure("building the output", error)
         self.core.fail(request, finish)
         self._open.pop(request, None)
-        return bare_output(request, finish)
+        return request.bare_output(finish)
 
     def _step(self) -> None:
         self._run_commands()
@@ -233,7 +232,7 @@ class EngineLoop:
             try:
                 command = self._commands.get(timeout=_IDLE_CHECK_SECONDS)
             except queue.Empty:
-                self.core.check_ranks()
+                self.core.executor.check_ranks()
             else:
                 command()
                 self.core.free_unused()

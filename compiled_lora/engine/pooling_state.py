@@ -15,6 +15,7 @@ from ..api.outputs import (
     PoolingRequestOutput,
 )
 from ..api.request import Request
+from ..scheduler.finish import Finish
 from ..scheduler.plan import Pooled
 from ..scheduler.pooling import PoolingSequence
 from ..scheduler.sequence import Sequence
@@ -40,6 +41,9 @@ class PoolingState(RequestState):
         if self._sequence.pooling.task == "classify":
             return self._whole(ClassificationRequestOutput, self._classification())
         return self._whole(EmbeddingRequestOutput, self._embedding())
+
+    def bare_output(self, finish: Finish) -> ClassificationRequestOutput | EmbeddingRequestOutput:
+        return self.output()  # a sequence that has failed has no result
 
     def take_deltas(self) -> list[CompletionDelta]:
         if (finish := self._sequence.finish) is None:

@@ -118,11 +118,9 @@ class RequestState:
             answer.detokenizer.finish()
         return stop
 
-    def cut_short(self, finish: Finish) -> None:
-        """End the answers that have not ended. The scheduler must no longer have them."""
-        self.finished = True
-        for sequence, answer in self._answers.items():
-            sequence.finish = sequence.finish or finish
+    def flush_text(self) -> None:
+        """Release the text that was held back, once the answers have been cut short."""
+        for answer in self._answers.values():
             if answer.detokenizer:
                 answer.detokenizer.finish()
 
@@ -135,6 +133,31 @@ class RequestState:
             prompt_logprobs=self._scored_prompt(),
             outputs=list(map(self._completion, self.sequences)),
             finished=self.finished,
+            lora_request=self.lora_request,
+            num_cached_tokens=self.num_cached_tokens,
+        )
+
+    def bare_output(self, finish: Finish) -> AnyRequestOutput:
+        """The last output if `output` has failed: every answer is empty, and has this error."""
+        answers = [
+            CompletionOutput(
+                index=index,
+                text="",
+                token_ids=[],
+                cumulative_logprob=None,
+                logprobs=None,
+                finish_reason=finish.reason,
+                stop_reason=finish.stop_reason,
+            )
+            for index in range(len(self.sequences))
+        ]
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
+            prompt_logprobs=None,
+            outputs=answers,
+            finished=True,
             lora_request=self.lora_request,
             num_cached_tokens=self.num_cached_tokens,
         )

@@ -154,7 +154,7 @@ def test_a_request_whose_output_fails_midway_stops_running(eager):
     engine, ends = eager().llm_engine, {"bad": [], "good": []}
     engine.add_request("bad", MARKED, SEEDED)
     engine.add_request("good", random_prompt(3), SEEDED)
-    with failing(RequestState, "output", is_marked), failing(RequestState, "cut_short", is_marked):
+    with failing(RequestState, "output", is_marked), failing(RequestState, "flush_text", is_marked):
         while engine.has_unfinished_requests():
             for output in engine.step():
                 ends[output.request_id].append(output.outputs[0].finish_reason)
