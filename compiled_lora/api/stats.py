@@ -61,7 +61,7 @@ class EngineStats(NamedTuple):
     lora_loads_total: int
     lora_evictions_total: int
     lora_waits_total: int
-    images_encoded_total: int = 0
+    images_encoded_total: int
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ..replies.history import adapt_history
 from ..replies.recognition import Formats, ReplyFormat
 from ..utils.checks import Checker
 from ..utils.sandbox import Sandbox, SandboxError
-from .images import NO_TOWER, ImageReader, NoImages
+from .images import ImageReader, NoImages
 
 MAX_TEMPLATE_CHARACTERS: Final = 2**20
 MAX_SECONDS: Final = 5
@@ -40,14 +40,14 @@ class RenderedChat(NamedTuple):
 class ChatRenderer:
     """Checks conversations, and runs their templates in a sandbox. Safe on any thread."""
 
-    def __init__(self, images: ImageReader | NoImages = NO_TOWER) -> None:
+    def __init__(self, images: ImageReader | NoImages) -> None:
         self._images = images
         self.sandbox = Sandbox(chat_template.render)
 
     def render(
         self, chat: Chat, tokenizer: Tokenizer, *, has_own_template: bool = False
     ) -> RenderedChat:
-        """`has_own_template` says that the tokenizer's is an adapter's, and not the model's."""
+        """Make a chat's prompt. With `has_own_template`, the tokenizer's is an adapter's."""
         chat = chat._replace(messages=list(map(_with_listed_content, chat.messages)))
         placeholder = None
         templates = tokenizer.chat_template

@@ -11,8 +11,8 @@ from ..replies.recognition import ReplyFormat
 from ..sampling.token_rules import AllowedTokens, BadWords, RuleSet, ThinkingBudget, TokenRule
 from ..scheduler.sequence import Grammar
 from ..utils.imports import needing_extra
-from .prompts import Vocabulary, token_ids_of
 from .token_text import token_texts
+from .vocabulary import Vocabulary, token_ids_of
 
 if TYPE_CHECKING:
     from ..sampling.grammar import GrammarMatcher

@@ -25,8 +25,8 @@ from ..utils.gc_control import gc_paused, gc_paused_for_startup
 from .executors import create_executor
 from .images import ImageReader, NoImages
 from .input_processor import InputProcessor
-from .prompts import Vocabulary
 from .request_state import RequestState
+from .vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

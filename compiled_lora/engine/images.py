@@ -32,9 +32,6 @@ class NoImages(NamedTuple):
         raise RequestError(f"this model takes no images: {self.reason}", param)
 
 
-NO_TOWER: Final = NoImages("it has no vision tower")
-
-
 class ImageReader:
     """Turns images as clients give them into a prompt's. Safe on any thread.
 

@@ -12,10 +12,11 @@ from ..errors import RequestError, quote
 from ..scheduler.pooling import PoolingSequence
 from ..scheduler.sequence import Sequence
 from .constraints import Constraints
-from .images import NO_TOWER, ImageReader, NoImages
+from .images import ImageReader, NoImages
 from .pooling_state import PoolingState
-from .prompts import PromptTokenizer, Vocabulary
+from .prompts import PromptTokenizer
 from .request_state import RequestState
+from .vocabulary import Vocabulary
 
 _ABILITIES = {
     "generate": "has no head to classify with: that takes a SEQ_CLS adapter",
@@ -34,8 +35,8 @@ class InputProcessor:
         max_model_len: int,
         eos_token_ids: frozenset[int],
         seed: int,
-        pad_token_id: int | None = None,
-        images: ImageReader | NoImages = NO_TOWER,
+        pad_token_id: int | None,
+        images: ImageReader | NoImages,
     ) -> None:
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len

@@ -24,8 +24,8 @@ from .suspension import Change, Suspension
 
 if TYPE_CHECKING:
     from .core import EngineCore
-    from .prompts import Vocabulary
     from .request_state import RequestState
+    from .vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -1,20 +1,20 @@
 """From a prompt in any of its forms to token ids that the model can take."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 from ..api.request import Chat, PromptOptions
-from ..errors import RequestError, quote, shorten
+from ..errors import RequestError, quote
 from ..images.processed import ProcessedImage, PromptImages
-from ..model.hf.tokenizer import Tokenizer, without_panics
+from ..model.hf.tokenizer import Tokenizer
 from ..replies.recognition import ReplyFormat
 from ..utils.checks import Checker
 from .chat import ChatRenderer
 from .detokenizer import Detokenizer
-from .images import NO_TOWER, ImageReader, NoImages
+from .images import ImageReader, NoImages
 from .token_text import token_texts
+from .vocabulary import Vocabulary, token_ids_of
 
 _Items = TypeVar("_Items", str, list[int])
 _CHARACTERS_AT_ONCE = 2**14
@@ -23,40 +23,6 @@ _CHARACTERS_FOR_A_TOKEN = 4
 _TOKENS_NEAR_A_CUT = 256
 """Those that may come out differently where a text has been cut."""
 _DEFAULTS = PromptOptions()
-
-
-class Vocabulary(NamedTuple):
-    """The tokens that a request may use: the model's, or its adapter's."""
-
-    size: int
-    tokenizer: Tokenizer | None
-    has_own_template: bool = False
-    """Whether the tokenizer's chat template is not the model's."""
-
-    def require_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise RequestError(f"{purpose} needs the tokenizer, which skip_tokenizer_init left out")
-        return self.tokenizer
-
-    def check_ids(self, param: str, given: object) -> list[int]:
-        """The token ids that a field holds, as plain integers."""
-        where = "the prompt" if param == "prompt" else param
-        ids = given.tolist() if hasattr(given, "tolist") else given
-        if isinstance(ids, str) or not isinstance(ids, Iterable):
-            raise RequestError(f"{where} must hold token ids, not {quote(given)}", param)
-        ids = list(ids)
-        # Types and extremes, not each token in turn: prompts are long.
-        for kind in set(map(type, ids)):
-            if kind is bool or not issubclass(kind, Integral):
-                raise RequestError(
-                    f"{where} must hold integer token ids, not {kind.__name__}", param
-                )
-        for token_id in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token_id < self.size:
-                problem = f"has token id {quote(int(token_id))}"
-                message = f"{where} {problem}, outside the vocabulary of {self.size}"
-                raise RequestError(message, param)
-        return list(map(int, ids))
 
 
 class TokenizedPrompt(NamedTuple):
@@ -119,9 +85,8 @@ class _GivenPrompt(NamedTuple):
         if unknown := [name for name in prompt if name not in names]:
             raise RequestError(f"prompt fields that are not supported: {quote(unknown)}", "prompt")
         given = cls(prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt"))
-        if (given.text is None and given.token_ids is None) or not isinstance(
-            given.text, str | None
-        ):
+        is_missing = given.text is None and given.token_ids is None
+        if is_missing or not isinstance(given.text, str | None):
             message = "a prompt needs text under 'prompt', or 'prompt_token_ids'"
             raise RequestError(message, "prompt")
         if given.cache_salt is not None:
@@ -152,9 +117,9 @@ class _GivenPrompt(NamedTuple):
 class PromptTokenizer:
     """Tokenises prompts, and refuses those that leave no room for an answer. Safe on any thread."""
 
-    def __init__(self, max_model_len: int, images: ImageReader | NoImages = NO_TOWER) -> None:
+    def __init__(self, max_model_len: int, images: ImageReader | NoImages) -> None:
         self.images = images
-        self.chats = ChatRenderer(self.images)
+        self.chats = ChatRenderer(images)
         self._max_model_len = max_model_len
 
     def tokenize(
@@ -165,7 +130,7 @@ class PromptTokenizer:
         *,
         is_answered: bool = True,
     ) -> TokenizedPrompt:
-        """Here `truncate_prompt_tokens` is a count, and never -1."""
+        """Read and check a prompt in any form. `truncate_prompt_tokens` must not be -1 here."""
         given = self._read(prompt, vocabulary)
         text = given.text
         cache_salt = options.cache_salt or given.cache_salt
@@ -245,15 +210,6 @@ class PromptTokenizer:
         )
 
 
-def token_ids_of(text: str, tokenizer: Tokenizer, *, add_special_tokens: bool) -> list[int]:
-    encode: Callable[..., list[int]] = without_panics(tokenizer.encode)
-    try:
-        return encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        message = f"the tokenizer cannot encode the prompt: {shorten(str(error))}"
-        raise RequestError(message, "prompt") from error
-
-
 def _param_of(prompt: object) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
@@ -274,7 +230,7 @@ def _image_sources(data: object) -> list[object]:
 
 
 def _is_far_too_long(text: str, tokenizer: Tokenizer, limit: int) -> bool:
-    """Tells at about the cost of a text that fits.
+    """Whether a text has far more tokens than the limit, at about the cost of one that fits.
 
     A bound in characters would not do: one token may stand for hundreds of spaces.
     """

@@ -160,7 +160,7 @@ def _saved_fields(tokenizer: "Tokenizer") -> Mapping[str, Field]:
         case None:
             return {}
         case {"fields": dict(fields)} if all(isinstance(each, dict) for each in fields.values()):
-            if sum(map(unrolled_length, strings_in(fields))) > MAX_RESPONSE_TEMPLATE:
+            if sum(map(unrolled_length, _strings_in(fields))) > MAX_RESPONSE_TEMPLATE:
                 problem = f"exceeds {MAX_RESPONSE_TEMPLATE:,} characters, with repeats written out"
                 raise RequestError(f"the tokenizer's response_template {problem}", "model")
             return fields
@@ -173,19 +173,19 @@ def _delimiters(field: Field) -> list[str]:
 
 def delimiter_pattern(field: Field, side: str) -> str:
     """The pattern of a field's `open` or `close`, however it is given. Empty if there is none."""
-    literals = sorted(strings_in(field.get(side)), key=len, reverse=True)
-    return "|".join([*map(re.escape, literals), *strings_in(field.get(f"{side}_pattern"))])
+    literals = sorted(_strings_in(field.get(side)), key=len, reverse=True)
+    return "|".join([*map(re.escape, literals), *_strings_in(field.get(f"{side}_pattern"))])
 
 
 def _markers_in(value: object) -> set[str]:
-    texts = [text.replace("\\", "") for text in strings_in(value)]
+    texts = [text.replace("\\", "") for text in _strings_in(value)]
     return {marker for text in texts for marker in _MARKER.findall(text)}
 
 
-def strings_in(value: object) -> Iterator[str]:
+def _strings_in(value: object) -> Iterator[str]:
     """Every string in nested data, but for keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Iterable):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from strings_in(item)
+            yield from _strings_in(item)

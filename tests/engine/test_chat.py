@@ -14,6 +14,7 @@ from compiled_lora import RequestError
 from compiled_lora.api.request import Chat
 from compiled_lora.engine import chat
 from compiled_lora.engine.chat import ChatRenderer
+from compiled_lora.engine.images import NoImages
 from tests.tiny_tokenizers import pieces
 
 PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
@@ -23,7 +24,7 @@ ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% 
 
 @pytest.fixture(scope="module")
 def render():
-    renderer, usual = ChatRenderer(), pieces()
+    renderer, usual = ChatRenderer(NoImages("it has no vision tower")), pieces()
 
     def render(template, content="hi", role="user", tokenizer=usual, before=(), **variables):
         messages = [*before, {"role": role, "content": content}]

@@ -4,7 +4,9 @@ import random
 import pytest
 
 from compiled_lora.engine.constraints import Constraints
-from compiled_lora.engine.prompts import PromptTokenizer, Vocabulary
+from compiled_lora.engine.images import NoImages
+from compiled_lora.engine.prompts import PromptTokenizer
+from compiled_lora.engine.vocabulary import Vocabulary
 from compiled_lora.replies.parser import ReplyParser
 from compiled_lora.replies.parts import Content, Reasoning, ToolCall
 from compiled_lora.server.config import ServingConfig
@@ -75,7 +77,7 @@ def prepare():
 
     A body with `input` is for Responses, and one with `system` for Messages.
     """
-    prompts, constraints = PromptTokenizer(2**16), Constraints()
+    prompts, constraints = PromptTokenizer(2**16, NoImages("it has no vision tower")), Constraints()
     tokenizers = {True: tokenizer_with_markers(), False: byte_level()}
 
     def build(family, flags=None, saved=None, has_markers=True, is_adapters=False, **body):
