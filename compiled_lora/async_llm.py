@@ -20,7 +20,7 @@ from .api.outputs import (
     RequestOutput,
 )
 from .api.pooling_params import PoolingParams, PoolingType
-from .api.prompt_lists import PoolingPrompts, pooling_requests
+from .api.prompt_lists import PoolingPrompts, each_pooling_prompt, requests_for
 from .api.request import Prompt, Request
 from .api.sampling_params import SamplingParams
 from .api.stats import CompileStats
@@ -57,9 +57,11 @@ class AsyncLLM:
         self._router = _OutputRouter(core)
         self._loop = self._router.loop
         self._preparers = Lanes(_MAX_PREPARING_FOR_A_MIX, _MAX_PREPARING)
-        arguments = (self._loop, self._router, self._preparers)
         self._thread = threading.Thread(
-            target=_run, args=arguments, name="compiled_lora-step", daemon=True
+            target=_run,
+            args=(self._router, self._preparers),
+            name="compiled_lora-step",
+            daemon=True,
         )
         self._thread.start()
         # This also runs when the object is dropped, or Python exits.
@@ -202,7 +204,9 @@ class AsyncLLM:
         params: PoolingParams,
         lora_request: LoRAChoice | Sequence[LoRAChoice],
     ) -> list[AnyRequestOutput]:
-        requests = pooling_requests(prompts, params, lora_request, self._pooling_ids)
+        requests = requests_for(
+            each_pooling_prompt(prompts), params, lora_request, self._pooling_ids
+        )
         streams = [_OutputStream() for _ in requests]
         submitted = self._start(requests, streams)
         try:
@@ -283,15 +287,15 @@ def _put_soon(outputs: Mapping[_OutputStream, AnyRequestOutput | Exception]) -> 
             event_loop.call_soon_threadsafe(put, event_loop)
 
 
-def _run(loop: EngineLoop, router: _OutputRouter, preparers: Lanes) -> None:
+def _run(router: _OutputRouter, preparers: Lanes) -> None:
     try:
-        loop.run()
+        router.loop.run()
     except Exception as error:
         logger.exception("the engine has died")
         router.fail_all(error)
     finally:
         preparers.shutdown()  # they may still be reading the model's weights
-        loop.core.close()
+        router.loop.core.close()
 
 
 def _stop(loop: EngineLoop, thread: threading.Thread) -> None:

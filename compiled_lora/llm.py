@@ -21,11 +21,11 @@ from .api.pooling_params import PoolingParams, PoolingType
 from .api.prompt_lists import (
     PoolingPrompts,
     each_conversation,
+    each_pooling_prompt,
     each_prompt,
-    one_each,
-    pooling_requests,
+    requests_for,
 )
-from .api.request import Chat, Conversation, Prompt, Request
+from .api.request import Chat, Conversation, Prompt
 from .api.sampling_params import SamplingParams
 from .api.stats import Acceptance, CompileStats
 from .engine.llm_engine import LLMEngine
@@ -117,8 +117,10 @@ class LLM:
     ) -> list[ClassificationRequestOutput]:
         """Score prompts or conversations in one batch, each with its adapter's own head."""
         params = PoolingParams("classify")
-        requests = pooling_requests(prompts, params, lora_request, self._request_ids)
-        return cast(list[ClassificationRequestOutput], self._run(requests, "Classifying", use_tqdm))
+        outputs = self._run(
+            each_pooling_prompt(prompts), params, lora_request, "Classifying", use_tqdm
+        )
+        return cast(list[ClassificationRequestOutput], outputs)
 
     def embed(
         self,
@@ -131,8 +133,10 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """Give each prompt its last token's final hidden state, or the mean of all its tokens'."""
         params = PoolingParams("embed", pooling, normalize)
-        requests = pooling_requests(prompts, params, lora_request, self._request_ids)
-        return cast(list[EmbeddingRequestOutput], self._run(requests, "Embedding", use_tqdm))
+        outputs = self._run(
+            each_pooling_prompt(prompts), params, lora_request, "Embedding", use_tqdm
+        )
+        return cast(list[EmbeddingRequestOutput], outputs)
 
     def sleep(self, level: int = 1, mode: PauseMode = "keep") -> None:
         """Free the device's memory, and keep the weights on the host. Twice is harmless."""
@@ -175,17 +179,18 @@ class LLM:
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
-        each_params: Sequence[SamplingParams] = one_each("sampling_params", params, len(prompts))
-        each_lora: Sequence[LoRAChoice] = one_each("lora_request", lora_request, len(prompts))
-        requests = [
-            Request(next(self._request_ids), prompt, own_params, lora)
-            for prompt, own_params, lora in zip(prompts, each_params, each_lora, strict=True)
-        ]
-        return cast(list[RequestOutput], self._run(requests, "Generating", use_tqdm))
+        outputs = self._run(prompts, params, lora_request, "Generating", use_tqdm)
+        return cast(list[RequestOutput], outputs)
 
     def _run(
-        self, requests: Sequence[Request], activity: str, use_tqdm: bool
+        self,
+        prompts: Sequence[Prompt | Chat],
+        params: SamplingParams | Sequence[SamplingParams] | PoolingParams,
+        lora_request: LoRAChoice | Sequence[LoRAChoice],
+        activity: str,
+        use_tqdm: bool,
     ) -> list[AnyRequestOutput]:
+        requests = requests_for(prompts, params, lora_request, self._request_ids)
         with self._lock, contextlib.closing(self.llm_engine.run_to_completion(requests)) as ended:
             progress = tqdm(ended, total=len(requests), desc=activity, disable=not use_tqdm)
             outputs = {output.request_id: output for output in progress}

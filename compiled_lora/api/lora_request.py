@@ -162,6 +162,11 @@ def parts_of(choice: LoRAChoice) -> tuple[ScaledLoRA, ...]:
     raise RequestError(message, "lora_request")
 
 
+def quote_names(choice: LoRAChoice) -> str:
+    """The adapters' names as messages give them, such as `'sql' + 'tone'`. Empty for none."""
+    return " + ".join(sorted({repr(part.lora.lora_name) for part in parts_of(choice)}))
+
+
 def _checked_part(part: object) -> ScaledLoRA:
     match part:
         case [LoRARequest() as lora, scale]:

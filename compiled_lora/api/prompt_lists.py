@@ -8,6 +8,7 @@ from ..errors import RequestError
 from .lora_request import LoRAChoice
 from .pooling_params import PoolingParams
 from .request import Chat, Conversation, Prompt, Request
+from .sampling_params import SamplingParams
 
 _T = TypeVar("_T")
 
@@ -32,31 +33,36 @@ def each_conversation(messages: object) -> list[Conversation]:
     raise RequestError(f"messages must be {expected}", "messages")
 
 
-def one_each(name: str, value: _T | Sequence[_T], num_prompts: int) -> Sequence[_T]:
-    """An argument's value for each prompt, whether it gives one for all or one each."""
+def each_pooling_prompt(prompts: PoolingPrompts) -> list[Prompt | Chat]:
+    """Likewise for `classify` and `embed`, whose prompts may be conversations."""
+    return [
+        Chat(cast(Conversation, prompt), None, {}) if _is_conversation(prompt) else prompt
+        for prompt in each_prompt([prompts] if _is_conversation(prompts) else prompts)
+    ]
+
+
+def requests_for(
+    prompts: Sequence[Prompt | Chat],
+    params: SamplingParams | Sequence[SamplingParams] | PoolingParams,
+    lora_request: LoRAChoice | Sequence[LoRAChoice],
+    request_ids: Iterator[str],
+) -> list[Request]:
+    """A request for each prompt. Parameters and adapters are one for all, or one each."""
+    each_params: Sequence[SamplingParams | PoolingParams]
+    each_params = _one_each("sampling_params", params, len(prompts))
+    each_lora: Sequence[LoRAChoice] = _one_each("lora_request", lora_request, len(prompts))
+    return [
+        Request(next(request_ids), prompt, own_params, lora)
+        for prompt, own_params, lora in zip(prompts, each_params, each_lora, strict=True)
+    ]
+
+
+def _one_each(name: str, value: _T | Sequence[_T], num_prompts: int) -> Sequence[_T]:
     if not isinstance(value, list | tuple):
         return [cast(_T, value)] * num_prompts
     if len(value) != num_prompts:
         raise RequestError(f"{name} has {len(value)} entries for {num_prompts} prompts", name)
     return value
-
-
-def pooling_requests(
-    prompts: PoolingPrompts,
-    params: PoolingParams,
-    lora_request: LoRAChoice | Sequence[LoRAChoice],
-    request_ids: Iterator[str],
-) -> list[Request]:
-    """The requests of a call to `classify` or `embed`, whose prompts may be conversations."""
-    each = [
-        Chat(cast(Conversation, prompt), None, {}) if _is_conversation(prompt) else prompt
-        for prompt in each_prompt([prompts] if _is_conversation(prompts) else prompts)
-    ]
-    each_lora: Sequence[LoRAChoice] = one_each("lora_request", lora_request, len(each))
-    return [
-        Request(next(request_ids), prompt, params, lora)
-        for prompt, lora in zip(each, each_lora, strict=True)
-    ]
 
 
 def _is_conversation(value: object) -> bool:

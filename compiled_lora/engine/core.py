@@ -9,6 +9,7 @@ import torch
 
 from ..adapters.manager import AdapterManager
 from ..api.config import EngineConfig
+from ..api.lora_request import quote_names
 from ..api.request import Request
 from ..api.stats import Acceptance, CompileStats, EngineStats
 from ..errors import AsleepError, shorten
@@ -330,7 +331,7 @@ class EngineCore:
         assert sequence.finish is not None
         finish = sequence.finish
         if finish is NOT_FINITE and sequence.mix:
-            names = " + ".join(sorted(map(repr, request.adapter_names())))
+            names = quote_names(request.lora_request)
             message = f"the logits have overflowed to NaN or infinity with adapter {names}"
             finish = Finish("error", message, is_user_error=True)
         self.fail(request, finish)

@@ -4,7 +4,7 @@ import dataclasses
 import random
 
 from ..adapters.manager import Lease
-from ..api.lora_request import parts_of
+from ..api.lora_request import quote_names
 from ..api.pooling_params import PoolingParams
 from ..api.request import Chat, PromptOptions, Request
 from ..api.sampling_params import SamplingParams
@@ -149,8 +149,8 @@ def _check_task(request: Request, task: str, lease: Lease) -> None:
     """Refuse what the adapters were not trained for. A model that generates can embed too."""
     own = lease.mix.task
     if task != own and (task, own) != ("embed", "generate"):
-        names = " + ".join(repr(part.lora.lora_name) for part in parts_of(request.lora_request))
-        message = f"{names or 'the base model'} cannot {task}, since it {_ABILITIES[own]}"
+        names = quote_names(request.lora_request) or "the base model"
+        message = f"{names} cannot {task}, since it {_ABILITIES[own]}"
         raise RequestError(message, "lora_request")
 
 

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from ..api.config import EngineConfig
-from ..api.lora_request import LoRAMix
+from ..api.lora_request import LoRAMix, quote_names
 from ..api.outputs import CompletionDelta
 from ..api.request import Chat
 from ..api.stats import CompileStats
@@ -259,7 +259,7 @@ class EngineProcess:
         """Equal adapters share their weights, so an error about a file may be about another's."""
         if delta.finish_reason != "error" or not self._names.mentions_root(str(delta.stop_reason)):
             return delta
-        names = " + ".join(sorted(map(repr, state.adapter_names())))
+        names = quote_names(state.lora_request)
         reason = f"the files of {names} could not be read again; the server's log has the cause"
         return delta._replace(stop_reason=reason)
 
