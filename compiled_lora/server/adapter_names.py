@@ -71,13 +71,6 @@ class _Outage(NamedTuple):
     expires_at: float
 
 
-class _ChangingError(ApiError):
-    """An adapter's files changed as they were about to be read, or while they were."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(409, f"the files of {name!r} are being written: try again")
-
-
 class AdapterNames:
     """Maps names to the engine's adapter ids. Safe on any thread.
 
@@ -140,7 +133,7 @@ class AdapterNames:
         key = self._key(name)
         with self._lock_for(key):
             if key not in self._entries:
-                raise ApiError(404, f"no adapter is named {quote(name)}", "lora_name")
+                raise ApiError.unknown_adapter(name)
             self._replace(key, None)
 
     @contextlib.contextmanager
@@ -188,9 +181,10 @@ class AdapterNames:
     def _check_name(self, name: str, *, may_exist: bool) -> None:
         if not (0 < len(name) <= MAX_NAME and name.isprintable()):
             raise ApiError(400, f"a name is 1 to {MAX_NAME} printable characters", "lora_name")
-        if name in self._base_names or (name in self._entries and not may_exist):
-            advice = "" if name in self._base_names else ": set load_inplace to replace it"
-            raise ApiError(400, f"the name {name!r} is taken{advice}", "lora_name")
+        if name in self._base_names:
+            raise ApiError(400, f"the name {name!r} is taken", "lora_name")
+        if name in self._entries and not may_exist:
+            raise ApiError.name_in_use(name)
 
     def _find(self, name: str, param: str) -> LoRARequest:
         key = self._key(name)
@@ -234,7 +228,7 @@ class AdapterNames:
 
     def _entry_from_root(self, name: str, old: _Entry | None, param: str) -> _Entry:
         """What a name's folder holds now, which is read unless `old` is that."""
-        missing = ApiError(404, f"no model or adapter is named {quote(name)}", param)
+        missing = ApiError.unknown_model(name, param)
         root = self._root
         if root is None or not canonical_name(name) or name in self._base_names:
             raise missing
@@ -254,7 +248,7 @@ class AdapterNames:
 
         def check_unchanged() -> None:
             if root.snapshot(relative) != snapshot:
-                raise _ChangingError(name)
+                raise ApiError(409, f"the files of {name!r} are being written: try again")
 
         check_unchanged()
         try:

@@ -54,7 +54,7 @@ class Answers:
             async for progress in self._stream.progress():
                 yield [self._event(progress.prompt_index, delta) for delta in progress.deltas]
         except RequestError as error:
-            self.error = ApiError(400, str(error), error.param)
+            self.error = ApiError.of(error)
             raise self.error from error
         except ApiError as error:
             self.error = error

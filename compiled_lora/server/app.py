@@ -13,7 +13,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from .. import __version__
-from ..errors import quote
 from .answers import preload_parser
 from .backend import Backend
 from .config import HttpConfig, ServingConfig
@@ -121,7 +120,7 @@ def _add_models(router: _Router, engine: Backend, config: ServingConfig) -> None
         for each in await cards():
             if each["id"] == name:
                 return JSONResponse(each)
-        raise ApiError(404, f"no model or adapter is named {quote(name)}", "model")
+        raise ApiError.unknown_model(name, "model")
 
 
 def _add_tokenizer(router: _Router, engine: Backend, config: ServingConfig) -> None:

@@ -150,7 +150,7 @@ class EngineClient:
 
     async def _find_room(self, stream: JobStream) -> None:
         if not self._has_room(stream):
-            raise ApiError(429, "the queue is full: try again later")
+            raise ApiError.queue_full()
 
     async def _call(self, method: str, *arguments: object) -> object:
         if not self.is_alive:

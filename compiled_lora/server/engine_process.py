@@ -20,7 +20,7 @@ from ..api.outputs import CompletionDelta
 from ..api.request import Chat
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
-from ..errors import AsleepError, ConfigError, RankError, UserError, quote
+from ..errors import ConfigError, RankError, UserError, quote
 from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames
@@ -68,10 +68,7 @@ def run_engine_process(config: ServingConfig, connection: Connection) -> None:
     try:
         process = EngineProcess(config, connection)
         start_logging(config.monitoring)  # again, now that the libraries have been imported
-    except ApiError as error:
-        connection.send(ConfigError(error.message))
-        return
-    except UserError as error:
+    except (ApiError, UserError) as error:
         connection.send(ConfigError(str(error), error.param))
         return
     except (RankError, OSError) as error:
@@ -122,7 +119,7 @@ class EngineProcess:
         self._total = Counts()
         self._by_adapter = ByAdapter(config.monitoring.max_adapter_labels, Counts)
         self._stats_interval = config.monitoring.stats_interval
-        log_summary(core, engine_config, config)
+        log_summary(core, config)
 
     def run(self) -> None:
         # A full collection over torch's million objects would stall a step for a third of a second.
@@ -171,8 +168,7 @@ class EngineProcess:
         try:
             self._names.load(name, path, inplace)
         except (ApiError, UserError) as error:
-            cause = error.message if isinstance(error, ApiError) else error
-            logger.warning("refused the adapter %s: %s", quote(name), cause)
+            logger.warning("refused the adapter %s: %s", quote(name), error)
             raise
         logger.info("%s the adapter %r from %r", verb, name, path)
 
@@ -297,9 +293,7 @@ class EngineProcess:
         except ApiError as error:
             value = error
         except UserError as error:
-            value = ApiError(
-                503 if isinstance(error, AsleepError) else 400, str(error), error.param
-            )
+            value = ApiError.of(error)
         except Exception:
             logger.exception("%s failed", subject)
             value = ApiError.internal()

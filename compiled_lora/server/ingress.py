@@ -12,7 +12,7 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 
 from ..api.adapter_url import check_url
-from ..errors import UserError, quote
+from ..errors import UserError
 from .adapter_root import canonical_name
 from .app import make_app
 from .backend import JobStream
@@ -89,11 +89,10 @@ class Ingress:
         try:
             check_url(path)  # here too, since Ray may log an adapter's id, which holds its path
         except UserError as error:
-            raise ApiError(400, str(error), error.param) from None
+            raise ApiError.of(error) from None
         async with self._lock_for(name):
             if name in self._adapters and not inplace:
-                advice = "set load_inplace to replace it"
-                raise ApiError(400, f"the name {name!r} is taken: {advice}", "lora_name")
+                raise ApiError.name_in_use(name)
             if self._root:
                 path = self._root.relative(path) or path  # as /v1/models may show it
             adapter = AdapterVersion(name, path, time.time_ns())
@@ -105,7 +104,7 @@ class Ingress:
         name = self._key(name)
         async with self._lock_for(name):
             if name not in self._adapters:
-                raise ApiError(404, f"no adapter is named {quote(name)}", "lora_name")
+                raise ApiError.unknown_adapter(name)
             await asyncio.to_thread(self._saved.write, name, None)
             adapter = self._adapters.pop(name)
             self._last_unload = time.time_ns()
@@ -131,7 +130,7 @@ class Ingress:
         if name in self._adapters:
             return self._adapters[name]
         if not (self._root and canonical_name(name)):
-            raise ApiError(404, f"no model or adapter is named {quote(named.name)}", named.param)
+            raise ApiError.unknown_model(named.name, named.param)
         return AdapterVersion(name, None, self._last_unload)
 
     def _key(self, name: str) -> str:
@@ -179,5 +178,5 @@ async def _relay(events: DeploymentResponseGenerator, stream: JobStream) -> None
 
 def _as_api_error(fault: Exception) -> ApiError:
     if isinstance(fault, BackPressureError):
-        return ApiError(429, "the queue is full: try again later")
+        return ApiError.queue_full()
     return ApiError(503, f"the request's replica was lost ({type(fault).__name__}): try again")

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple, Self, TypeAlias
 
 from ..api.outputs import CompletionDelta
 from ..api.pooling_params import PoolingParams
 from ..api.request import Chat, Prompt, PromptOptions
 from ..api.sampling_params import SamplingParams
+from ..errors import AsleepError, UserError, quote
 from ..replies.recognition import ReplyFormat
 
 _MAX_MESSAGE: Final = 4096
@@ -25,13 +26,37 @@ class ApiError(Exception):
         # Whatever it quotes, it can be sent: a lone surrogate has no UTF-8.
         self.message = self.message[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
 
+    def __str__(self) -> str:
+        return self.message
+
     @classmethod
-    def internal(cls) -> "ApiError":
+    def of(cls, error: UserError) -> Self:
+        """The client's mistake, or a call that has come while the engine is asleep."""
+        return cls(503 if isinstance(error, AsleepError) else 400, str(error), error.param)
+
+    @classmethod
+    def unknown_model(cls, name: str, param: str) -> Self:
+        return cls(404, f"no model or adapter is named {quote(name)}", param)
+
+    @classmethod
+    def unknown_adapter(cls, name: str) -> Self:
+        return cls(404, f"no adapter is named {quote(name)}", "lora_name")
+
+    @classmethod
+    def name_in_use(cls, name: str) -> Self:
+        return cls(400, f"the name {name!r} is taken: set load_inplace to replace it", "lora_name")
+
+    @classmethod
+    def queue_full(cls) -> Self:
+        return cls(429, "the queue is full: try again later")
+
+    @classmethod
+    def internal(cls) -> Self:
         """A fault of ours, whose details are not for clients."""
         return cls(500, "the request failed; the server's log has the cause")
 
     @classmethod
-    def client_gone(cls) -> "ApiError":
+    def client_gone(cls) -> Self:
         """Ends the work for a client that has disconnected. Nobody reads it."""
         return cls(499, "the client has gone")
 

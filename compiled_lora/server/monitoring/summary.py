@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ... import __version__
-from ...api.config import EngineConfig
 from ...utils.host_memory import gib
 from ..config import ServingConfig
 
@@ -17,7 +16,7 @@ logger = logging.getLogger(__name__)
 _MAX_LISTED = 20
 
 
-def log_summary(core: "EngineCore", engine: EngineConfig, config: ServingConfig) -> None:
+def log_summary(core: "EngineCore", config: ServingConfig) -> None:
     """Log the version, the device, the type, the memory and the adapters."""
     # The engine's start must be the first to import torch.
     import torch
@@ -35,10 +34,10 @@ def log_summary(core: "EngineCore", engine: EngineConfig, config: ServingConfig)
     logger.info(
         "device: %s; ranks: %d; type: %s; torch: %s; %s",
         device,
-        engine.tensor_parallel_size,
+        core.config.tensor_parallel_size,
         str(decoder.dtype).removeprefix("torch."),
         torch.__version__,
-        "compiled" if engine.compile else "not compiled",
+        "compiled" if core.config.compile else "not compiled",
     )
     logger.info(
         "memory of a rank: weights %s; adapter pool %s; KV cache %s tokens; max_model_len %s",

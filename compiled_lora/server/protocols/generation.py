@@ -139,7 +139,7 @@ class JobRequest(ModelRequest):
         try:
             return self._job(served)._replace(request_id=self.request_id or request_id)
         except RequestError as error:
-            raise ApiError(400, str(error), error.param) from None
+            raise ApiError.of(error) from None
 
     @abc.abstractmethod
     def writer(self, answers: Answers, config: ServingConfig) -> WholeWriter: ...
