@@ -21,10 +21,10 @@ from ..api.adapter_url import check_clients_url, check_url, is_remote
 from ..api.lora_request import LoRARequest
 from ..engine.loop import EngineLoop
 from ..errors import AdapterError, UserError, quote
-from .adapter_root import MAX_NAME, AdapterRoot, Snapshot, canonical_name
 from .config import ServingConfig
 from .messages import ApiError
 from .roots import open_root
+from .roots.base import MAX_NAME, AdapterRoot, FolderSnapshot, canonical_name
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class _Entry(NamedTuple):
 
     lora: LoRARequest
     shown_path: str
-    snapshot: Snapshot | None = None
+    snapshot: FolderSnapshot | None = None
     """What it was read from, if it follows a folder under the root."""
     checked_at: float = 0.0
     is_unconfirmed: bool = False
@@ -242,7 +242,7 @@ class AdapterNames:
             return _Entry(self._read_unchanged(root, name, name, snapshot), name, snapshot)
 
     def _read_unchanged(
-        self, root: AdapterRoot, name: str, relative: str, snapshot: Snapshot
+        self, root: AdapterRoot, name: str, relative: str, snapshot: FolderSnapshot
     ) -> LoRARequest:
         """Read exactly the files of a snapshot, and never half of one adapter with another's."""
 

@@ -27,7 +27,7 @@ from .messages import (
     PromptInfo,
     Ready,
     RemoteCall,
-    Reply,
+    RemoteResult,
     TokenizerQuery,
 )
 from .monitoring.metrics import engine_metrics
@@ -173,8 +173,8 @@ class EngineClient:
             while True:
                 self._connection.send_bytes(self._outbox.get())
 
-    def _deliver(self, message: Reply | list[Progress | Failure]) -> None:
-        if isinstance(message, Reply):
+    def _deliver(self, message: RemoteResult | list[Progress | Failure]) -> None:
+        if isinstance(message, RemoteResult):
             future = self._replies.pop(message.call_id, None)
             if future and not future.done():
                 future.set_result(message.value)
@@ -186,7 +186,7 @@ class EngineClient:
     def _fail_all(self, on_death: Callable[[], None]) -> None:
         self.is_alive = False
         for call_id in list(self._replies):
-            self._deliver(Reply(call_id, ApiError(503, _DEAD)))
+            self._deliver(RemoteResult(call_id, ApiError(503, _DEAD)))
         self.fail_jobs(ApiError(503, _DEAD))
         on_death()
 

@@ -24,7 +24,6 @@ from ..errors import ConfigError, RankError, UserError, quote
 from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames
-from .adapter_root import canonical_name
 from .config import ServingConfig
 from .jobs import answer_query, describe_prompt, request_of
 from .messages import (
@@ -38,17 +37,18 @@ from .messages import (
     PromptInfo,
     Ready,
     RemoteCall,
-    Reply,
+    RemoteResult,
     TokenizerQuery,
 )
 from .monitoring.counts import Counts, RequestCounter
 from .monitoring.labels import ByAdapter
 from .monitoring.logs import start_logging
-from .monitoring.snapshot import Snapshot
+from .monitoring.snapshot import EngineSnapshot
 from .monitoring.summary import log_summary
 from .monitoring.throughput import log_throughput
 from .pickling import Events, Message, pickled
 from .roots import open_root
+from .roots.base import canonical_name
 from .server_info import describe_engine
 
 if TYPE_CHECKING:
@@ -183,7 +183,7 @@ class EngineProcess:
         return self._names.paths()
 
     def snapshot(self) -> bytes:
-        """A pickled `Snapshot`. Writing it out as metrics here would hold the steps up."""
+        """A pickled `EngineSnapshot`. Writing it out as metrics here would hold the steps up."""
         return self._loop.call(self._snapshot).result()
 
     def change_state(self, name: str, *arguments: object) -> "Future[None]":
@@ -200,7 +200,9 @@ class EngineProcess:
 
     def _snapshot(self) -> bytes:
         requests = list(self._open)  # at one stroke, since other threads add to it
-        return pickle.dumps(Snapshot.take(self._loop.core, requests, self._total, self._by_adapter))
+        return pickle.dumps(
+            EngineSnapshot.take(self._loop.core, requests, self._total, self._by_adapter)
+        )
 
     @contextlib.contextmanager
     def _holding(self, adapters: Sequence[NamedAdapter]) -> Iterator[LoRAMix | None]:
@@ -300,7 +302,7 @@ class EngineProcess:
         if isinstance(value, Future):
             value.add_done_callback(lambda done: self._reply(call, subject, done.result))
         else:
-            self._outbox.put(Reply(call.call_id, value))
+            self._outbox.put(RemoteResult(call.call_id, value))
 
     def _read_calls(self) -> None:
         try:

@@ -13,7 +13,6 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 
 from ..api.adapter_url import check_url
 from ..errors import UserError
-from .adapter_root import canonical_name
 from .app import make_app
 from .backend import JobStream
 from .config import HttpConfig, ServingConfig
@@ -21,6 +20,7 @@ from .messages import ApiError, Job, NamedAdapter, PromptInfo, Ready, TokenizerQ
 from .monitoring.exposition import merge_pages
 from .replica import AdapterVersion
 from .roots import open_root
+from .roots.base import canonical_name
 from .saved_adapters import SavedAdapters
 
 _BROADCAST_SECONDS = 5

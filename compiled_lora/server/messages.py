@@ -172,7 +172,7 @@ class RemoteCall(NamedTuple):
     arguments: tuple[object, ...]
 
 
-class Reply(NamedTuple):
+class RemoteResult(NamedTuple):
     """The end of a call."""
 
     call_id: int

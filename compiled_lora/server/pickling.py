@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from ..api.outputs import CompletionDelta
-from .messages import ApiError, Failure, Progress, Ready, Reply
+from .messages import ApiError, Failure, Progress, Ready, RemoteResult
 
 logger = logging.getLogger(__name__)
 
 Events: TypeAlias = list[Progress | Failure]
-Message: TypeAlias = Ready | Reply | Events
+Message: TypeAlias = Ready | RemoteResult | Events
 
 _PlainProgress: TypeAlias = tuple[int, int, list[tuple[Any, ...]]]
 
@@ -22,8 +22,8 @@ def pickled(message: Message) -> bytes:
         return pickle.dumps(_PlainEvents(message) if isinstance(message, list) else message)
     except Exception:
         logger.exception("a message could not be pickled")
-    if isinstance(message, Reply):
-        return pickle.dumps(Reply(message.call_id, ApiError.internal()))
+    if isinstance(message, RemoteResult):
+        return pickle.dumps(RemoteResult(message.call_id, ApiError.internal()))
     assert isinstance(message, list)
     return pickle.dumps(list(map(_picklable, message)))
 

@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 
 from compiled_lora.server.adapter_names import RECHECK_SECONDS
-from compiled_lora.server.adapter_root import SETTLE_SECONDS
 from compiled_lora.server.roots import folder, open_root
+from compiled_lora.server.roots.base import SETTLE_SECONDS
 from tests.models import WEIGHTS, edit_config
 from tests.server.conftest import serving, wait_for
 

@@ -18,7 +18,7 @@ from compiled_lora.api.stats import Acceptance
 from compiled_lora.engine.input_processor import InputProcessor
 from compiled_lora.engine.request_state import RequestState
 from compiled_lora.runner.executor import Executor
-from compiled_lora.server import adapter_names, adapter_root
+from compiled_lora.server import adapter_names
 from compiled_lora.server.config import ServingConfig
 from compiled_lora.server.engine_process import EngineProcess
 from compiled_lora.server.messages import (
@@ -28,11 +28,11 @@ from compiled_lora.server.messages import (
     NamedAdapter,
     Ready,
     RemoteCall,
-    Reply,
+    RemoteResult,
 )
 from compiled_lora.server.monitoring.counts import Counts
 from compiled_lora.server.monitoring.labels import BASE, OTHER, ByAdapter
-from compiled_lora.server.monitoring.snapshot import Snapshot
+from compiled_lora.server.monitoring.snapshot import EngineSnapshot
 from compiled_lora.server.roots.folder import FolderRoot
 from tests.conftest import CPU
 from tests.models import VOCAB, WEIGHTS
@@ -78,7 +78,7 @@ class Pipe:
     def await_in(self, table, key):
         while key not in table:
             assert self.connection.poll(20)
-            if isinstance(message := self.connection.recv(), Reply):
+            if isinstance(message := self.connection.recv(), RemoteResult):
                 self.replies[message.call_id] = message.value
             else:
                 self.events |= {event.job_id: event for event in message}
@@ -89,7 +89,7 @@ class Pipe:
 def root(llama, tmp_path, monkeypatch):
     """Two adapters, whose folders are looked at for every request, and with no wait."""
     monkeypatch.setattr(adapter_names, "RECHECK_SECONDS", 0)
-    monkeypatch.setattr(adapter_root, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr("compiled_lora.server.roots.base.SETTLE_SECONDS", 0)
     for name, lora in zip("ab", llama.loras, strict=False):
         shutil.copytree(lora.lora_path, tmp_path / name)
     return tmp_path
@@ -269,7 +269,7 @@ def test_the_counts_of_speculation_keep_to_the_cap_on_labels(eager, monkeypatch,
     names = [f"a{index}" for index in range(num_adapters)]
     monkeypatch.setattr(core, "acceptance", dict.fromkeys([*names, None], one))
     rest = {OTHER: Acceptance(3, 6, 3)} if num_adapters > 100 else {}
-    snapshot = Snapshot.take(core, [], Counts(), ByAdapter(100, Counts))
+    snapshot = EngineSnapshot.take(core, [], Counts(), ByAdapter(100, Counts))
     assert snapshot.acceptance == dict.fromkeys([*names[:100], BASE], one) | rest
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from compiled_lora import ConfigError, SamplingParams
 from compiled_lora.adapters import object_store
-from compiled_lora.server import adapter_names, adapter_root
+from compiled_lora.server import adapter_names
 from compiled_lora.server.adapter_names import AdapterNames
 from compiled_lora.server.config import ServingConfig
 from compiled_lora.server.messages import ApiError
@@ -91,7 +91,7 @@ def test_a_root_serves_lists_and_hides(s3, text_model, expected):
 def root(s3, llama, eager, request, monkeypatch, caplog):
     """Adapters a and b under a root of this test's own, which is looked at for every request."""
     monkeypatch.setattr(adapter_names, "REMOTE_RECHECK_SECONDS", 0)
-    monkeypatch.setattr(adapter_root, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr("compiled_lora.server.roots.base.SETTLE_SECONDS", 0)
     monkeypatch.setattr(remote, "LISTING_SECONDS", 0)
     monkeypatch.setattr(remote, "RECHECK_PATIENCE_SECONDS", 20)
     caplog.set_level(logging.INFO, "compiled_lora")

@@ -10,7 +10,7 @@ from ..backend import Backend
 from ..config import ServingConfig
 from ..engine_client import WaitingEngineClient
 from ..messages import ApiError
-from ..unstreamed import answer
+from .answer import answer
 from .lines import BatchRequest, Line, read_lines
 from .progress import describe, show_progress
 from .results import Results, open_results

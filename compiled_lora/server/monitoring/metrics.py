@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from ..config import ServingConfig
 from .counts import Counts
 from .exposition import Exposition
-from .snapshot import Snapshot
+from .snapshot import EngineSnapshot
 
 # Each of these tables goes by the field that has the value.
 _ENGINE_STATS = {
@@ -40,7 +40,7 @@ _LATENCIES = (
 )
 
 
-def engine_metrics(snapshot: Snapshot, config: ServingConfig) -> bytes:
+def engine_metrics(snapshot: EngineSnapshot, config: ServingConfig) -> bytes:
     """A snapshot in Prometheus's text format."""
     page = Exposition(config.monitoring.metrics_prefix, config.model_names[0])
     for name, value in snapshot.stats._asdict().items():
@@ -63,7 +63,7 @@ def engine_metrics(snapshot: Snapshot, config: ServingConfig) -> bytes:
     return page.encode()
 
 
-def _add_for_routers(page: Exposition, snapshot: Snapshot) -> None:
+def _add_for_routers(page: Exposition, snapshot: EngineSnapshot) -> None:
     """The two series whose labels the Kubernetes inference gateway and TRL read."""
     adapters = page.labels(
         max_lora=snapshot.max_loras,

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ...engine.request_state import RequestState
 
 
-class Snapshot(NamedTuple):
+class EngineSnapshot(NamedTuple):
     """An engine between two steps. It shares the engine's counts, so pickle it before the next."""
 
     stats: EngineStats

@@ -1,7 +1,7 @@
 """The two kinds of --lora-root: a folder on this machine, and a URL."""
 
 from ...api.adapter_url import is_remote, local_path
-from ..adapter_root import AdapterRoot
+from .base import AdapterRoot
 from .folder import FolderRoot
 from .remote import RemoteRoot
 

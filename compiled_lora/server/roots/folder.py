@@ -16,11 +16,11 @@ from ...adapters.failures import UnreadableError
 from ...api.adapter_url import is_remote, local_path
 from ...errors import ConfigError
 from ...model.hf import tokenizer_files
-from ..adapter_root import (
+from .base import (
     CONFIG,
     MAX_LISTED,
     AdapterRoot,
-    Snapshot,
+    FolderSnapshot,
     Stamp,
     canonical_name,
     normal_form,
@@ -58,7 +58,7 @@ class FolderRoot(AdapterRoot):
                 return normal_form(str(PurePath(path).relative_to(root)))
         return normal_form(path)
 
-    def snapshot(self, relative: str) -> Snapshot | None:
+    def snapshot(self, relative: str) -> FolderSnapshot | None:
         from ...adapters.peft import files  # which needs torch, and so the engine's process
 
         try:
@@ -83,7 +83,9 @@ class FolderRoot(AdapterRoot):
         except (OSError, ValueError):
             return None
         stamps = {str(path): stamp for path, real in paths.items() if (stamp := _stamp(real))}
-        return Snapshot(str(folder), stamps) if stamps and self._has_config(relative) else None
+        return (
+            FolderSnapshot(str(folder), stamps) if stamps and self._has_config(relative) else None
+        )
 
     def names(self) -> list[str]:
         with self._listing_lock:

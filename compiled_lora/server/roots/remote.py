@@ -15,16 +15,16 @@ from ...adapters.failures import (
 )
 from ...api.adapter_url import is_remote, url_fault
 from ...errors import ConfigError
-from ..adapter_root import (
+from .background import BackgroundCalls
+from .base import (
     CONFIG,
     MAX_LISTED,
     AdapterRoot,
-    Snapshot,
+    FolderSnapshot,
     Stamp,
     canonical_name,
     normal_form,
 )
-from .background import BackgroundCalls
 
 logger = logging.getLogger(__name__)
 
@@ -76,14 +76,14 @@ class RemoteRoot(AdapterRoot):
             return normal_form(path.removeprefix(self._location).lstrip("/"))
         return None if is_remote(path) else normal_form(path)
 
-    def snapshot(self, relative: str) -> Snapshot | None:
+    def snapshot(self, relative: str) -> FolderSnapshot | None:
         # To list a folder that is not there, s3fs lists its parent, which may be huge.
         config = f"{self._url_of(relative)}/{CONFIG}"
         if url_fault(config) or object_store.is_missing(config):
             return None
         return self._find(relative)
 
-    def recheck(self, relative: str) -> Snapshot | None:
+    def recheck(self, relative: str) -> FolderSnapshot | None:
         try:
             return self._rechecks.result(relative, RECHECK_PATIENCE_SECONDS)
         except TimeoutError:
@@ -114,7 +114,7 @@ class RemoteRoot(AdapterRoot):
     def _url_of(self, relative: str) -> str:
         return self._location if relative == "." else f"{self._location}/{relative}"
 
-    def _find(self, relative: str) -> Snapshot | None:
+    def _find(self, relative: str) -> FolderSnapshot | None:
         # This needs torch, and so the engine's process.
         from ...adapters.remote_folder import RemoteFolder
 
@@ -124,7 +124,7 @@ class RemoteRoot(AdapterRoot):
             return None
         # S3 rounds times down, so a file may be up to a second younger than it says.
         stamps = {f.url: Stamp(f.version, f.size, f.modified + 1) for f in folder.all_files()}
-        return Snapshot(folder.url, stamps)
+        return FolderSnapshot(folder.url, stamps)
 
 
 def _list(url: str) -> _Listing:

@@ -1,11 +1,11 @@
-"""Answers a request's body without HTTP, as a line of a batch needs."""
+"""Answers the body on a line as its route would, without HTTP."""
 
-from .answers import Answers
-from .backend import Backend
-from .config import ServingConfig
-from .messages import ApiError
-from .protocols.generation import GenerationRequest, Served
-from .protocols.routes import JOB_ROUTES
+from ..answers import Answers
+from ..backend import Backend
+from ..config import ServingConfig
+from ..messages import ApiError
+from ..protocols.generation import GenerationRequest, Served
+from ..protocols.routes import JOB_ROUTES
 
 
 async def answer(

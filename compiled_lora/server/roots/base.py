@@ -41,7 +41,7 @@ class Stamp(NamedTuple):
     """Unlike the time of modification, `cp -p` cannot set it back."""
 
 
-class Snapshot(NamedTuple):
+class FolderSnapshot(NamedTuple):
     """An adapter's folder at one moment. Two are equal only if it has not changed in between."""
 
     location: str
@@ -68,13 +68,13 @@ class AdapterRoot(ABC):
         """A path, which may be absolute, as it is spelt from the root. None if it leads out."""
 
     @abstractmethod
-    def snapshot(self, relative: str) -> Snapshot | None:
+    def snapshot(self, relative: str) -> FolderSnapshot | None:
         """The adapter at this path, or None. Raises FetchError if the root cannot say.
 
         Only the files that are read count, so a trainer may keep its logs and checkpoints there.
         """
 
-    def recheck(self, relative: str) -> Snapshot | None:
+    def recheck(self, relative: str) -> FolderSnapshot | None:
         """`snapshot` for an adapter that serves, whose requests must not wait long for it."""
         return self.snapshot(relative)
 
