@@ -1,28 +1,23 @@
 """The names under which adapters are served."""
 
 import contextlib
-import itertools
 import logging
 import threading
 import time
 import weakref
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
 from ..adapters.failures import (
-    AccessDeniedError,
-    ChangedError,
     FetchError,
-    NoSuchAdapterError,
-    SourceUnavailableError,
 )
 from ..api.adapter_url import check_clients_url, check_url, is_remote
-from ..api.lora_request import LoRARequest
+from ..api.lora_request import LoRAMix, LoRARequest
 from ..engine.loop import EngineLoop
-from ..errors import AdapterError, UserError, quote
+from ..errors import UserError, quote
+from .adapter_ids import AdapterIds, status_of
 from .config import ServingConfig
-from .messages import ApiError
+from .messages import ApiError, NamedAdapter
 from .roots import open_root
 from .roots.base import MAX_NAME, AdapterRoot, FolderSnapshot, canonical_name
 
@@ -34,14 +29,6 @@ REMOTE_RECHECK_SECONDS: Final = 10
 """The same under a URL, where each look is a request that is paid for."""
 _RETRY_SECONDS = 1
 """A first read that has taken longer to fail with a 503 is not tried again for so long."""
-_MAX_READS = 64
-"""Adapters that may be read at once, since each needs its size in memory."""
-_STATUSES = {
-    AccessDeniedError: 403,
-    NoSuchAdapterError: 404,
-    ChangedError: 409,
-    SourceUnavailableError: 503,
-}
 _PASSING_STATUSES = (403, 409, 503)
 """These say nothing against an adapter's files, so one that serves goes on serving."""
 
@@ -80,23 +67,17 @@ class AdapterNames:
     """
 
     def __init__(self, config: ServingConfig, engine: EngineLoop) -> None:
-        self._engine = engine
+        self._ids = AdapterIds(engine)
         self._base_names = config.model_names
         self._root = open_root(config.lora_root) if config.lora_root else None
         self._entries: dict[str, _Entry] = {}
         self._outages: dict[str, _Outage] = {}
-        self._ids = itertools.count(1)
-        self._references: Counter[int] = Counter()
-        """By id: one for its name, and one for each job that is being prepared."""
-        self._reads = threading.Semaphore(_MAX_READS)
-        self._remote_reads = threading.Semaphore(_MAX_READS)
-        """Counted apart, so that a slow object store holds up no folder."""
         self._lock = threading.Lock()
         self._name_locks: weakref.WeakValueDictionary[str, threading.Semaphore]
         self._name_locks = weakref.WeakValueDictionary()
         for name, path in config.adapters.items():
             self._check_name(name, may_exist=False)
-            self._replace(name, _Entry(self._read(name, path), path))
+            self._replace(name, _Entry(self._ids.read(name, path), path))
 
     def paths(self) -> dict[str, str]:
         """By name, as clients may see them: those that are loaded, then the rest of the root's."""
@@ -118,7 +99,7 @@ class AdapterNames:
             self._check_name(name, may_exist=inplace)
             if (root := self._root) is None:
                 check_clients_url(path)
-                self._replace(name, _Entry(self._read(name, path), path))
+                self._replace(name, _Entry(self._ids.read(name, path), path))
                 return
             check_url(path)
             with _hiding(root, "lora_path"):
@@ -142,12 +123,22 @@ class AdapterNames:
 
         If it did not, the engine would read its path again, whatever had come to be there.
         """
-        while not self._retain(lora := self._find(name, param)):
+        while not self._ids.retain(lora := self._find(name, param)):
             pass  # it has just been replaced
         try:
             yield lora
         finally:
-            self._release(lora)
+            self._ids.release(lora)
+
+    @contextlib.contextmanager
+    def holding_mix(self, adapters: Sequence[NamedAdapter]) -> Iterator[LoRAMix | None]:
+        """`holding` for all of a request's adapters. None is the base model."""
+        with contextlib.ExitStack() as held:
+            parts = [
+                (held.enter_context(self.holding(name, param)), scale)
+                for name, scale, param in adapters
+            ]
+            yield LoRAMix(parts) if parts else None
 
     def follow(self, name: str, param: str) -> None:
         """Make a name mean its folder under the root, whatever it has meant."""
@@ -199,7 +190,9 @@ class AdapterNames:
         """Bring a name into line with its folder. While that cannot be read, it stays as it is."""
         old = self._entries.get(name)
         try:
-            entry = self._entry_from_root(name, old, param) if old else self._first(name, param)
+            entry = (
+                self._entry_from_root(name, old, param) if old else self._first_entry(name, param)
+            )
         except ApiError as error:
             if old is None or error.status not in _PASSING_STATUSES:
                 self._drop(name, "its folder has gone" if error.status == 404 else error.message)
@@ -212,7 +205,7 @@ class AdapterNames:
         self._replace(name, entry._replace(checked_at=time.monotonic()))
         return entry.lora
 
-    def _first(self, name: str, param: str) -> _Entry:
+    def _first_entry(self, name: str, param: str) -> _Entry:
         """Read a name that is not loaded. Its requests must not each wait out a hung store."""
         began = time.monotonic()
         if (outage := self._outages.get(name)) and began < outage.expires_at:
@@ -252,7 +245,7 @@ class AdapterNames:
 
         check_unchanged()
         try:
-            lora = self._read(name, snapshot.location)
+            lora = self._ids.read(name, snapshot.location)
         except (ApiError, UserError) as error:
             if not (isinstance(error, ApiError) and error.status in _PASSING_STATUSES):
                 check_unchanged()  # a change explains any damage
@@ -260,22 +253,8 @@ class AdapterNames:
         try:
             check_unchanged()
         except BaseException:
-            self._release(lora)
+            self._ids.release(lora)
             raise
-        return lora
-
-    def _read(self, name: str, path: str) -> LoRARequest:
-        """Have the engine read an adapter, under a new id with one reference."""
-        lora = LoRARequest(name, next(self._ids), path)
-        with self._remote_reads if is_remote(path) else self._reads:
-            try:
-                self._engine.add_lora(lora)
-            except AdapterError as error:
-                if status := _status_of(error.__cause__):
-                    raise ApiError(status, str(error.__cause__), "lora_path") from error
-                raise
-        with self._lock:
-            self._references[lora.lora_int_id] = 1
         return lora
 
     def _drop(self, name: str, reason: str) -> None:
@@ -292,26 +271,7 @@ class AdapterNames:
         elif old:
             del self._entries[name]
         if old and (entry is None or entry.lora is not old.lora):
-            self._release(old.lora)
-
-    def _retain(self, lora: LoRARequest) -> bool:
-        with self._lock:
-            if is_registered := lora.lora_int_id in self._references:
-                self._references[lora.lora_int_id] += 1
-        return is_registered
-
-    def _release(self, lora: LoRARequest) -> None:
-        with self._lock:
-            self._references[lora.lora_int_id] -= 1
-            if self._references[lora.lora_int_id]:
-                return
-            del self._references[lora.lora_int_id]
-        self._engine.remove_lora(lora.lora_int_id)
-
-
-def _status_of(cause: BaseException | None) -> int | None:
-    """The status for a failure to get at an adapter's files, if this is one."""
-    return next((status for kind, status in _STATUSES.items() if isinstance(cause, kind)), None)
+            self._ids.release(old.lora)
 
 
 @contextlib.contextmanager
@@ -320,7 +280,7 @@ def _hiding(root: AdapterRoot, param: str) -> Iterator[None]:
     try:
         yield
     except FetchError as error:
-        raise ApiError(_status_of(error) or 503, root.hide(str(error)), param) from error
+        raise ApiError(status_of(error) or 503, root.hide(str(error)), param) from error
     except UserError as error:
         raise ApiError(400, root.hide(str(error)), error.param) from error
     except ApiError as error:

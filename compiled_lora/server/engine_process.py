@@ -1,6 +1,5 @@
 """The engine's process: an `EngineLoop`, and the calls that the HTTP process makes to it."""
 
-import contextlib
 import functools
 import gc
 import logging
@@ -8,14 +7,14 @@ import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from ..api.config import EngineConfig
-from ..api.lora_request import LoRAMix, quote_names
+from ..api.lora_request import quote_names
 from ..api.outputs import CompletionDelta
 from ..api.request import Chat
 from ..api.stats import CompileStats
@@ -32,7 +31,6 @@ from .messages import (
     EngineState,
     Failure,
     Job,
-    NamedAdapter,
     Progress,
     PromptInfo,
     Ready,
@@ -160,7 +158,7 @@ class EngineProcess:
             self._loop.abort([state for state in found if state])
 
     def ask_tokenizer(self, query: TokenizerQuery) -> object:
-        with self._holding(query.adapters) as mix:
+        with self._names.holding_mix(query.adapters) as mix:
             return answer_query(self._loop, query, mix)
 
     def load_adapter(self, name: str, path: str, inplace: bool) -> None:
@@ -204,18 +202,9 @@ class EngineProcess:
             EngineSnapshot.take(self._loop.core, requests, self._total, self._by_adapter)
         )
 
-    @contextlib.contextmanager
-    def _holding(self, adapters: Sequence[NamedAdapter]) -> Iterator[LoRAMix | None]:
-        with contextlib.ExitStack() as held:
-            parts = [
-                (held.enter_context(self._names.holding(name, param)), scale)
-                for name, scale, param in adapters
-            ]
-            yield LoRAMix(parts) if parts else None
-
     def _prepare(self, job_id: int, job: Job) -> list["RequestState"]:
         self._loop.suspension.check_takes_requests()  # before any adapter is read
-        with self._holding(job.adapters) as mix:
+        with self._names.holding_mix(job.adapters) as mix:
             indices = range(len(job.prompts))
             requests = [request_of(job, i, _request_id(job_id, job, i), mix) for i in indices]
             return self._loop.prepare(requests)
