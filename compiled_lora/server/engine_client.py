@@ -21,9 +21,9 @@ from .messages import (
     ApiError,
     EngineInfo,
     EngineState,
+    Events,
     Failure,
     Job,
-    Progress,
     PromptInfo,
     Ready,
     RemoteCall,
@@ -54,7 +54,7 @@ class EngineClient:
         self._ids = itertools.count(1)
         self._max_sequences = max_sequences
         self._num_sequences = 0
-        self._replies: dict[int, asyncio.Future[object]] = {}
+        self._results: dict[int, asyncio.Future[object]] = {}
         self._streams: dict[int, JobStream] = {}
         self.is_alive = True
         try:
@@ -103,7 +103,7 @@ class EngineClient:
             self._num_sequences -= stream.num_sequences
             stream.events.put_nowait(ApiError.client_gone())
             if stream.num_unfinished:
-                self._send("abort", stream.job_id, len(stream.job.prompts))
+                self._send("abort", stream.job_id)
 
     async def ask_tokenizer(self, query: TokenizerQuery) -> object:
         return await self._call("ask_tokenizer", query)
@@ -156,8 +156,8 @@ class EngineClient:
         if not self.is_alive:
             raise ApiError(503, _DEAD)
         call_id = self._send(method, *arguments)
-        self._replies[call_id] = asyncio.get_running_loop().create_future()
-        value = await self._replies[call_id]
+        self._results[call_id] = asyncio.get_running_loop().create_future()
+        value = await self._results[call_id]
         if isinstance(value, ApiError):
             raise value
         return value
@@ -173,9 +173,9 @@ class EngineClient:
             while True:
                 self._connection.send_bytes(self._outbox.get())
 
-    def _deliver(self, message: RemoteResult | list[Progress | Failure]) -> None:
+    def _deliver(self, message: RemoteResult | Events) -> None:
         if isinstance(message, RemoteResult):
-            future = self._replies.pop(message.call_id, None)
+            future = self._results.pop(message.call_id, None)
             if future and not future.done():
                 future.set_result(message.value)
             return
@@ -185,7 +185,7 @@ class EngineClient:
 
     def _fail_all(self, on_death: Callable[[], None]) -> None:
         self.is_alive = False
-        for call_id in list(self._replies):
+        for call_id in list(self._results):
             self._deliver(RemoteResult(call_id, ApiError(503, _DEAD)))
         self.fail_jobs(ApiError(503, _DEAD))
         on_death()

@@ -6,16 +6,12 @@ import logging
 import pickle
 import queue
 import threading
-import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from ..api.config import EngineConfig
-from ..api.lora_request import quote_names
-from ..api.outputs import CompletionDelta
 from ..api.request import Chat
 from ..api.stats import CompileStats
 from ..engine.loop import EngineLoop, start_core
@@ -24,30 +20,26 @@ from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
 from .adapter_names import AdapterNames
 from .config import ServingConfig
-from .jobs import answer_query, describe_prompt, request_of
+from .jobs import Jobs
 from .messages import (
     ApiError,
     EngineInfo,
     EngineState,
-    Failure,
     Job,
-    Progress,
     PromptInfo,
     Ready,
     RemoteCall,
     RemoteResult,
     TokenizerQuery,
 )
-from .monitoring.counts import Counts, RequestCounter
-from .monitoring.labels import ByAdapter
 from .monitoring.logs import start_logging
-from .monitoring.snapshot import EngineSnapshot
 from .monitoring.summary import log_summary
 from .monitoring.throughput import log_throughput
-from .pickling import Events, Message, pickled
+from .pickling import Message, pickled
 from .roots import open_root
 from .roots.base import canonical_name
 from .server_info import describe_engine
+from .tokenizer_queries import answer_query
 
 if TYPE_CHECKING:
     from ..engine.request_state import RequestState
@@ -80,18 +72,6 @@ def run_engine_process(config: ServingConfig, connection: Connection) -> None:
         exit_without_joining_threads()
 
 
-@dataclass
-class _OpenRequest:
-    """One prompt of a job, from its submission to its last event."""
-
-    job_id: int
-    prompt_index: int
-    is_streamed: bool
-    counter: RequestCounter
-    has_failed: bool = False
-    """Whether its report has, so that it only waits to be aborted."""
-
-
 class EngineProcess:
     """Answers the HTTP process's calls on a pool of threads, while the main thread steps."""
 
@@ -108,15 +88,8 @@ class EngineProcess:
         self._lanes = Lanes(_LANE_WIDTH, _MAX_THREADS)
         self._reading_lanes = Lanes(_LANE_WIDTH, _MAX_THREADS)
         """For calls whose adapters are not loaded, so that a hung store takes no other's thread."""
-        self._unsubmitted: dict[int, Job] = {}
-        """By id, the jobs that have come, and have been neither submitted nor aborted."""
-        self._open: dict[RequestState, _OpenRequest] = {}
-        self._states: dict[tuple[int, int], RequestState] = {}
-        """The same requests, by their job's id and their prompt's index."""
         self._names = AdapterNames(config, self._loop)
-        self._total = Counts()
-        self._by_adapter = ByAdapter(config.monitoring.max_adapter_labels, Counts)
-        self._stats_interval = config.monitoring.stats_interval
+        self._jobs = Jobs(self._loop, self._names, config.monitoring.max_adapter_labels)
         log_summary(core, config)
 
     def run(self) -> None:
@@ -125,8 +98,8 @@ class EngineProcess:
         gc.freeze()
         for target in (self._read_calls, self._write_messages):
             threading.Thread(target=target, daemon=True).start()
-        if self._stats_interval:
-            arguments = (self._loop, self._total, self._stats_interval)
+        if interval := self._config.monitoring.stats_interval:
+            arguments = (self._loop, self._jobs.total, interval)
             threading.Thread(target=log_throughput, args=arguments, daemon=True).start()
         core = self._loop.core
         self._outbox.put(Ready(core.limits.max_model_len, core.sampling_defaults))
@@ -134,28 +107,11 @@ class EngineProcess:
 
     # The calls.
 
-    def generate(self, job_id: int, arrival: float) -> list[PromptInfo]:
-        if (job := self._unsubmitted.get(job_id)) is None:
-            raise ApiError.client_gone()
-        try:
-            prepared = self._prepare(job_id, job)
-            prompts = self._describe_prompts(prepared, job)
-            for index, state in enumerate(prepared):
-                counter = RequestCounter(self._total, self._by_adapter, arrival)
-                self._open[state] = _OpenRequest(job_id, index, job.stream, counter)
-                self._states[job_id, index] = state
-            self._loop.submit(prepared)
-        finally:
-            # Of this and `abort`, whichever comes second ends the requests.
-            is_aborted = self._unsubmitted.pop(job_id, None) is None
-        if is_aborted:
-            self._loop.abort(prepared)
-        return prompts
+    def generate(self, job_id: int) -> list[PromptInfo]:
+        return self._jobs.submit(job_id)
 
-    def abort(self, job_id: int, num_prompts: int) -> None:
-        if self._unsubmitted.pop(job_id, None) is None:
-            found = (self._states.get((job_id, index)) for index in range(num_prompts))
-            self._loop.abort([state for state in found if state])
+    def abort(self, job_id: int) -> None:
+        self._jobs.abort(job_id)
 
     def ask_tokenizer(self, query: TokenizerQuery) -> object:
         with self._names.holding_mix(query.adapters) as mix:
@@ -182,7 +138,7 @@ class EngineProcess:
 
     def snapshot(self) -> bytes:
         """A pickled `EngineSnapshot`. Writing it out as metrics here would hold the steps up."""
-        return self._loop.call(self._snapshot).result()
+        return self._loop.call(lambda: pickle.dumps(self._jobs.snapshot())).result()
 
     def change_state(self, name: str, *arguments: object) -> "Future[None]":
         """Make the change that this method of `Suspension` builds."""
@@ -194,61 +150,12 @@ class EngineProcess:
     def describe(self) -> EngineInfo:
         return describe_engine(self._loop.core, self._config)
 
-    # Their parts.
-
-    def _snapshot(self) -> bytes:
-        requests = list(self._open)  # at one stroke, since other threads add to it
-        return pickle.dumps(
-            EngineSnapshot.take(self._loop.core, requests, self._total, self._by_adapter)
-        )
-
-    def _prepare(self, job_id: int, job: Job) -> list["RequestState"]:
-        self._loop.suspension.check_takes_requests()  # before any adapter is read
-        with self._names.holding_mix(job.adapters) as mix:
-            indices = range(len(job.prompts))
-            requests = [request_of(job, i, _request_id(job_id, job, i), mix) for i in indices]
-            return self._loop.prepare(requests)
-
-    def _describe_prompts(self, prepared: Sequence["RequestState"], job: Job) -> list[PromptInfo]:
-        try:
-            return [describe_prompt(job, state) for state in prepared]
-        except Exception:
-            self._loop.discard(prepared)
-            raise
+    # The pipe.
 
     def _report(self, advanced: Sequence["RequestState"]) -> None:
         """Send one message with all that a step's requests have gained."""
-        now = time.monotonic()
-        message: Events = []
-        for state in advanced:
-            request = self._open[state]
-            if state.finished:
-                del self._open[state], self._states[request.job_id, request.prompt_index]
-            if request.has_failed:
-                continue
-            try:
-                request.counter.observe(state, now)
-                if state.finished:  # as it is after any error
-                    deltas = [self._for_client(delta, state) for delta in state.take_deltas()]
-                elif request.is_streamed:
-                    deltas = state.take_deltas()
-                else:
-                    continue
-                message.append(Progress(request.job_id, request.prompt_index, deltas))
-            except Exception:
-                logger.exception("request %r could not be reported", state.request_id)
-                request.has_failed = True
-                message.append(Failure(request.job_id, ApiError.internal()))
-        if message:
-            self._outbox.put(message)
-
-    def _for_client(self, delta: CompletionDelta, state: "RequestState") -> CompletionDelta:
-        """Equal adapters share their weights, so an error about a file may be about another's."""
-        if delta.finish_reason != "error" or not self._names.mentions_root(str(delta.stop_reason)):
-            return delta
-        names = quote_names(state.lora_request)
-        reason = f"the files of {names} could not be read again; the server's log has the cause"
-        return delta._replace(stop_reason=reason)
+        if events := self._jobs.take_events(advanced):
+            self._outbox.put(events)
 
     def _dispatch(self, call: RemoteCall) -> None:
         """Give a call its lane. Those that wait for the same thing share one."""
@@ -259,8 +166,8 @@ class EngineProcess:
                 self._answer(call, subject)  # at once, and so in order: an abort after its job
                 return
             case "generate", (int(job_id), Job() as job):
-                self._unsubmitted[job_id] = job
-                call = call._replace(arguments=(job_id, time.monotonic()))
+                self._jobs.add(job_id, job)
+                call = call._replace(arguments=(job_id,))
                 names = [each.name for each in job.adapters]
                 lane = _lane_of(job)
                 subject = f"request {job.request_id or job_id!r}"
@@ -274,10 +181,12 @@ class EngineProcess:
         lanes.submit(lane, self._answer, call, subject)
 
     def _answer(self, call: RemoteCall, subject: str) -> None:
-        """Make a call and send its reply. `subject` names it in the log, if it fails."""
-        self._reply(call, subject, functools.partial(getattr(self, call.method), *call.arguments))
+        """Make a call and send its result. `subject` names it in the log, if it fails."""
+        self._send_result(
+            call, subject, functools.partial(getattr(self, call.method), *call.arguments)
+        )
 
-    def _reply(self, call: RemoteCall, subject: str, get_value: Callable[[], object]) -> None:
+    def _send_result(self, call: RemoteCall, subject: str, get_value: Callable[[], object]) -> None:
         """Send a value or its error. That of a future is sent when it is done."""
         try:
             value = get_value()
@@ -289,7 +198,7 @@ class EngineProcess:
             logger.exception("%s failed", subject)
             value = ApiError.internal()
         if isinstance(value, Future):
-            value.add_done_callback(lambda done: self._reply(call, subject, done.result))
+            value.add_done_callback(lambda done: self._send_result(call, subject, done.result))
         else:
             self._outbox.put(RemoteResult(call.call_id, value))
 
@@ -311,7 +220,7 @@ class EngineProcess:
 
 
 def _lane_of(job: Job) -> Hashable:
-    """What may make a job slow to prepare: its adapter, a template, images and a schema."""
+    """A job's lane, by what may be slow to prepare: its adapter, a template, images, a schema."""
     names = tuple(canonical_name(adapter.name) for adapter in job.adapters)
     prompt = job.prompts[0]
     kind = (prompt.is_long, prompt.has_images) if isinstance(prompt, Chat) else "completion"
@@ -320,9 +229,3 @@ def _lane_of(job: Job) -> Hashable:
     # A client can make up mixes and schemas without end, so they share a fixed number of lanes.
     shared_lane = hash((names, repr(job.grammar))) % _NUM_SHARED_LANES
     return names if len(names) <= 1 else "mix", kind, shared_lane
-
-
-def _request_id(job_id: int, job: Job, prompt_index: int) -> str:
-    """Only for the log: a client may give many requests one id."""
-    name = job.request_id or str(job_id)
-    return name if len(job.prompts) == 1 else f"{name}-{prompt_index}"

@@ -193,3 +193,7 @@ class Failure(NamedTuple):
 
     job_id: int
     error: ApiError
+
+
+Events: TypeAlias = list[Progress | Failure]
+"""One message, with all that a step has brought."""

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from ..api.outputs import CompletionDelta
-from .messages import ApiError, Failure, Progress, Ready, RemoteResult
+from .messages import ApiError, Events, Failure, Progress, Ready, RemoteResult
 
 logger = logging.getLogger(__name__)
 
-Events: TypeAlias = list[Progress | Failure]
 Message: TypeAlias = Ready | RemoteResult | Events
 
 _PlainProgress: TypeAlias = tuple[int, int, list[tuple[Any, ...]]]

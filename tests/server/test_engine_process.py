@@ -189,7 +189,7 @@ def test_requests_that_wait_for_one_slow_thing_hold_up_no_others(engine, slow, m
             assert engine.generate(5, ["b"]).finish_reason == "length"
             assert engine.snapshot().stats.num_requests_running == 0
             for job_id in waiting[1:]:
-                engine.call("abort", job_id, 1)
+                engine.call("abort", job_id)
             assert not engine.replies.keys() & waiting
         finally:
             release.set()
@@ -289,7 +289,7 @@ def test_a_faults_line_has_the_http_requests_id(engine, caplog):
 def test_requests_with_one_id_stay_apart(engine):
     first, second = (engine.start(request_id="same", max_tokens=n) for n in (500, 50))
     engine.await_in(engine.replies, first)
-    engine.call("abort", first, 1)
+    engine.call("abort", first)
     assert [engine.result(job).finish_reason for job in (first, second)] == ["abort", "length"]
 
 
@@ -308,7 +308,7 @@ def test_a_snapshot_tells_running_adapters_from_waiting_ones(engine):
     assert busy.resident["host"] == {"a": 1, "b": 1, OTHER: 0}
 
     time.sleep(0.05)
-    engine.call("abort", jobs[0], 1)
+    engine.call("abort", jobs[0])
     wait_for(lambda: "b" in engine.snapshot().by_adapter)
     counts = engine.snapshot().by_adapter
     assert counts["a"].queue.seconds < counts["a"].first_token.seconds
