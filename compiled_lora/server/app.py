@@ -23,12 +23,12 @@ from .messages import ApiError, DescribeTokenizer, TokenizerQuery, Tokens
 from .monitoring.access import record_of
 from .monitoring.routes import add_monitoring
 from .protocols.adapters import LoadAdapterRequest, UnloadAdapterRequest
-from .protocols.anthropic import anthropic_error
+from .protocols.anthropic_writer import anthropic_error
 from .protocols.body import Body, Json
 from .protocols.generation import ModelRequest
 from .protocols.routes import JOB_ROUTES
 from .protocols.tokens import CountTokensRequest, DetokenizeRequest, TokenizeRequest
-from .protocols.writer import error_body
+from .protocols.writer import openai_error
 
 _B = TypeVar("_B", bound=Body)
 _Handler: TypeAlias = Callable[[Request, _B], Awaitable[Response]]
@@ -177,7 +177,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if not isinstance(error, ApiError):
         error = ApiError.internal()  # Starlette goes on to log it
     is_anthropics = request.scope["path"].removesuffix("/count_tokens").endswith("/v1/messages")
-    return JSONResponse((anthropic_error if is_anthropics else error_body)(error), error.status)
+    return JSONResponse((anthropic_error if is_anthropics else openai_error)(error), error.status)
 
 
 def _openapi(app: FastAPI, bodies: Mapping[str, type[Body]]) -> Json:

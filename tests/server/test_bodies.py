@@ -15,7 +15,7 @@ from compiled_lora.server.protocols.body import MAX_BODY_BYTES, MAX_ITEMS
 from compiled_lora.server.protocols.chat import ChatCompletionRequest
 from compiled_lora.server.protocols.completions import CompletionRequest
 from compiled_lora.server.protocols.generation import Served
-from compiled_lora.server.protocols.writer import error_body
+from compiled_lora.server.protocols.writer import openai_error
 from tests.server.conftest import serving
 
 CONFIG = ServingConfig("model", {}, ["base"], {})
@@ -80,7 +80,7 @@ def test_a_large_bad_body_is_refused_quickly_and_briefly(name):
     start = time.thread_time()
     error = refusal(fields)
     assert time.thread_time() - start < 1
-    assert len(json.dumps(error_body(error))) < 500
+    assert len(json.dumps(openai_error(error))) < 500
 
 
 def test_large_good_bodies_pass():

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from ...errors import ConfigError, quote
 from ..messages import ApiError
-from ..protocols.writer import error_body
+from ..protocols.writer import openai_error
 from .lines import Line
 
 _ROW_START = b'{"id": "batch_req_'
@@ -70,7 +70,7 @@ class Results:
     def add_error(self, line: Line, custom_id: str | None, error: ApiError) -> None:
         message = f"line {line.number}: {error.message}"
         summary = {"code": error.status, "message": message, "param": error.param}
-        self._add(line, custom_id, error.status, error_body(error), summary)
+        self._add(line, custom_id, error.status, openai_error(error), summary)
         self.num_errors += 1
 
     def _add(

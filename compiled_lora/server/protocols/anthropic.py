@@ -1,17 +1,15 @@
-"""Anthropic's /v1/messages."""
+"""The body of Anthropic's /v1/messages."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, Tag
 
 from ...api.structured_outputs import StructuredOutputsParams
-from ...replies.parts import Reasoning, ToolCall
-from ..answers import AnswerEvent, Answers
+from ..answers import Answers
 from ..config import ServingConfig
 from ..messages import ApiError, Job
-from .blocks import Block, BlockWriter
+from .anthropic_writer import MessagesWriter
 from .body import Body, Json, ListOf, TextOr, by_type, of_type
 from .conversation import (
     MAX_TOOLS,
@@ -28,7 +26,7 @@ from .conversation import (
     tool_call,
 )
 from .generation import GenerationRequest, Served, Stops, json_formats
-from .writer import ERROR_TYPES, Writer, typed_event
+from .writer import Writer
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 """Claude Code starts its system prompt with one that varies, so no prefix would ever be cached."""
@@ -242,7 +240,7 @@ class MessagesRequest(GenerationRequest, MessagesFields):
 
     def writer(self, answers: Answers, config: ServingConfig) -> Writer:
         is_omitted = self.thinking is not None and self.thinking.display == "omitted"
-        return _MessagesWriter(answers, shows_reasoning=not is_omitted)
+        return MessagesWriter(answers, shows_reasoning=not is_omitted)
 
     def _job(self, served: Served) -> Job:
         if self.stop and self.stop_sequences:
@@ -254,84 +252,3 @@ class MessagesRequest(GenerationRequest, MessagesFields):
     def _formats(self) -> list[StructuredOutputsParams]:
         wanted = self.output_config.format if self.output_config else None
         return json_formats(wanted.type, wanted.rules, "output_config") if wanted else []
-
-
-def anthropic_error(error: ApiError) -> Json:
-    """An error as Anthropic's routes give it."""
-    default = "api_error" if error.status >= 500 else "invalid_request_error"
-    kind = (ERROR_TYPES | {413: "request_too_large"}).get(error.status, default)
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
-
-
-class _MessagesWriter(BlockWriter):
-    """Writes each block as one of `content`."""
-
-    def _chunks(self, event: AnswerEvent) -> Iterator[str]:
-        if event.is_first:  # and not before, since only now is it known how much was cached
-            yield typed_event("message_start", message=self._response())
-        yield from super()._chunks(event)
-
-    def _start(self, block: Block) -> Iterator[str]:
-        yield typed_event("content_block_start", index=block.index, content_block=_content(block))
-
-    def _grow(self, block: Block, text: str) -> Iterator[str]:
-        match block.first:
-            case ToolCall():
-                delta = {"type": "input_json_delta", "partial_json": text}
-            case Reasoning():
-                delta = {"type": "thinking_delta", "thinking": text}
-            case _:
-                delta = {"type": "text_delta", "text": text}
-        yield typed_event("content_block_delta", index=block.index, delta=delta)
-
-    def _end(self, block: Block) -> Iterator[str]:
-        yield typed_event("content_block_stop", index=block.index)
-
-    def _closing(self) -> Iterator[str]:
-        yield typed_event("message_delta", delta=self._ending(), usage=self._usage())
-        yield typed_event("message_stop")
-
-    def _failure(self, error: ApiError) -> str:
-        return typed_event("error", error=anthropic_error(error)["error"])
-
-    def _response(self) -> Json:
-        return {
-            "id": f"msg_{self._answers.job.request_id}",
-            "type": "message",
-            "role": "assistant",
-            "model": self._answers.job.model,
-            "content": list(map(_content, self._blocks)),
-            **self._ending(),
-            "usage": self._usage(),
-        }
-
-    def _ending(self) -> Json:
-        event = self._last_event
-        if event is None or event.finish_reason is None:
-            return {"stop_reason": None, "stop_sequence": None}
-        if event.finish_reason == "stop" and isinstance(stop := event.delta.stop_reason, str):
-            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
-        reasons = {"stop": "end_turn", "tool_calls": "tool_use"}
-        return {
-            "stop_reason": reasons.get(event.finish_reason, "max_tokens"),
-            "stop_sequence": None,
-        }
-
-    def _usage(self) -> Json:
-        answers = self._answers
-        return {
-            "input_tokens": answers.num_prompt_tokens - answers.num_cached_tokens,
-            "cache_read_input_tokens": answers.num_cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": answers.num_output_tokens,
-        }
-
-
-def _content(block: Block) -> Json:
-    match block.first:
-        case ToolCall(id=call_id, name=name):
-            arguments = json.loads(block.text or "{}")
-            return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
-        case Reasoning():
-            return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}

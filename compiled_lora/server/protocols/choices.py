@@ -15,7 +15,7 @@ from ..messages import ApiError
 from .body import Body, Json, ListOf
 from .config import ProtocolConfig
 from .generation import GenerationRequest, json_formats
-from .writer import Writer, data_event, encode, error_body, finite, openai_usage, with_list
+from .writer import Writer, data_event, encode, finite, openai_error, openai_usage, with_list
 
 MAX_N: Final = 128
 
@@ -151,7 +151,7 @@ class ChoicesWriter(Writer):
         yield "data: [DONE]\n\n"
 
     def _failure(self, error: ApiError) -> str:
-        return data_event(error_body(error))
+        return data_event(openai_error(error))
 
 
 def _by_token_id(token: ScoredToken) -> Json | None:

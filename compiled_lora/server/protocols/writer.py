@@ -63,7 +63,7 @@ class Writer(WholeWriter):
     def _failure(self, error: ApiError) -> str: ...
 
 
-def error_body(error: ApiError) -> Json:
+def openai_error(error: ApiError) -> Json:
     """An error as OpenAI's routes give it."""
     default = "server_error" if error.status >= 500 else "invalid_request_error"
     kind = ERROR_TYPES.get(error.status, default)
