@@ -17,7 +17,7 @@ from compiled_lora.server.batch import run as batch
 from compiled_lora.server.batch.results import open_results
 from compiled_lora.server.messages import ApiError
 from compiled_lora.server.protocols.body import MAX_BYTES_WITH_IMAGES
-from compiled_lora.server.protocols.routes import GENERATION_ROUTES
+from compiled_lora.server.protocols.routes import JOB_ROUTES
 from tests.damaged_json import damaged
 from tests.processes import finish, spawn
 from tests.server.conftest import offline, text_model, wait_for  # noqa: F401
@@ -130,7 +130,7 @@ def test_every_route_is_answered_from_a_file_of_flags(files, tmp_path):
             "tools": [{"input_schema": {"type": "object"}, **tool}],
         },
     }
-    assert bodies.keys() == GENERATION_ROUTES.keys()
+    assert bodies.keys() == JOB_ROUTES.keys() - {"/v1/embeddings", "/classify"}
     lines = [request(url, url, model="qwen3", **body) for url, body in bodies.items()]
     files.write([*lines, request("a", "/v1/rerank"), request("b", prompt="a", stream=True)])
     finish(spawn("-m", "compiled_lora", "run-batch", "--config", flags, "--model", model))

@@ -12,7 +12,7 @@ from compiled_lora.replies.parts import Content, Reasoning, ToolCall
 from compiled_lora.server.config import ServingConfig
 from compiled_lora.server.protocols.config import ProtocolConfig
 from compiled_lora.server.protocols.generation import Served
-from compiled_lora.server.protocols.routes import GENERATION_ROUTES
+from compiled_lora.server.protocols.routes import JOB_ROUTES
 from tests.replies.families import real_template, tokenizer_with_markers
 from tests.tiny_tokenizers import byte_level
 
@@ -88,7 +88,7 @@ def prepare():
         route = "responses" if "input" in body else "chat/completions"
         route = "messages" if "system" in body else route
         body = body if "input" in body else {"messages": QUESTION, "max_tokens": 999} | body
-        request = GENERATION_ROUTES[f"/v1/{route}"].parse(json.dumps(body).encode())
+        request = JOB_ROUTES[f"/v1/{route}"].parse(json.dumps(body).encode())
         job = request.job(Served(config))
         vocabulary = Vocabulary(len(tokenizer), tokenizer, is_adapters)
         return Prepared(job, prompts.tokenize(job.prompts[0], vocabulary), vocabulary, constraints)

@@ -18,7 +18,6 @@ from .conversation import (
     Effort,
     Function,
     ToolChoice,
-    ToolName,
     as_turns,
     content_of,
     image_part,
@@ -152,14 +151,11 @@ class _Message(Body):
             yield {"role": self.role, "content": content_of(own)}
 
 
-class _Function(Body):
+class _Function(Function):
     """An entry of `tools`."""
 
     type: str | None = None
-    name: ToolName
-    description: str | None = None
-    input_schema: Json
-    strict: bool | None = None
+    parameters: Json = Field(alias="input_schema")
     eager_input_streaming: bool | None = None
 
 
@@ -221,7 +217,7 @@ class MessagesFields(ConversationFields):
             raise ApiError(400, "the messages have no content", "messages")
         return Conversation(
             messages,
-            [Function(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
+            self.tools or (),
             self.tool_choice.plain() if self.tool_choice else ToolChoice(),
             variables={
                 "continue_final_message": messages[-1]["role"] == "assistant" or None,
@@ -247,7 +243,7 @@ class MessagesRequest(GenerationRequest, MessagesFields):
             raise ApiError(400, "give stop_sequences or stop, and not both", "stop")
         chat = self.chat(served.config.protocol)
         stop = self.stop_sequences or self.stop
-        return self._job_for(served, [chat], max_tokens=self.max_tokens, stop=stop)
+        return self._sampled_job(served, [chat], max_tokens=self.max_tokens, stop=stop)
 
     def _formats(self) -> list[StructuredOutputsParams]:
         wanted = self.output_config.format if self.output_config else None

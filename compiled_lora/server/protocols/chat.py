@@ -21,7 +21,6 @@ from .conversation import (
     Function,
     ToolChoice,
     ToolChoiceOf,
-    ToolName,
     tool_call,
 )
 from .generation import Served
@@ -80,24 +79,11 @@ class ChatMessage(Body):
         return {"role": self.role, "content": "" if content is None else content, **given}
 
 
-class _Function(Body):
-    """The field `function` of a tool."""
-
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
 class _Tool(Body):
     """An entry of `tools`."""
 
     type: Literal["function"] = "function"
-    function: _Function
-
-    def plain(self) -> Function:
-        own = self.function
-        return Function(own.name, own.description, own.parameters, own.strict)
+    function: Function
 
 
 class _AllowedTools(Body):
@@ -131,7 +117,7 @@ class ChatFields(ConversationFields):
         signs = (self.reasoning_effort, self.include_reasoning, self.thinking_token_budget)
         return Conversation(
             [message.plain() for message in self.messages],
-            [tool.plain() for tool in self.tools or ()],
+            [tool.function for tool in self.tools or ()],
             self._tool_choice(),
             self.model_dump(include={"add_generation_prompt", "continue_final_message"}),
             self.reasoning_effort,
@@ -174,15 +160,13 @@ class ChatCompletionRequest(ChoicesRequest, ChatFields):
         if self.skip_special_tokens is False and chat.reply and not chat.reply.reasoning_parser:
             chat = chat._replace(reply=None)  # the client reads the model's markers itself
         max_tokens = self.max_completion_tokens
-        job = self._job_for(
+        return self._sampled_job(
             served,
             [chat],
-            n=self.n,
             max_tokens=self.max_tokens if max_tokens is None else max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
         )
-        return job._replace(returns_token_ids=bool(self.return_token_ids))
 
 
 class _ChatWriter(ChoicesWriter):

@@ -3,18 +3,19 @@
 import abc
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Final, Literal
 
 from pydantic import Field
 
 from ...api.outputs import ScoredToken
+from ...api.request import Chat, Prompt
 from ...api.structured_outputs import StructuredOutputsParams
 from ..answers import AnswerEvent, Answers
-from ..messages import ApiError
+from ..messages import ApiError, Job
 from .body import Body, Json, ListOf
 from .config import ProtocolConfig
-from .generation import GenerationRequest, json_formats
+from .generation import GenerationRequest, Served, json_formats
 from .writer import Writer, data_event, encode, finite, openai_error, openai_usage, with_list
 
 MAX_N: Final = 128
@@ -61,6 +62,12 @@ class ChoicesRequest(GenerationRequest):
     prompt_logprobs: int | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+
+    def _sampled_job(
+        self, served: Served, prompts: Sequence[Prompt | Chat], **sampling: object
+    ) -> Job:
+        job = super()._sampled_job(served, prompts, n=self.n, **sampling)
+        return job._replace(returns_token_ids=bool(self.return_token_ids))
 
     def _formats(self) -> list[StructuredOutputsParams]:
         return self._guided() + (self.response_format.formats() if self.response_format else [])

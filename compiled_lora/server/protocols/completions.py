@@ -1,12 +1,11 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Sequence
 from typing import Annotated, Final, TypeAlias
 
 from pydantic import Field, StrictInt, Tag
 
 from ...api.outputs import Logprob, ScoredToken
-from ...api.request import Prompt
+from ...api.prompt_lists import each_prompt
 from ..answers import AnswerEvent, Answers
 from ..config import ServingConfig
 from ..messages import ApiError, Job
@@ -54,9 +53,7 @@ class CompletionRequest(ChoicesRequest):
         return _CompletionWriter(self, answers, config.protocol)
 
     def _job(self, served: Served) -> Job:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        each: Sequence[object] = [self.prompt] if is_one else self.prompt
-        prompts: list[Prompt] = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in each]
+        prompts = each_prompt(self.prompt) or [[]]  # an empty list is one prompt, without tokens
         size = len(self.allowed_token_ids or ()) + sum(map(len, self.bad_words or ()))
         if size * len(prompts) > MAX_RULES:
             counted = "allowed_token_ids and the characters of bad_words, times the prompts,"
@@ -65,19 +62,14 @@ class CompletionRequest(ChoicesRequest):
         if prompt_logprobs is None and self.echo:
             prompt_logprobs = self.logprobs
         only_scores = self.max_tokens == 0 and bool(self.echo or prompt_logprobs is not None)
-        job = self._job_for(
+        job = self._sampled_job(
             served,
             prompts,
-            n=self.n,
             max_tokens=1 if only_scores else self.max_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=prompt_logprobs,
         )
-        return job._replace(
-            echo=bool(self.echo),
-            only_scores=only_scores,
-            returns_token_ids=bool(self.return_token_ids),
-        )
+        return job._replace(echo=bool(self.echo), only_scores=only_scores)
 
 
 class _CompletionWriter(ChoicesWriter):

@@ -60,13 +60,13 @@ _TemplateVariables: TypeAlias = Annotated[
 ]
 
 
-class Function(NamedTuple):
-    """A tool, as any protocol describes it."""
+class Function(Body):
+    """A tool, as chat completions describe it. The other protocols add to that."""
 
-    name: str
-    description: str | None
-    parameters: Json | None
-    strict: bool | None
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
 
     def for_template(self) -> Json:
         described = {"name": self.name, "description": self.description or ""}

@@ -147,9 +147,10 @@ class JobRequest(ModelRequest):
     @abc.abstractmethod
     def _job(self, served: Served) -> Job: ...
 
-    def _job_with(
+    def _base_job(
         self, served: Served, prompts: Sequence[Prompt | Chat], params: SamplingParams
     ) -> Job:
+        """A job with the fields that every route has."""
         if self.truncate_prompt_tokens == 0:
             raise ApiError(400, "truncate_prompt_tokens must not be 0", "truncate_prompt_tokens")
         return Job(
@@ -173,9 +174,11 @@ class GenerationRequest(JobRequest, _SamplingFields):
         """What the protocol's own fields hold an answer to."""
         return []
 
-    def _job_for(self, served: Served, prompts: Sequence[Prompt | Chat], **sampling: object) -> Job:
-        """`sampling` has fields of `SamplingParams` that the protocol names in its own way."""
-        job = self._job_with(served, prompts, self._sampling_params(served, sampling))
+    def _sampled_job(
+        self, served: Served, prompts: Sequence[Prompt | Chat], **sampling: object
+    ) -> Job:
+        """A job for answers. `sampling` has the parameters that the protocol names its own way."""
+        job = self._base_job(served, prompts, self._sampling_params(served, sampling))
         return job._replace(stream=bool(self.stream))
 
     def _check_logprobs(self, own: Mapping[str, object], limit: int) -> None:

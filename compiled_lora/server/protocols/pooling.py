@@ -47,7 +47,7 @@ class _PoolingRequest(JobRequest, ChatFields):
         if bool(self.input) == bool(self.messages):
             raise ApiError(400, "give either input or messages, and not empty", "input")
         prompts = each_prompt(self.input) if self.input else [self.chat(served.config.protocol)]
-        job = self._job_with(served, prompts, SamplingParams())
+        job = self._base_job(served, prompts, SamplingParams())
         return job._replace(pooling=self._pooling_params())
 
 

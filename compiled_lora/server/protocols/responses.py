@@ -19,7 +19,6 @@ from .conversation import (
     Function,
     ToolChoice,
     ToolChoiceOf,
-    ToolName,
     as_turns,
     content_of,
     image_part,
@@ -131,14 +130,10 @@ _AnyItem: TypeAlias = Annotated[
 ]
 
 
-class _Function(Body):
+class _Function(Function):
     """An entry of `tools`, or one that `tool_choice` names."""
 
     type: str
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
 
 
 _Tool: TypeAlias = Annotated[_Function, of_type("function")]
@@ -199,7 +194,7 @@ class ResponsesRequest(GenerationRequest, ConversationFields):
     def conversation(self) -> Conversation:
         return Conversation(
             as_turns(self._messages()),
-            [Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()],
+            self.tools or (),
             self._tool_choice(),
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             thinking_token_budget=self.thinking_token_budget,
@@ -227,7 +222,7 @@ class ResponsesRequest(GenerationRequest, ConversationFields):
         if not self.input:
             raise ApiError(400, "input is empty", "input")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
-        return self._job_for(
+        return self._sampled_job(
             served,
             [self.chat(served.config.protocol)],
             max_tokens=self.max_output_tokens,

@@ -5,18 +5,15 @@ from typing import Final
 from .anthropic import MessagesRequest
 from .chat import ChatCompletionRequest
 from .completions import CompletionRequest
-from .generation import GenerationRequest, JobRequest
+from .generation import JobRequest
 from .pooling import ClassifyRequest, EmbeddingRequest
 from .responses import ResponsesRequest
 
-GENERATION_ROUTES: Final[dict[str, type[GenerationRequest]]] = {
+JOB_ROUTES: Final[dict[str, type[JobRequest]]] = {
     "/v1/completions": CompletionRequest,
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
-}
-JOB_ROUTES: Final[dict[str, type[JobRequest]]] = {
-    **GENERATION_ROUTES,
     "/v1/embeddings": EmbeddingRequest,
     "/classify": ClassifyRequest,
 }
