@@ -1,6 +1,7 @@
 """`compiled-lora generate`: answer prompts with the base model and each adapter, in one batch."""
 
 import argparse
+import codecs
 import contextlib
 import json
 import sys
@@ -15,7 +16,7 @@ from ..api.outputs import CompletionOutput, RequestOutput
 from ..api.request import Chat, Prompt, Request
 from ..api.sampling_params import SamplingParams
 from ..errors import ConfigError, RequestError, quote
-from ..utils.strict_json import parse_json
+from ..utils.strict_json import parse_json_line
 from .adapter_flags import add_adapter_flags, parse_adapters
 from .flags import Subcommands, add_engine_flags, start_llm
 from .values import read_image
@@ -23,7 +24,7 @@ from .values import read_image
 _BASE = "base"
 
 
-class _Job(NamedTuple):
+class _Question(NamedTuple):
     """One prompt, for the base model or for one adapter."""
 
     prompt: str
@@ -70,18 +71,18 @@ def run(options: argparse.Namespace) -> None:
         temperature=options.temperature, top_p=options.top_p, max_tokens=options.max_tokens
     )
     if options.input:
-        jobs = _read_jobs(options.input, list(adapters))
+        questions = _read_questions(options.input, list(adapters))
     else:
-        jobs = [_Job(prompt, name) for prompt in options.prompt for name in adapters]
+        questions = [_Question(prompt, name) for prompt in options.prompt for name in adapters]
     images = list(map(read_image, options.image))
     requests = [
         Request(
             str(index),
-            _prompt(job, images, is_raw=options.raw),
+            _prompt(question, images, is_raw=options.raw),
             params,
-            adapters[job.adapter],
+            adapters[question.adapter],
         )
-        for index, job in enumerate(jobs)
+        for index, question in enumerate(questions)
     ]
     show = _as_json if options.input or options.json else _as_text
     failures = []
@@ -89,29 +90,30 @@ def run(options: argparse.Namespace) -> None:
         if not (options.raw or llm.get_tokenizer().chat_template):
             raise ConfigError(f"{options.model} has no chat template: pass --raw")
         with contextlib.closing(llm.llm_engine.run_to_completion(requests)) as ended:
-            progress = tqdm(ended, total=len(jobs), desc="Generating", disable=None)
-            for answer, job in zip(
-                _in_input_order(cast(Iterable[RequestOutput], progress)), jobs, strict=True
-            ):
-                tqdm.write(show(job, answer))
+            progress = tqdm(ended, total=len(questions), desc="Generating", disable=None)
+            answers = _in_input_order(cast(Iterable[RequestOutput], progress))
+            for answer, question in zip(answers, questions, strict=True):
+                tqdm.write(show(question, answer))
                 sys.stdout.flush()
                 if answer.finish_reason == "error":
-                    what = f"[{job.adapter}] failed on {quote(job.prompt)}"
+                    what = f"[{question.adapter}] failed on {quote(question.prompt)}"
                     failures.append(f"error: {what}: {answer.stop_reason}")
     if failures:
         sys.exit("\n".join(failures))
 
 
-def _prompt(job: _Job, images: Sequence[bytes], *, is_raw: bool) -> Prompt | Chat:
+def _prompt(question: _Question, images: Sequence[bytes], *, is_raw: bool) -> Prompt | Chat:
     if is_raw:
         return (
-            {"prompt": job.prompt, "multi_modal_data": {"image": images}} if images else job.prompt
+            {"prompt": question.prompt, "multi_modal_data": {"image": images}}
+            if images
+            else question.prompt
         )
     parts = [
         *({"type": "image", "image": image} for image in images),
-        {"type": "text", "text": job.prompt},
+        {"type": "text", "text": question.prompt},
     ]
-    return Chat([{"role": "user", "content": parts if images else job.prompt}], None, {})
+    return Chat([{"role": "user", "content": parts if images else question.prompt}], None, {})
 
 
 def _in_input_order(ended: Iterable[RequestOutput]) -> Iterator[CompletionOutput]:
@@ -125,10 +127,10 @@ def _in_input_order(ended: Iterable[RequestOutput]) -> Iterator[CompletionOutput
             index += 1
 
 
-def _as_json(job: _Job, answer: CompletionOutput) -> str:
+def _as_json(question: _Question, answer: CompletionOutput) -> str:
     fields: dict[str, object] = {
-        "prompt": job.prompt,
-        "adapter": None if job.adapter == _BASE else job.adapter,
+        "prompt": question.prompt,
+        "adapter": None if question.adapter == _BASE else question.adapter,
         "text": answer.text,
         "finish_reason": answer.finish_reason,
     }
@@ -137,38 +139,34 @@ def _as_json(job: _Job, answer: CompletionOutput) -> str:
     return json.dumps(fields)
 
 
-def _as_text(job: _Job, answer: CompletionOutput) -> str:
-    heading = f"\n> {job.prompt}\n" if job.adapter == _BASE else ""
-    return f"{heading}[{job.adapter}] {answer.text}"
+def _as_text(question: _Question, answer: CompletionOutput) -> str:
+    heading = f"\n> {question.prompt}\n" if question.adapter == _BASE else ""
+    return f"{heading}[{question.adapter}] {answer.text}"
 
 
-def _read_jobs(path: Path, names: Sequence[str]) -> list[_Job]:
-    jobs = []
+def _read_questions(path: Path, names: Sequence[str]) -> list[_Question]:
+    questions = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
-            if text := line.decode("utf-8-sig").strip():
-                jobs += _parse_line(text, names)
+            if data := line.removeprefix(codecs.BOM_UTF8).strip():
+                questions += _parse_line(data, names)
         except ValueError as error:
             raise RequestError(f"{path}, line {number}: {error}") from error
-    if not jobs:
+    if not questions:
         raise RequestError(f"{path} holds no prompts")
-    return jobs
+    return questions
 
 
-def _parse_line(line: str, names: Sequence[str]) -> list[_Job]:
-    try:
-        fields = parse_json(line)
-    except json.JSONDecodeError as error:
-        message = f"expected one JSON object a line (column {error.colno}: {error.msg})"
-        raise RequestError(message) from None
-    if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
+def _parse_line(line: bytes, names: Sequence[str]) -> list[_Question]:
+    fields = parse_json_line(line)
+    if not isinstance(prompt := fields.get("prompt"), str):
         raise RequestError('expected an object with text under "prompt"')
     if unknown := fields.keys() - {"prompt", "adapter"}:
         raise RequestError(f"fields that are not supported: {quote(sorted(unknown))}")
-    fields["prompt"].encode()  # JSON can spell half of a surrogate pair, which is not text
+    prompt.encode()  # JSON can spell half of a surrogate pair, which is not text
     if "adapter" not in fields:
-        return [_Job(fields["prompt"], name) for name in names]
+        return [_Question(prompt, name) for name in names]
     name = _BASE if fields["adapter"] is None else fields["adapter"]
-    if name not in names:
+    if not isinstance(name, str) or name not in names:
         raise RequestError(f"--lora-modules names no adapter {quote(name)}")
-    return [_Job(fields["prompt"], name)]
+    return [_Question(prompt, name)]

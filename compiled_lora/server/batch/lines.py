@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import quote
-from ...utils.strict_json import parse_json
+from ...utils.strict_json import parse_json_line
 from ..messages import ApiError
 from ..protocols.body import MAX_BYTES_WITH_IMAGES
 
@@ -37,17 +37,9 @@ class BatchRequest:
         if line.is_too_long:
             raise ApiError(413, f"a line may have {MAX_BYTES_WITH_IMAGES:,} bytes")
         try:
-            fields = parse_json(line.data.decode())
-        except UnicodeDecodeError as error:
-            raise ApiError(400, f"save the file as UTF-8: {error}") from None
-        except json.JSONDecodeError as error:
-            message = f"expected one JSON object a line (column {error.colno}: {error.msg})"
-            raise ApiError(400, message) from None
+            self._fields = parse_json_line(line.data)
         except ValueError as error:
             raise ApiError(400, str(error)) from None
-        if not isinstance(fields, dict):
-            raise ApiError(400, f"expected one JSON object a line, not {type(fields).__name__}")
-        self._fields: dict[str, object] = fields
 
     def text(self, name: str) -> str:
         value = self._fields.get(name)
