@@ -213,7 +213,7 @@ class EngineConfig:
                 raise ConfigError(message, name)
         object.__setattr__(self, "kv_cache_dtype", KV_CACHE_DTYPES[self.kv_cache_dtype])
         if self.load_format not in ("auto", "dummy"):
-            message = f"load_format must be 'auto' or 'dummy', not {self.load_format!r}"
+            message = f"load_format must be 'auto' or 'dummy', not {quote(self.load_format)}"
             message += ": a model is read from its files in transformers' format"
             raise ConfigError(message, "load_format")
         if self.gpu_memory_utilization is not None:

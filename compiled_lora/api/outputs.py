@@ -21,7 +21,7 @@ class Logprob:
 
 
 PositionLogprobs: TypeAlias = dict[int, Logprob]
-"""By token id: the token at a position and the likeliest ones, before penalties and temperature."""
+"""By token id: the token at a position and the likeliest ones, as `logprobs_mode` scores them."""
 
 
 @dataclass

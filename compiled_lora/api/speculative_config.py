@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final, Self
 
-from ..errors import ConfigError
+from ..errors import ConfigError, quote
 from ..utils.checks import Checker
 
 _check = Checker(ConfigError)
@@ -32,7 +32,7 @@ class SpeculativeConfig:
     @classmethod
     def from_mapping(cls, given: object) -> Self:
         if not isinstance(given, Mapping):
-            message = f"speculative_config must be a dict, not {given!r}"
+            message = f"speculative_config must be a dict, not {quote(given)}"
             raise ConfigError(message, "speculative_config")
         try:
             if unknown := given.keys() - {field.name for field in dataclasses.fields(cls)}:
@@ -54,7 +54,7 @@ class SpeculativeConfig:
     def __post_init__(self) -> None:
         if self.method not in tuple(_OWN_SETTINGS):
             methods = ", ".join(_OWN_SETTINGS)
-            raise ConfigError(f"method must be one of {methods}, not {self.method!r}")
+            raise ConfigError(f"method must be one of {methods}, not {quote(self.method)}")
         _check.integer("num_speculative_tokens", self.num_speculative_tokens, 1, MAX_DRAFTS)
         _check.flag("adaptive", self.adaptive)
         for name in (*_LOOKUP, *_MODEL):

@@ -28,7 +28,7 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     add("--host", default=_HOST, help=f"Default: {_HOST}.")
     add("--port", type=int, default=_PORT, help=f"Default: {_PORT}. 0 takes a free one.")
     add("--uds", metavar="PATH", help="Listen on this Unix socket instead.")
-    add("--api-key", nargs="+", metavar="KEY", help="Guards /v1. Default: VLLM_API_KEY, if set.")
+    add("--api-key", nargs="+", metavar="KEY", help="Clients must send one. Default: VLLM_API_KEY.")
     add(
         "--allow-runtime-lora-updating",
         action="store_true",

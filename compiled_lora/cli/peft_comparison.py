@@ -29,6 +29,7 @@ from ..model.names import ModuleNames
 from ..model.quantized_ops import multiplies_in_fp8
 from ..model.tower_loader import reference_with_tower
 from ..utils.imports import needing_extra
+from ..utils.plural import counted
 from .peft_spelling import respell
 from .sample_prompt import SamplePrompt, sample_prompt
 from .trained_base import base_mismatch
@@ -261,10 +262,12 @@ def _distance(a: Tensor, b: Tensor) -> float:
 
 def _describe(loaded: LoadedAdapter) -> list[str]:
     adapter = loaded.adapter
+    adapted = counted(len(adapter.adapted), "weight")
+    replaced = counted(len(adapter.replaced), "weight")
     facts = {
-        f"{adapter.exclusive_kind or 'LoRA'} on {len(adapter.adapted)} weights": adapter.adapted,
-        f"{len(adapter.replaced)} weights replaced, in whole or in part": adapter.replaced,
-        f"a classifier of {adapter.num_labels} labels": adapter.num_labels,
+        f"{adapter.exclusive_kind or 'LoRA'} on {adapted}": adapter.adapted,
+        f"{replaced} replaced, in whole or in part": adapter.replaced,
+        f"a classifier of {counted(adapter.num_labels, 'label')}": adapter.num_labels,
         f"a vocabulary of {adapter.vocab_size} tokens": adapter.vocab_size,
         f"the invocation {list(adapter.invocation_tokens)}": adapter.invocation_tokens,
         f"{loaded.values.nbytes / 2**20:.2f} MiB on the device": True,

@@ -13,6 +13,7 @@ from ..images.processed import ProcessedImage, PromptImages
 from ..images.sources import read_url
 from ..model.hf.processor import ImageProcessor
 from ..scheduler.limits import Limits
+from ..utils.plural import counted
 
 if TYPE_CHECKING:
     from ..images.decoding import OpenImage
@@ -53,7 +54,8 @@ class ImageReader:
     def for_count(self, count: int, param: str) -> Self:
         """This reader, if a prompt may have so many images. `param` is to blame if not."""
         if count > (limit := self._config.max_images):
-            message = f"a prompt may have {limit} images (limit_mm_per_prompt), not {count}"
+            most = counted(limit, "image")
+            message = f"a prompt may have {most} (limit_mm_per_prompt), not {count}"
             raise RequestError(message, param)
         return self
 
@@ -98,8 +100,8 @@ class ImageReader:
         """Refuse a prompt that has this many, unless it has as many images."""
         if count != num_images:
             raise RequestError(
-                f"the prompt has {self.processor.placeholder!r} {count} times, and needs it once "
-                f"for each of its {num_images} images",
+                f"the prompt has {self.processor.placeholder!r} {counted(count, 'time')}, "
+                f"and needs it once for each image: it has {counted(num_images, 'image')}",
                 param,
             )
 

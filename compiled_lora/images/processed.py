@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import RequestError
+from ..utils.plural import counted
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,8 +77,9 @@ class PromptImages:
         counts = [image.num_features for image in images]
         if len(positions) != sum(counts):
             raise RequestError(
-                f"the prompt has {len(positions)} image tokens, and its images take {sum(counts)}: "
-                "its text may not hold that token, and truncation may not cut an image",
+                f"the prompt has {counted(len(positions), 'image token')}, and its images take "
+                f"{sum(counts):,}: its text may not hold that token, and truncation may not cut "
+                "an image",
                 "prompt",
             )
         self.images = list(map(PromptImage, images, np.split(positions, np.cumsum(counts)[:-1])))

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from ..api.config import EngineConfig
 from ..errors import ConfigError
+from ..utils.plural import counted
 from .config import HttpConfig, ServingConfig
 from .connections import DRAIN_SECONDS
 from .run import bind
@@ -128,5 +129,6 @@ def _resources(
     if config.device not in ("auto", "cuda"):
         raise ConfigError("Ray chooses each replica's GPUs: leave the number out of --device")
     if not address and gpus < replicas * each:
-        raise ConfigError(f"{replicas} replicas need {replicas * each} GPUs, and Ray sees {gpus:g}")
+        needed = counted(replicas * each, "GPU")
+        raise ConfigError(f"--replicas {replicas} needs {needed}, and Ray sees {gpus:g}")
     return {"num_gpus": each, "num_cpus": 0}

@@ -15,6 +15,7 @@ from typing import cast
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from ..utils.logs import hide_progress_bars_from_files
+from ..utils.plural import counted
 from .backend import JobStream
 from .config import ServingConfig
 from .messages import (
@@ -85,7 +86,8 @@ class EngineClient:
     async def open(self, job: Job) -> JobStream:
         stream = JobStream(next(self._ids), job)
         if stream.num_sequences > self._max_sequences:
-            raise ApiError(400, f"a request may ask for {self._max_sequences} answers", "prompt")
+            most = counted(self._max_sequences, "answer")
+            raise ApiError(400, f"a request may ask for {most}", "prompt")
         await self._find_room(stream)
         self._num_sequences += stream.num_sequences
         self._streams[stream.job_id] = stream

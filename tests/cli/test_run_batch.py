@@ -93,7 +93,7 @@ def test_a_job_survives_kill_9_of_either_process(files, text_model, offline, lla
         engine_once_rows_come(second).kill()
         _, log = second.communicate(timeout=60)
     assert second.returncode == 1
-    assert re.search(r"the engine has died\n.*\nerror: \d+ of the lines still", log)
+    assert re.search(r"the engine has died\n.*\nerror: there is no row yet for \d+ lines", log)
     kept = files.output.read_bytes()
     with start(256) as third:
         _, log = third.communicate(timeout=240)
@@ -240,7 +240,7 @@ def test_an_output_that_was_cut_anywhere_is_finished(engine, files):
 def test_a_failure_that_may_pass_is_left_for_the_next_run(engine, files, fault, caplog):
     files.write([*THREE, THREE[1]])
     engine.faults["b"] = fault
-    with pytest.raises(SystemExit, match="1 of the lines still"):
+    with pytest.raises(SystemExit, match="no row yet for 1 line:"):
         files.run()
     assert "line 2 is left for another run" in caplog.text
     engine.faults.clear()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import ConfigError
+from ...utils.plural import counted
 from ..backend import Backend
 from ..config import ServingConfig
 from ..engine_client import WaitingEngineClient
@@ -50,8 +51,8 @@ def run_batch(config: ServingConfig, source: Path, output: Path, max_num_seqs: i
             engine.stop()
     logger.log(logging.WARNING if results.num_errors else logging.INFO, describe(results))
     if (num_left := results.num_lines - results.num_rows) > 0:
-        advice = "the log has the cause. Run the command again to finish them"
-        raise ChildProcessError(f"{num_left:,} of the lines still lack a row: {advice}")
+        advice = "the log has the cause. Run the command again to finish"
+        raise ChildProcessError(f"there is no row yet for {counted(num_left, 'line')}: {advice}")
 
 
 def _check_files(source: Path, output: Path) -> None:
