@@ -141,7 +141,7 @@ def test_the_cost_of_many_answers_is_linear(llm):
     assert seconds(10_000) < 10 * 3 * seconds(1000)
 
 
-def complete(llm, **body):
+def complete(llm, *, is_aborted=False, **body):
     """The choices that the server would send, from each step's deltas."""
     request = CompletionRequest.parse(json.dumps(body).encode())
     config = ServingConfig("base", {}, ["base"], {})
@@ -151,6 +151,9 @@ def complete(llm, **body):
     stream = JobStream(0, job)
     stream.prompts = [PromptInfo(0, state.prompt_text() if job.echo else "")]
     core.submit([state])
+    if is_aborted:
+        core.abort([state])
+        stream.events.put_nowait(Progress(0, 0, state.take_deltas()))
     while not state.finished:
         if core.step() and (job.stream or state.finished):
             stream.events.put_nowait(Progress(0, 0, state.take_deltas()))
@@ -162,6 +165,20 @@ async def choices_from(writer, job):
         return json.loads(await writer.whole())["choices"]
     *events, _, _ = "".join([text async for text in writer.stream()]).split("\n\n")
     return [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
+
+
+def test_a_prompt_that_is_only_scored_shows_an_abort_and_not_its_dropped_token(llm):
+    body = {"prompt": "a b", "echo": True, "logprobs": 1, "max_tokens": 0}
+    (aborted,) = complete(llm, is_aborted=True, **body)
+    assert (aborted["finish_reason"], aborted["logprobs"]["tokens"]) == ("abort", [])
+
+    bias = forcing("▁c").logit_bias
+    (scored,) = complete(llm, **body, logit_bias=bias, stop_token_ids=list(bias))
+    assert (scored["text"], scored["finish_reason"], scored["stop_reason"]) == (
+        "a b",
+        "length",
+        None,
+    )
 
 
 @pytest.mark.parametrize("as_ids", [False, True])

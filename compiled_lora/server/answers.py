@@ -66,7 +66,7 @@ class Answers:
         if is_first := choice not in self._parsers:
             self._parsers[choice] = _parser_for(prompt)
         if self.job.only_scores:
-            delta = delta._replace(text="", token_ids=[], logprobs=[], finish_reason="length")
+            delta = _without_token(delta)
         self.num_output_tokens += len(delta.token_ids)
         self._num_cached[prompt_index] = delta.num_cached_tokens
         parts: list[Part] = [Content(delta.text)] if delta.text else []
@@ -76,6 +76,15 @@ class Answers:
             if finish_reason == "stop" and parser.num_calls:
                 finish_reason = "tool_calls"
         return AnswerEvent(choice, prompt, is_first, parts, finish_reason, delta)
+
+
+def _without_token(delta: CompletionDelta) -> CompletionDelta:
+    """A scored prompt's delta, in which nothing shows of the token that was drawn and dropped."""
+    if delta.finish_reason == "abort":  # so it may lack its scores
+        return delta
+    return delta._replace(
+        text="", token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
+    )
 
 
 def _parser_for(prompt: PromptInfo) -> "ReplyParser | None":
