@@ -182,9 +182,8 @@ class EngineProcess:
 
     def _answer(self, call: RemoteCall, subject: str) -> None:
         """Make a call and send its result. `subject` names it in the log, if it fails."""
-        self._send_result(
-            call, subject, functools.partial(getattr(self, call.method), *call.arguments)
-        )
+        method = getattr(self, call.method)
+        self._send_result(call, subject, functools.partial(method, *call.arguments))
 
     def _send_result(self, call: RemoteCall, subject: str, get_value: Callable[[], object]) -> None:
         """Send a value or its error. That of a future is sent when it is done."""

@@ -173,7 +173,7 @@ class RemoteCall(NamedTuple):
 
 
 class RemoteResult(NamedTuple):
-    """The end of a call."""
+    """The end of a `RemoteCall`."""
 
     call_id: int
     value: object
