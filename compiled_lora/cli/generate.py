@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
     requests = [
         Request(
             str(index),
-            _prompt(question, images, is_raw=options.raw),
+            _prompt(question.prompt, images, is_raw=options.raw),
             params,
             adapters[question.adapter],
         )
@@ -102,18 +102,12 @@ def run(options: argparse.Namespace) -> None:
         sys.exit("\n".join(failures))
 
 
-def _prompt(question: _Question, images: Sequence[bytes], *, is_raw: bool) -> Prompt | Chat:
+def _prompt(text: str, images: Sequence[bytes], *, is_raw: bool) -> Prompt | Chat:
     if is_raw:
-        return (
-            {"prompt": question.prompt, "multi_modal_data": {"image": images}}
-            if images
-            else question.prompt
-        )
-    parts = [
-        *({"type": "image", "image": image} for image in images),
-        {"type": "text", "text": question.prompt},
-    ]
-    return Chat([{"role": "user", "content": parts if images else question.prompt}], None, {})
+        return {"prompt": text, "multi_modal_data": {"image": images}} if images else text
+    parts = [{"type": "image", "image": image} for image in images]
+    content = [*parts, {"type": "text", "text": text}] if images else text
+    return Chat([{"role": "user", "content": content}], None, {})
 
 
 def _in_input_order(ended: Iterable[RequestOutput]) -> Iterator[CompletionOutput]:
