@@ -2,7 +2,7 @@
 
 from ..api.config import EngineConfig
 from ..api.stats import CompileStats
-from ..compiler.cache import Ingredients
+from ..compiler.ingredients import Ingredients
 from ..distributed.executor import ParallelExecutor
 from ..distributed.tp_plan import sharding_for
 from ..model.device import choose_device
