@@ -24,7 +24,8 @@ from .api.prompt_lists import PoolingPrompts, each_pooling_prompt, requests_for
 from .api.request import Prompt, Request
 from .api.sampling_params import SamplingParams
 from .api.stats import CompileStats
-from .engine.loop import EngineLoop, start_core
+from .engine.loop import EngineLoop
+from .engine.start import start_core
 from .engine.suspension import Change, PauseMode
 from .errors import RequestError
 from .utils.lanes import Lanes

@@ -29,7 +29,7 @@ from .api.request import Chat, Conversation, Prompt
 from .api.sampling_params import SamplingParams
 from .api.stats import Acceptance, CompileStats
 from .engine.llm_engine import LLMEngine
-from .engine.loop import start_core
+from .engine.start import start_core
 from .engine.suspension import PauseMode
 from .errors import RequestError, quote
 from .utils import cuda_driver

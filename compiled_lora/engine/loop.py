@@ -9,17 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
-from ..api.config import EngineConfig
 from ..api.lora_request import LoRAChoice, LoRARequest
 from ..api.outputs import AnyRequestOutput
 from ..api.request import Request
-from ..api.stats import CompileStats
-from ..compiler import worker_server
 from ..errors import RankError, RequestError
 from ..scheduler.finish import ABORTED, Finish, failure, step_failure
-from ..utils import bytecode, cuda_driver
-from ..utils.gc_control import gc_paused_for_startup
-from ..utils.imports import fast_imports
 from .suspension import Change, Suspension
 
 if TYPE_CHECKING:
@@ -37,30 +31,6 @@ Listener: TypeAlias = Callable[[Sequence["RequestState"]], None]
 
 If it raises, every request ends. So it must contain one's fault, as `EngineLoop.output` does.
 """
-
-
-def start_core(
-    config: EngineConfig, stats: CompileStats, *, defers_graphs: bool = False
-) -> "EngineCore":
-    """Start an engine. torch is imported only here, so that the GPU can start up meanwhile.
-
-    With `defers_graphs` it is ready sooner, and its first steps wait while graphs are captured.
-    """
-    with (
-        cuda_driver.initializing_in_background("cpu" if config.torchrun_rank else config.device),
-        bytecode.compiling_in_background(),
-        worker_server.starting_early(config),
-    ):
-        with stats.phase("import"), fast_imports():
-            from ..model import device
-
-            device.prepare_in_background(config.device)
-            from .core import EngineCore
-        core = EngineCore(config, stats)
-    if not defers_graphs:
-        with gc_paused_for_startup():
-            core.executor.capture_remaining_graphs()
-    return core
 
 
 class EngineLoop:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 from ..api.config import EngineConfig
 from ..api.request import Chat
 from ..api.stats import CompileStats
-from ..engine.loop import EngineLoop, start_core
+from ..engine.loop import EngineLoop
+from ..engine.start import start_core
 from ..errors import ConfigError, RankError, UserError, quote
 from ..utils.lanes import Lanes
 from ..utils.process import exit_without_joining_threads
