@@ -140,7 +140,7 @@ def test_a_prefix_is_reused_only_under_the_same_adapters_and_scales(llama, eager
         ({"sampling_params": SamplingParams(logit_bias={VOCAB: 1})}, "logit_bias"),
         ({"sampling_params": SamplingParams(stop_token_ids=[VOCAB])}, "stop_token_ids"),
         ({"sampling_params": SamplingParams(logprobs=VOCAB + 1)}, "logprobs"),
-        ({"sampling_params": [GREEDY] * 2}, "2 entries for 1 prompts"),
+        ({"sampling_params": [GREEDY] * 2}, "2 entries for 1 prompt$"),
         ({"sampling_params": {"temperature": 0}}, "must be SamplingParams"),
         ({"lora_request": "adapters/sql"}, "must be a LoRARequest"),
         ({"lora_request": LoRARequest("gone", 50, "/no/such/folder")}, "no folder"),

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import TypeAlias, TypeVar, cast
 
 from ..errors import RequestError
+from ..utils.plural import counted
 from .lora_request import LoRAChoice
 from .pooling_params import PoolingParams
 from .request import Chat, Conversation, Prompt, Request
@@ -61,7 +62,8 @@ def _one_each(name: str, value: _T | Sequence[_T], num_prompts: int) -> Sequence
     if not isinstance(value, list | tuple):
         return [cast(_T, value)] * num_prompts
     if len(value) != num_prompts:
-        raise RequestError(f"{name} has {len(value)} entries for {num_prompts} prompts", name)
+        entries = counted(len(value), "entry", "entries")
+        raise RequestError(f"{name} has {entries} for {counted(num_prompts, 'prompt')}", name)
     return value
 
 
