@@ -15,8 +15,7 @@ from .api.structured_outputs import StructuredOutputsParams
 from .async_llm import AsyncLLM
 from .errors import AdapterError, ConfigError, RankError, RequestError, UnsupportedModelError
 from .llm import LLM
-
-__version__ = "0.2.0"
+from .version import __version__
 
 __all__ = [
     "LLM",

@@ -232,7 +232,7 @@ def test_an_adapter_is_asked_only_for_its_own_task(llama, heads):
         (llm.embed, heads.guard.lora, "'guard' cannot embed.*use classify"),
         (functools.partial(llm.embed, pooling="cls"), None, "pooling must be 'last' or 'mean'"),
         (functools.partial(llm.embed, normalize="no"), None, "normalize must be True or False"),
-        (llm.embed, [None, None], "lora_request has 2 entries for 1 prompts"),
+        (llm.embed, [None, None], "lora_request has 2 entries for 1 prompt"),
     ]:
         with pytest.raises(RequestError, match=message):
             call(prompt, lora_request=lora)

@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
 from ..errors import RankError, UserError
 from ..utils.logs import logging_to_stderr
+from ..version import __version__
 from . import bench, cache, dump, generate, run_batch, serve, verify, warmup
 from .parser import Parser
 

@@ -13,7 +13,6 @@ from typing import Final
 import torch
 from torch import nn
 
-from .. import __version__
 from ..api.config import EngineConfig
 from ..compiler.ingredients import Ingredients, digest
 from ..compiler.internals import Settings
@@ -21,6 +20,7 @@ from ..model.binding import quantized_weight_of
 from ..model.hf.causal_lm import PreTrainedModel
 from ..model.hf.tower import Tower
 from ..ops import dependent_launch
+from ..version import __version__
 
 _PACKAGE = Path(__file__).parents[1]
 

@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from .. import __version__
+from ..version import __version__
 from .answers import preload_parser
 from .backend import Backend
 from .config import HttpConfig, ServingConfig

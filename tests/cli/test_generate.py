@@ -9,15 +9,18 @@ from compiled_lora.cli import build_parser, generate, main
 from compiled_lora.cli.adapter_flags import parse_adapters
 from compiled_lora.errors import RequestError
 from tests.damaged_json import DEEP, damaged
-from tests.models import REAL_MODEL
+from tests.models import downloaded
 from tests.test_real_model import EXAMPLES
 
-COMMAND = ["generate", REAL_MODEL, "--enforce-eager", "--device", "cpu", "--max-tokens", "8"]
 ADAPTERS = ["--lora-modules", f"pirate={EXAMPLES / 'pirate'}", f"json={EXAMPLES / 'json'}"]
 
 
+def command():
+    return ["generate", downloaded(), "--enforce-eager", "--device", "cpu", "--max-tokens", "8"]
+
+
 def test_the_base_and_each_adapter_answer(capsys):
-    main([*COMMAND, *ADAPTERS, "--prompt", "What is the capital of France?"])
+    main([*command(), *ADAPTERS, "--prompt", "What is the capital of France?"])
     _, question, base, pirate, as_json = capsys.readouterr().out.splitlines()
     assert question == "> What is the capital of France?"
     assert base.startswith("[base] The capital of France is Paris")
@@ -30,7 +33,7 @@ def test_a_file_of_prompts(tmp_path, capsys):
     path.write_bytes(
         b'\xef\xbb\xbf{"prompt": "1, 2, 3,", "adapter": null}\r\n\r\n{"prompt": "a"}\r\n'
     )
-    main([*COMMAND, *ADAPTERS, "--input", str(path), "--raw"])
+    main([*command(), *ADAPTERS, "--input", str(path), "--raw"])
     answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [answer["adapter"] for answer in answers] == [None, None, "pirate", "json"]
     assert answers[0]["text"].startswith(" 4, 5")
@@ -56,7 +59,7 @@ def test_a_file_of_prompts(tmp_path, capsys):
 def test_a_mistake_gives_one_message(tmp_path, arguments, line, message):
     (tmp_path / "in.jsonl").write_text(line)
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
-        main([*COMMAND, "--input", str(tmp_path / "in.jsonl"), *arguments])
+        main([*command(), "--input", str(tmp_path / "in.jsonl"), *arguments])
 
 
 @pytest.fixture
@@ -85,7 +88,7 @@ def test_answers_are_printed_in_order_as_soon_as_they_can_be(engine, tmp_path, m
     engine.run_to_completion.side_effect = run
     with (tmp_path / "out").open("w") as out, monkeypatch.context() as patch:
         patch.setattr("sys.stdout", out)
-        main([*COMMAND, "--input", str(tmp_path / "in.jsonl")])
+        main([*command(), "--input", str(tmp_path / "in.jsonl")])
     assert seen == ["", "01", "01", "0123"]
 
 
@@ -94,7 +97,7 @@ def test_an_answer_that_failed_is_reported_and_the_others_are_kept(engine, capsy
     answers = [ended(0, "a"), ended(1, "b", "error", "NaN"), ended(2, "c", "length")]
     engine.run_to_completion.return_value = (answer for answer in answers)
     with pytest.raises(SystemExit, match=r"^error: \[pirate\] failed on 'Hi': NaN$"):
-        main([*COMMAND, *ADAPTERS, "--prompt", "Hi", *["--json"] * as_json])
+        main([*command(), *ADAPTERS, "--prompt", "Hi", *["--json"] * as_json])
     lines = capsys.readouterr().out.splitlines()
     if as_json:
         found = [(each["text"], each.get("stop_reason")) for each in map(json.loads, lines)]
@@ -110,7 +113,7 @@ def assert_is_one_short_line(error):
 
 def test_any_file_gives_prompts_or_a_short_error(engine, tmp_path):
     path = tmp_path / "in.jsonl"
-    options = build_parser().parse_args([*COMMAND, *ADAPTERS, "--raw", "--input", str(path)])
+    options = build_parser().parse_args([*command(), *ADAPTERS, "--raw", "--input", str(path)])
     engine.run_to_completion.side_effect = lambda requests: (
         ended(request.request_id, request.prompt.encode().hex()) for request in requests
     )

@@ -56,6 +56,7 @@ def files(tmp_path):
 # With a real engine.
 
 
+@pytest.mark.long
 def test_a_job_survives_kill_9_of_either_process(files, text_model, offline, llama):  # noqa: F811
     loras = {"base": None, "given": llama.loras[0], "found": llama.loras[1]}
     root = files.source.parent / "root"

@@ -12,7 +12,7 @@ from tokenizers import decoders
 from compiled_lora.engine.detokenizer import Detokenizer, last_shown_token
 from compiled_lora.engine.stop_strings import StopStrings
 from compiled_lora.engine.token_text import token_texts
-from tests.models import REAL_MODEL
+from tests.models import downloaded
 from tests.tiny_tokenizers import byte_level, pieces, save_slow_pieces
 
 TEXT = " naïve 🦜 語\n\n end \ufffd ü"
@@ -29,7 +29,7 @@ def of_words(names, decoder):
 def kinds(tmp_path_factory):
     load = transformers.AutoTokenizer.from_pretrained
     return {
-        "real": load(REAL_MODEL),
+        "real": load(downloaded()),
         "byte-level": byte_level(),
         "pieces": pieces(),
         "slow": load(save_slow_pieces(tmp_path_factory.mktemp("slow"))),

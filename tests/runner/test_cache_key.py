@@ -172,7 +172,7 @@ SOURCES_NOT_IN_KEY = """
     kv_cache/{__init__,manager,page_pool,page_table,states}.py
     runner/{__init__,cuda_graphs,executor,memory,models,startup,startup_errors,vocabulary}.py
     images/{__init__,decoding,sources}.py runner/{images,pooling,sleep}.py
-    adapters/{accounts,gate,plans,processors,tensor_source}.py
+    adapters/{accounts,gate,plans,processors,tensor_source}.py version.py
     speculation/{__init__,cost_model,draft_model,factory,model_proposer,ngram,policy}.py
     speculation/{proposer,speculator}.py
 """

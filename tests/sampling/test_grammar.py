@@ -12,12 +12,12 @@ from compiled_lora import RequestError, StructuredOutputsParams
 from compiled_lora.sampling import grammar as grammar_module
 from compiled_lora.sampling.grammar import GrammarMatcher, convert_tokenizer
 from compiled_lora.sampling.grammar_check import GrammarChecker, GrammarSource
-from tests.models import REAL_MODEL
+from tests.models import downloaded
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    return transformers.AutoTokenizer.from_pretrained(downloaded())
 
 
 @pytest.fixture(scope="module")

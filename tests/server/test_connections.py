@@ -59,6 +59,7 @@ def test_the_429_is_reached_under_the_usual_limit_of_files(text_model):
     assert "Traceback" not in "".join(server.log)
 
 
+@pytest.mark.long
 def test_stalled_clients_do_not_keep_a_server_from_stopping(text_model):
     with serving(text_model) as server, contextlib.ExitStack() as clients:
         for stream in (False, True):
@@ -70,6 +71,7 @@ def test_stalled_clients_do_not_keep_a_server_from_stopping(text_model):
     assert "Traceback" not in "".join(server.log)
 
 
+@pytest.mark.long
 def test_an_idle_connection_outlasts_the_time_for_which_clients_reuse_it(text_model):
     with serving(text_model) as server:
         client = http.client.HTTPConnection("127.0.0.1", server.http.base_url.port)

@@ -44,6 +44,7 @@ def is_healthy(url, context):
         return False
 
 
+@pytest.mark.long
 def test_tls(text_model, pems, tmp_path):
     """With KServe's flags, and certificates for clients too."""
     cert, key = (shutil.copy(pems / f"server.{kind}", tmp_path) for kind in ("crt", "key"))

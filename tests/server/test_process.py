@@ -72,6 +72,7 @@ def test_a_chat_template_that_is_none(tmp_path):
             main(["serve", "model", "--chat-template", str(tmp_path / name)])
 
 
+@pytest.mark.long
 def test_an_idle_server_exits_when_a_rank_dies(text_model):
     with serving(text_model, "--tensor-parallel-size", 2) as server:
         assert server.client.completions.create(**LONG | {"max_tokens": 3}).usage.total_tokens == 5

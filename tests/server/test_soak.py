@@ -124,6 +124,7 @@ def overwrite(server, weights, done):
             assert loading.result().status_code in (200, 400, 409)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("requests", [300, pytest.param(5000, marks=pytest.mark.slow)])
 def test_soak(model, root, llama, requests):
     adapters = {lora.lora_name: lora for lora in llama.loras}

@@ -73,6 +73,7 @@ def assert_drawn_from(policy, sample):
     assert top_logprobs == pytest.approx(expected.numpy(), abs=2e-3)
 
 
+@pytest.mark.long
 def test_its_rollouts_follow_each_version_of_the_policy(server, text_model, tmp_path):
     args, accelerator = (
         arguments(server, tmp_path, max_staleness=1),

@@ -3,7 +3,7 @@
 import pytest
 
 from compiled_lora import LLM, LoRARequest, SamplingParams
-from tests.models import REAL_MODEL, make_adapter
+from tests.models import downloaded, make_adapter
 from tests.test_real_model import LORAS
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -28,7 +28,7 @@ def acceptance(model, lora, question, speculative, **settings):
 def test_lookup_on_a_copying_task():
     lookup = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
     question = f"Repeat this sentence exactly: {PASSAGE}"
-    counts = acceptance(REAL_MODEL, LORAS[1], question, lookup, compile=False)
+    counts = acceptance(downloaded(), LORAS[1], question, lookup, compile=False)
     print(counts)
     assert counts.rate > 0.7
     assert counts.num_accepted_tokens > 15
@@ -37,7 +37,7 @@ def test_lookup_on_a_copying_task():
 @pytest.mark.slow
 def test_a_smaller_sibling_drafts(tmp_path):
     adapter = make_adapter(LARGER, tmp_path, strength=0.01, r=8, target_modules="all-linear")
-    draft, question = {"method": "draft_model", "model": REAL_MODEL}, "Why is the sky blue?"
+    draft, question = {"method": "draft_model", "model": downloaded()}, "Why is the sky blue?"
     counts = acceptance(LARGER, LoRARequest("a", 1, adapter), question, draft)
     print(counts)
     assert counts.rate > 0.3

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from ... import __version__
 from ...utils.host_memory import gib
+from ...version import __version__
 from ..config import ServingConfig
 
 if TYPE_CHECKING:
