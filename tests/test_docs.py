@@ -3,7 +3,8 @@ import functools
 import re
 import shlex
 import shutil
-from pathlib import Path
+import subprocess
+import tomllib
 
 import pytest
 import torch
@@ -14,26 +15,27 @@ from compiled_lora.api.config import EngineConfig
 from compiled_lora.passes import PASSES
 from tests.conftest import CPU
 from tests.models import random_prompt
+from tests.pages import GUIDES, ROOT, blocks
 
-ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+REFERENCE = [page for page in sorted(ROOT.glob("docs/*.md")) if page not in GUIDES]
 
 
 def test_the_readmes_example_runs(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (example,) = examples("python", [ROOT / "README.md"])
     exec(example, {})
     base, pirate = capsys.readouterr().out.splitlines()[:2]
     assert "Paris" in base
     assert pirate != base
 
 
-def examples(language):
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
-    return [(page.stem, code) for page in pages for code in pattern.findall(page.read_text())]
+def examples(language, pages):
+    found = (block for page in pages for block in blocks(page.read_text()))
+    return [block.code for block in found if block.language == language]
 
 
-def test_the_other_pages_examples_run(llama, eager, tmp_path, monkeypatch):
+def test_the_references_examples_run(llama, eager, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for lora, path in zip(llama.loras, ("adapters/sql", "org/tone"), strict=False):
         shutil.copytree(lora.lora_path, path)
@@ -44,21 +46,37 @@ def test_the_other_pages_examples_run(llama, eager, tmp_path, monkeypatch):
     names |= {"x": torch.ones(2, 8), "indices": torch.tensor([0, -1])}
     names |= {"weight": torch.ones(4, 8), "router_weight": torch.ones(3, 8)}
     names |= {"lora_a": torch.ones(1, 2, 8), "lora_b": torch.ones(1, 4, 2)}
-    for _, code in examples("python")[1:]:
+    for code in examples("python", REFERENCE):
         exec(code, names)
     assert names["y"][:, 0].tolist() == [24, 8]
-    assert len(examples("python")) > 3
+    assert len(examples("python", REFERENCE)) > 3
 
 
 def test_every_command_in_the_docs_parses():
-    lines = [line for _, code in examples("sh") for line in code.replace("\\\n", "").splitlines()]
+    script = "".join(examples("sh", PAGES))
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    lines = script.replace("\\\n", "").splitlines()
     found = [re.search(r"(?:^compiled-lora|-m compiled_lora) (.*)", line) for line in lines]
     commands = [shlex.split(match[1], comments=True) for match in found if match]
     assert len([cli.build_parser().parse_args(command) for command in commands]) >= 10
 
 
+def test_every_extra_in_the_docs_exists():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lists = re.findall(r"pip install '\.\[(.*?)\]'", "".join(examples("sh", PAGES)))
+    extras = {extra for each in lists for extra in each.split(",")}
+    assert "serve" in extras
+    assert extras <= project["optional-dependencies"].keys()
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    paths = [page.relative_to(ROOT) for page in (*GUIDES, *REFERENCE)]
+    assert [path for path in paths if f"]({path}) |" not in readme] == []
+
+
 def test_every_link_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    for page in PAGES:
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             text = (page.parent / path if path else page).read_text().lower()
             headings = (re.sub(r"[^\w -]", "", h) for h in re.findall(r"(?m)^#+ (.*)", text))
