@@ -48,7 +48,7 @@ def test_a_fine_tune_elsewhere_with_other_pools_has_the_same_key(llama, tmp_path
     ("settings", "name"),
     [
         ({"dtype": "bfloat16"}, "dtype"),
-        ({"quantization": "fp8"}, "quantised weights"),
+        ({"quantization": "fp8"}, "quantisation"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({"enable_lora": False}, "enable_lora"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
@@ -172,7 +172,7 @@ SOURCES_NOT_IN_KEY = """
     kv_cache/{__init__,manager,page_pool,page_table,states}.py
     runner/{__init__,cuda_graphs,executor,memory,models,startup,startup_errors,vocabulary}.py
     images/{__init__,decoding,sources}.py runner/{images,pooling,sleep}.py
-    adapters/{gate,plans,tensor_source}.py
+    adapters/{accounts,gate,plans,processors,tensor_source}.py
     speculation/{__init__,cost_model,draft_model,factory,model_proposer,ngram,policy}.py
     speculation/{proposer,speculator}.py
 """
