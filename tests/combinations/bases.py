@@ -120,7 +120,9 @@ class Reference(VisionOracle):
 
     def __init__(self, case, folder, llm=None):
         config = EngineConfig(model=str(folder), quantization=case.quantization)
-        model = load_reference_model(config, torch.device("cpu"), torch.float32)
+        # On the case's device, since a GPU rounds a few scales otherwise as it quantises.
+        device = torch.empty(0, device=case.device).device
+        model = load_reference_model(config, device, torch.float32).cpu()
         if llm:
             _round_as(model, llm.llm_engine.core.executor.runner.decoder)
         processor = None

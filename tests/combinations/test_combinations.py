@@ -78,7 +78,7 @@ def test_a_combination_is_right_or_refused(case, tmp_path, request, monkeypatch)
         lengths = [len(answer.token_ids) for output in outputs for answer in output.outputs]
         assert lengths == [sent.params.max_tokens] * 2 * sent.params.n
         if case.is_batch_invariant or not rounded:
-            assert_same(*outputs, tolerance=0 if rounded else TOLERANCE)
+            assert_same(*outputs, tolerance=0 if case.is_batch_invariant else TOLERANCE)
     found = torch.cat([ours(each) for output in together for each in one_by_one(output)])
     truth = expected(exact, requests, together)
     if rounded:
