@@ -19,7 +19,7 @@ RUN apt-get update \
 
 # torch's wheels bring CUDA's libraries, and the container runtime brings the driver.
 # pip writes .pyc files, which the server could not, and they shorten every start.
-ARG EXTRAS=serve,images
+ARG EXTRAS=serve,images,sentencepiece
 ARG PACKAGES=s3fs
 COPY pyproject.toml README.md LICENSE /source/
 COPY compiled_lora /source/compiled_lora

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -10,7 +11,16 @@ import torch
 
 from compiled_lora import LLM, SamplingParams
 from compiled_lora.adapters.store import pinned_memory
-from tests.models import Oracle, adapters_for, generate, make_model, make_requests, ours, scored
+from tests.models import (
+    Oracle,
+    adapters_for,
+    generate,
+    make_model,
+    make_requests,
+    ours,
+    reported,
+    scored,
+)
 from tests.processes import finish, spawn
 from tests.watching import spying_on, watching_builds
 
@@ -157,6 +167,15 @@ def test_a_float32_checkpoint_says_how_to_get_16_bits(llama, caplog):
             assert ("--dtype bfloat16" in caplog.text) == is_warned
 
 
+def differences(run, expected):
+    """For each request that differs: its index, and its first (row, token, logprob) that does."""
+    return [
+        (index, next(pair for pair in itertools.zip_longest(own, other) if pair[0] != pair[1]))
+        for index, (own, other) in enumerate(zip(run, expected, strict=True))
+        if own != other
+    ]
+
+
 def test_runs_repeat_bit_for_bit_without_a_sync_and_close_frees_memory(built):
     setup, runs, left = built("qwen3"), [], []
     drawn = SamplingParams(
@@ -173,14 +192,14 @@ def test_runs_repeat_bit_for_bit_without_a_sync_and_close_frees_memory(built):
                     outputs = generate(
                         llm, setup.loras, range(1, 300, 10), [scored(40), drawn] * 15
                     )
-                    runs.append([(o.outputs[0].token_ids, ours(o).tolist()) for o in outputs])
+                    runs.append([reported(output) for output in outputs])
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             held = torch.cuda.memory_allocated()
         gc.collect()
         left.append(torch.cuda.memory_allocated())
         assert held - left[-1] > SETTINGS["kv_cache_memory_bytes"] + 2**28
-    assert [run == runs[0] for run in runs] == [True] * 4
+    assert [differences(run, runs[0]) for run in runs] == [[]] * 4
     assert left[1] - left[0] < 2**27
 
 

@@ -223,7 +223,10 @@ def _inductor_overrides() -> dict[str, object]:
     import torch._inductor.config
 
     config = cast(Any, torch._inductor.config)
-    settings = config.save_config_portable()
+    # torch 2.16 would import all of Inductor, only to see that nobody has changed its choices.
+    choices = LazyModule("torch._inductor.choices", inductor_choices_cache_key=lambda given: given)
+    with choices.installed():
+        settings = config.save_config_portable()
     return {
         name: value for name, value in settings.items() if value != config._config[name].default
     }

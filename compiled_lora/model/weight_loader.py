@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import ConfigError
 from ..utils.host_memory import available_memory, gib
+from ..utils.plural import counted
 from .binding import stand_in_for
 from .device import seeded
 from .formats import DenseWeight, WeightFormat
@@ -57,7 +58,7 @@ class WeightLoader:
     def check_fit(self, saved: Mapping[str, WeightFormat]) -> None:
         """Refuse a checkpoint that lacks a weight, or that has one of another shape."""
         if missing := self.missing(saved):
-            raise ConfigError(f"it lacks {len(missing)} weights, such as {min(missing)}")
+            raise ConfigError(f"it lacks {counted(len(missing), 'weight')}, such as {min(missing)}")
         if misshapen := self.misshapen(saved):
             raise ConfigError(f"{min(misshapen)} has another shape than its config says")
 

@@ -103,7 +103,9 @@ def test_dump_works_with_a_warm_cache(llama, cache, run, tmp_path):
     assert "lora_expand" not in next(piece.glob("*fuse_expand.after.py")).read_text()
     assert "compiled_lora.fused_linear" in (piece / "kernels.py").read_text()
     assert (out / "graphs" / "body.split.txt").read_text().count("= paged_attention(") == 3
-    assert "def _call_layer" in next(out.glob("bytecode/*_call_layer.py")).read_text()
+    bytecode = next(out.glob("bytecode/*_call_layer.py")).read_text()
+    depyf_lags = sys.version_info >= (3, 13) and "depyf could not decompile" in bytecode
+    assert ("RETURN_VALUE" if depyf_lags else "def _call_layer") in bytecode
 
 
 def test_a_dump_without_depyf_lists_the_bytecode_and_names_the_extra(tmp_path, monkeypatch, caplog):

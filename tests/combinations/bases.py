@@ -28,6 +28,7 @@ _GROUP_SIZE = 16
 _WIDTHS = {"intermediate_size": 96, "moe_intermediate_size": 32}
 _WIDTHS |= {"shared_expert_intermediate_size": 32, "shared_intermediate_size": 32}
 _WIDTHS |= {"linear_value_head_dim": 32, "kv_lora_rank": 32, "head_dim": 16}
+_WIDTHS |= {"hidden_size_per_layer_input": 16}
 _TEXT_LINEAR = re.compile(r"(?!.*(vision|visual|projector)).*(_proj|\.w[123])\.weight")
 
 
@@ -87,8 +88,7 @@ def speculative_config(case, folder, reference, scratch):
     text = reference.config.get_text_config()
     layers = [min(layer, text.num_hidden_layers - 1) for layer in range(3)]
     head = Head(reference, torch.arange(250))
-    fields = {"eagle_aux_hidden_state_layer_ids": layers, "target_hidden_size": text.hidden_size}
-    return config | {"model": head.save(scratch / "head", **fields)}
+    return config | {"model": head.save(scratch / "head", eagle_aux_hidden_state_layer_ids=layers)}
 
 
 def adapter_kinds(case, reference):
@@ -106,7 +106,8 @@ def adapter_kinds(case, reference):
         "tables": {"target_modules": ["embed_tokens", "lm_head"]},
         "saved norms": attention | {"modules_to_save": ["input_layernorm", "operator_norm"]},
         "trainable tokens": attention | {"trainable_token_indices": list(range(3, 60))},
-        "activated": attention | {"alora_invocation_tokens": INVOCATION},
+        "activated": attention
+        | {"alora_invocation_tokens": INVOCATION, "exclude_modules": ["kv_b_proj"]},
         "added tokens": {"vocab": vocab_size + 5, "target_modules": ["embed_tokens", "lm_head"]},
     }
     if any(".experts." in name for name, _ in reference.named_parameters()):

@@ -76,11 +76,15 @@ def draw(seed, device="cpu", compiled=0.0, published=0.0, invariant=0.0):
         is_short_of_pages=rng.random() < 0.7,
     )
     if rng.random() < published:
-        return case._replace(kind="published", family=rng.choice(PUBLISHED), weights="plain")
+        # Their widths are chosen to be awkward, and two ranks can divide few of them.
+        family = rng.choice(PUBLISHED)
+        return case._replace(kind="published", family=family, weights="plain", num_ranks=1)
     return case
 
 
 def refusal(case):
     """Words of the error with which the engine must refuse to start, or None if it must start."""
+    if (case.family, case.speculation) == ("ct-w4a16", "eagle3") and not case.is_batch_invariant:
+        return "EAGLE-3 head .* hidden_size"  # the one model that is wider than the head
     has_fixed_sums = case.device == "cuda" and case.is_compiled and case.family not in RECURRENT
     return "batch_invariant" if case.is_batch_invariant and not has_fixed_sums else None

@@ -158,7 +158,7 @@ def test_ingredients_that_are_not_text_are_damage(root, capsys):
     path.parent.rename(root / "v1" / key_of(odd))
     for action in ("list", "prune"):
         main(["cache", action, "--cache-dir", str(root)])
-    assert "removed 1 entries" in capsys.readouterr().out
+    assert "removed 1 entry (" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("no_syncs")

@@ -52,7 +52,7 @@ def test_a_model_with_its_own_table_of_attentions_is_refused(tmp_path, monkeypat
 def test_missing_weights_are_not_made_up(tmp_path):
     path = make_model(tmp_path) / "model.safetensors"
     save_file({k: v.clone() for k, v in load_file(path).items() if "1.mlp.up" not in k}, path)
-    with pytest.raises(ConfigError, match=r"lacks 1 weights, such as model\.layers\.1\.mlp\.up"):
+    with pytest.raises(ConfigError, match=r"lacks 1 weight, such as model\.layers\.1\.mlp\.up"):
         LLM(tmp_path, compile=False, **CPU)
 
 

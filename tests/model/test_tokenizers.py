@@ -14,7 +14,8 @@ from compiled_lora.adapters.tokenizers import AdapterTokenizers
 from compiled_lora.api.config import EngineConfig
 from compiled_lora.model.hf.config import load_hf_config
 from compiled_lora.model.hf.tokenizer import TokenizerLoader
-from tests.models import VOCAB, downloaded
+from tests.models import VOCAB, downloaded, make_model
+from tests.processes import spawn
 from tests.tiny_tokenizers import TEMPLATE, byte_level, pieces, save_slow_pieces
 
 TEXT = "Steps:\n\n1. Stir the 語"
@@ -57,6 +58,13 @@ def test_the_same_files_give_the_same_ids(model, tmp_path):
     (adapter / "tokenizer_config.json").unlink()
     own = of_adapter(loader, adapter)
     assert (own.encode(TEXT), own.eos_token) == (expected, "</s>")
+
+
+def test_a_sentencepiece_model_names_its_extra_if_that_is_missing(tmp_path):
+    model = save_slow_pieces(make_model(tmp_path))
+    program = "import sys; sys.modules['sentencepiece'] = None; from compiled_lora import LLM; "
+    _, errors = spawn("-c", f"{program}LLM({str(model)!r}, compile=False)").communicate()
+    assert errors.endswith("is missing: run `pip install 'compiled-lora[sentencepiece]'`\n")
 
 
 @pytest.mark.parametrize("left_out", ["", "tokenizer.json", "tokenizer.json vocab.json merges.txt"])

@@ -528,6 +528,8 @@ WRITERS = {
 
 
 def write(root, names):
+    # ModelOpt imports a decorator that the newest torch has dropped, and runs as well without it.
+    vars(torch.jit).setdefault("script", lambda function: function)
     for name in names:
         folder = Path(root, name)
         with torch.no_grad():

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import importlib.util
 import io
 import json
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +17,7 @@ from transformers.utils.hub import cached_file
 
 from ...api.config import EngineConfig
 from ...errors import ConfigError
+from ...utils.imports import missing_extra
 from . import tokenizer_files
 from .config import PreTrainedConfig
 from .text_growth import check_growth
@@ -27,6 +30,8 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _ADDED = "added_tokens_decoder"
+_PIECES = "sentencepiece"
+_OF_A_MODEL_FILE = re.compile("tiktoken|sentencepiece", re.IGNORECASE)
 
 
 def without_panics(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -74,13 +79,19 @@ class TokenizerLoader:
 
     def _load(self, name: str, revision: str | None) -> Tokenizer:
         # The model's config has a say in the tokenizer's class, and the class in the token ids.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name,
-            revision=revision,
-            cache_dir=self._download_dir,
-            config=self._hf_config,
-            trust_remote_code=self._trust_remote_code,
-        )
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name,
+                revision=revision,
+                cache_dir=self._download_dir,
+                config=self._hf_config,
+                trust_remote_code=self._trust_remote_code,
+            )
+        except Exception as error:
+            # Without SentencePiece, transformers takes a tokenizer.model for one of tiktoken's.
+            if _OF_A_MODEL_FILE.search(str(error)) and not importlib.util.find_spec(_PIECES):
+                raise ConfigError(missing_extra(_PIECES, _PIECES)) from error
+            raise
         if not isinstance(tokenizer, Tokenizer):
             raise ConfigError("it is not backed by the `tokenizers` library")
         # Given no files, transformers builds some tokenizers with special tokens alone.
