@@ -3,6 +3,10 @@
 A tier is a range of token counts that get the same settings. `tools/tune.py` writes the tables,
 which hold for 16-bit types. Without one, a dense GEMM is the vendor library's, and the settings
 fit 64 KiB of shared memory.
+
+On the H100, Hopper's own GEMM has most tiers up to 64 tokens, and the experts' prefill. Above that
+the portable one often wins, since it leaves a shrink room to run beside it. No setting prefetches
+weights or the KV cache into the L2 cache: in decode, that gains nothing.
 """
 
 import dataclasses
