@@ -189,7 +189,7 @@ class AdapterLoader:
         first = packers[0]  # every rank's shard has the same layout
         if first.size > self._pool_size:
             raise refusal(request, too_large(first.size, self._pool_size))
-        warnings = _warnings(config, report)
+        warnings = _warnings(config, report) + _added_token_warnings(deltas, targets)
         adapter = self._describe(config, deltas, first, _read_labels(source, deltas, warnings))
         return PackingPlan(adapter, packers, report.destinations, warnings)
 
@@ -276,6 +276,15 @@ def _read_labels(source: AdapterSource, deltas: Deltas, warnings: list[str]) -> 
     if model_config.get("id2label") and not labels:
         warnings.append(f"id2label does not name just its {num_labels} labels, so none is named")
     return labels
+
+
+def _added_token_warnings(deltas: Deltas, targets: AdapterTargets) -> list[str]:
+    if deltas.vocab_size <= targets.embedding.out_features:
+        return []
+    return [
+        f"its added tokens take token 0's row in {name}, since PEFT does not save theirs"
+        for name in targets.side_tables
+    ]
 
 
 def _warnings(config: PeftConfig, report: MatchReport) -> list[str]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import AsleepError
 from .binding import quantized_weight_of
@@ -36,6 +36,14 @@ class AdapterTargets:
         self.embedding = spec.embedding
         self.head = self.sites[-1]
         self.vocab_size = self.head.out_features
+        self.side_tables = [
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Embedding)
+            and module.num_embeddings == self.embedding.out_features
+            and module is not model.get_input_embeddings()
+        ]
+        """Other modules that have a row for each token, such as Gemma's for each layer."""
         self.tower = tower = loaded.tower
         in_tower = [*tower.modules, *tower.tensors] if tower else []
         self.names = ModuleNames(model, self.head.name.removesuffix(".weight"), in_tower)

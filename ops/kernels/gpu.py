@@ -173,8 +173,7 @@ def launch(
     """
     if gpu.dependent_launch:
         options["launch_pdl"] = True
-    if is_batch_invariant():
-        options["enable_fp_fusion"] = False
+    options["enable_fp_fusion"] = not is_batch_invariant()  # Triton's default is changing
     if not all(grid):
         return
     options["DEPENDENT"] = gpu.dependent_launch

@@ -110,6 +110,8 @@ def adapter_kinds(case, reference):
         | {"alora_invocation_tokens": INVOCATION, "exclude_modules": ["kv_b_proj"]},
         "added tokens": {"vocab": vocab_size + 5, "target_modules": ["embed_tokens", "lm_head"]},
     }
+    if case.family == "gemma4_text-e2b":  # PEFT's rows for new tokens in each layer are random
+        del kinds["added tokens"]
     if any(".experts." in name for name, _ in reference.named_parameters()):
         experts = ["experts.gate_up_proj", "experts.down_proj"]
         kinds["experts"] = {"r": 3, "target_modules": [], "target_parameters": experts}

@@ -15,6 +15,7 @@ from tests.models import (
     HYBRIDS,
     MULTIMODAL,
     NEWER_ATTENTION,
+    VOCAB,
     Oracle,
     generate,
     make_adapter,
@@ -104,6 +105,17 @@ def test_layers_with_slices_of_one_embedding_share_their_pieces(tmp_path, withou
     shape = {"num_hidden_layers": 3, "layer_types": kinds, "num_kv_shared_layers": 0}
     llm = LLM(make_model(tmp_path / "model", "gemma4_text-e2b", **shape), **CPU)
     assert llm.compile_stats.pieces_compiled == 4
+
+
+@pytest.mark.parametrize(("family", "is_warned"), [("gemma4_text-e2b", True), ("gpt2", False)])
+def test_added_tokens_that_lack_rows_in_a_second_table_are_warned_of(
+    tiny, tmp_path, caplog, family, is_warned
+):
+    setup = tiny(family)
+    path = make_adapter(setup.model, tmp_path, vocab=VOCAB + 2, target_modules="all-linear")
+    setup.engine().llm_engine.add_lora(LoRARequest("added", 77, path))
+    assert ("since PEFT does not save theirs" in caplog.text) == is_warned
+    assert ("row in model.embed_tokens_per_layer" in caplog.text) == is_warned
 
 
 def test_a_float32_router_in_a_16_bit_model_takes_an_adapter(tiny, without_inductor):

@@ -9,6 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+_REINTERPRET_IS_PUBLIC = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+"""Triton 3.9 renamed it."""
+
 
 class Ring(NamedTuple):
     """Each stage's two barriers. Both sides count their turns, and turn t takes stage t % n."""
@@ -104,7 +107,11 @@ def view(
     """The same memory, as a stack of smaller matrices of 16-bit numbers."""
     LAYOUT: gl.constexpr = matrix_layout(COLUMNS)
     COUNT: gl.constexpr = stage.numel // (ROWS * COLUMNS)
-    return stage._reinterpret(stage.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)  # noqa: SLF001 (Gluon's own name)
+    if _REINTERPRET_IS_PUBLIC:
+        stack = stage.reinterpret(stage.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)
+    else:
+        stack = stage._reinterpret(stage.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)  # noqa: SLF001
+    return stack
 
 
 @gluon.jit
