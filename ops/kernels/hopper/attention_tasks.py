@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...layout import Segment
 from ..columns import load_segment
 from ..context import oldest_seen
 from .pipeline import Ring, one_each, wait_until_empty
+from .renamed import tma_load
 
 
 class Shared(NamedTuple):
@@ -86,15 +87,15 @@ def load(
         mbarrier.expect(filled, 2 * q.block_type.nbytes)
         for half in gl.static_range(2):
             at = [first_row + half * SHAPE.rows, head, 0]
-            tma.async_copy_global_to_shared(q, at, filled, shared.queries.index(half))
+            tma_load(q, at, filled, shared.queries.index(half))
         for index in range(begin, end):
             at = [page * SHAPE.page, kv_head, 0]
             page = gl.load(own_pages + (index + 1) * SHAPE.page_stride, index + 1 < end, 0)
             stage = wait_until_empty(shared.page_ring, turn)
             filled = shared.page_ring.filled.index(stage)
             mbarrier.expect(filled, keys.block_type.nbytes + values.block_type.nbytes)
-            tma.async_copy_global_to_shared(keys, at, filled, shared.key_pages.index(stage))
-            tma.async_copy_global_to_shared(values, at, filled, shared.value_pages.index(stage))
+            tma_load(keys, at, filled, shared.key_pages.index(stage))
+            tma_load(values, at, filled, shared.value_pages.index(stage))
             turn += 1
         # Each task draws one ticket, so the last one can leave the counter as it was found.
         gl.store(drawn, 0, ticket == num_tasks - 1)

@@ -8,6 +8,7 @@ from ..blocks import apply_gate, load_spans, pick, pick_descriptor
 from ..columns import bias_column, gain_column
 from .gemm_tasks import Adapters, Problem, Task, Tiles, columns_of, rows_of
 from .pipeline import one_each, row_major_layout
+from .renamed import tma_store
 
 
 @gluon.jit
@@ -116,4 +117,4 @@ def copy_out(
         staged.store(pieces[piece])
         fence_async_shared()
         at = [task.first_row, task.first_column + piece * staged.shape[1]]
-        tma.async_copy_shared_to_global(y, at, staged)
+        tma_store(y, at, staged)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ... import layout
@@ -13,6 +13,7 @@ from ..columns import b_column, bias_column, gain_column
 from ..handover import wait_for_input
 from .gemm_tasks import Adapters, Problem, Shared, Task, Tiles, columns_of, find_task, rows_of
 from .pipeline import one_each, row_major_layout, send, stage_of, view, wait_until_empty
+from .renamed import async_load, tma_load
 
 
 class _Sources(NamedTuple):
@@ -59,9 +60,7 @@ def _start_weights(
     panels = view(shared.w.index(stage), BUILD.block_n, 64)
     for panel in gl.static_range(PANELS):
         at = [first_row, k0 + panel // BUILD.halves * 64]
-        tma.async_copy_global_to_shared(
-            halves[panel % BUILD.halves], at, filled, panels.index(panel)
-        )
+        tma_load(halves[panel % BUILD.halves], at, filled, panels.index(panel))
 
 
 @gluon.jit
@@ -95,13 +94,11 @@ def _start_inputs(
         panels = view(shared.x.index(stage), BUILD.block_m, 64)
         for panel in gl.static_range(PANELS):
             k = k0 + panel * 64 + gl.arange(0, 64, gl.SliceLayout(0, rows.type.layout))[None, :]
-            async_copy.async_copy_global_to_shared(
-                panels.index(panel), rows + k, m_mask & (k < inputs)
-            )
+            async_load(panels.index(panel), rows + k, m_mask & (k < inputs))
         _commit(shared, stage)
     else:
         filled = shared.ring.filled.index(stage)
-        tma.async_copy_global_to_shared(x, [task.first_row, k0], filled, shared.x.index(stage))
+        tma_load(x, [task.first_row, k0], filled, shared.x.index(stage))
 
 
 @gluon.jit
@@ -189,7 +186,7 @@ def _start_expand_step(
     has_tile = gl.max_constancy(has_tile, TILE_RANK)[None, :]
     ranks = gl.max_contiguous(gl.multiple_of(starts + r % TILE_RANK, 16), TILE_RANK)
     stage = wait_until_empty(shared.ring, turn)
-    async_copy.async_copy_global_to_shared(
+    async_load(
         view(shared.w.index(stage), shared.w.shape[1], BUILD.block_r).index(0),
         adapters.b + n[:, None].to(gl.int64) * adapters.b_stride + ranks[None, :],
         has_tile & (n_mask & (w_row // BUILD.block_n == half))[:, None],
@@ -199,7 +196,7 @@ def _start_expand_step(
     # A row of h starts at the row's own first tile.
     h_rows = ((task.slice_id + half) * problem.rows + spans.m).to(gl.int64) * adapters.width
     h_rows += (first_tile - spans.first_tile) * TILE_RANK
-    async_copy.async_copy_global_to_shared(
+    async_load(
         view(shared.x.index(stage), BUILD.block_m, BUILD.block_r).index(0),
         adapters.h + h_rows[:, None] + r[None, :],
         has_tile & uses,

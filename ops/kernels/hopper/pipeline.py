@@ -9,8 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-_REINTERPRET_IS_PUBLIC = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
-"""Triton 3.9 renamed it."""
+from .renamed import reinterpret
 
 
 class Ring(NamedTuple):
@@ -107,11 +106,7 @@ def view(
     """The same memory, as a stack of smaller matrices of 16-bit numbers."""
     LAYOUT: gl.constexpr = matrix_layout(COLUMNS)
     COUNT: gl.constexpr = stage.numel // (ROWS * COLUMNS)
-    if _REINTERPRET_IS_PUBLIC:
-        stack = stage.reinterpret(stage.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)
-    else:
-        stack = stage._reinterpret(stage.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)  # noqa: SLF001
-    return stack
+    return reinterpret(stage, stage.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)
 
 
 @gluon.jit
