@@ -16,8 +16,7 @@ from ..errors import AdapterError, RequestError
 from ..model.hf.tokenizer import TokenizerLoader
 from ..model.targets import AdapterTargets
 from ..utils.gc_control import gc_paused
-from .accounts import Accounts, Registration
-from .accounts import Lease as Lease
+from .accounts import Accounts, Lease, Registration
 from .adapter import Adapter, PoolLimits
 from .loader import AdapterLoader, LoadedAdapter, refusal, refusing_failures
 from .processors import warn_of_another_processor

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from ..adapters.manager import Lease
+from ..adapters.accounts import Lease
 from ..api.lora_request import quote_names
 from ..api.pooling_params import PoolingParams
 from ..api.request import Chat, PromptOptions, Request

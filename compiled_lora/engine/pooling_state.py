@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..adapters.manager import Lease
+from ..adapters.accounts import Lease
 from ..api.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,

@@ -4,7 +4,7 @@ import functools
 import itertools
 from dataclasses import dataclass, field
 
-from ..adapters.manager import Lease
+from ..adapters.accounts import Lease
 from ..api.lora_request import parts_of
 from ..api.outputs import (
     AnyRequestOutput,
