@@ -21,6 +21,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 REFERENCE = [page for page in sorted(ROOT.glob("docs/*.md")) if page not in GUIDES]
 
 
+@pytest.mark.long
 def test_the_readmes_example_runs(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     (example,) = examples("python", [ROOT / "README.md"])

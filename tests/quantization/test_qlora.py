@@ -12,6 +12,8 @@ from tests.models import downloaded, ours, reported, scored
 
 pytest.importorskip("bitsandbytes")
 
+pytestmark = pytest.mark.long
+
 QUESTION = [{"role": "user", "content": "Where does the lighthouse keeper live?"}]
 ANSWER = "On Gull Rock, with nine goats."  # model-written
 NUM_STEPS = 6
