@@ -76,7 +76,7 @@ class Verdict(NamedTuple):
         return _SMALLEST_EFFECT < self.from_base <= self.from_peft
 
 
-class _Rounding(NamedTuple):
+class Rounding(NamedTuple):
     """What a run rounds, besides the weights."""
 
     dtype: torch.dtype = torch.float32
@@ -86,7 +86,7 @@ class _Rounding(NamedTuple):
     """For an FP8 KV cache: every attention module's."""
 
     @classmethod
-    def of(cls, decoder: Decoder) -> "_Rounding":
+    def of(cls, decoder: Decoder) -> "Rounding":
         weights = {n: quantized_weight_of(p) for n, p in decoder.model.named_parameters()}
         fp8_inputs = tuple(
             name
@@ -99,6 +99,11 @@ class _Rounding(NamedTuple):
             if cache.kv_scales is not None
         }
         return cls(decoder.dtype, fp8_inputs, kv_scales)
+
+    def simulate_fp8(self, model: PreTrainedModel) -> None:
+        """Have transformers' text model round to FP8 wherever the run does."""
+        simulate_fp8_inputs(model, self.fp8_inputs)
+        simulate_fp8_kv_cache(model, self.kv_scales)
 
     def describe(self) -> str:
         parts = {"activations": self.fp8_inputs, "KV cache": self.kv_scales}
@@ -133,18 +138,17 @@ def verify(
     with LLM(model, **settings) as llm:
         core = llm.llm_engine.core
         device = core.executor.targets.device
-        rounding = _Rounding.of(core.executor.runner.decoder)
+        rounding = Rounding.of(core.executor.runner.decoder)
         names = core.executor.targets.names
         loaded = AdapterLoader(core.executor.targets, core.limits.pool.size).load(lora)
         prompt = sample_prompt(core.input_processor, loaded, text, image)
         task = loaded.adapter.task
         ours = _score(llm, prompt, lora) if task == "generate" else _pool(llm, prompt, lora, task)
 
-    def reference(rounding: _Rounding) -> tuple[Tensor, Tensor]:
+    def reference(rounding: Rounding) -> tuple[Tensor, Tensor]:
         """The base model's scores and PEFT's. A token that the base lacks has none."""
         base = load_reference_model(config, device, rounding.dtype)
-        simulate_fp8_inputs(base, rounding.fp8_inputs)
-        simulate_fp8_kv_cache(base, rounding.kv_scales)
+        rounding.simulate_fp8(base)
         if prompt.image:
             base = reference_with_tower(config, base)
         size = base.config.get_text_config().vocab_size
@@ -163,9 +167,9 @@ def verify(
             adapted.float().cpu()[ours.positions, ours.columns],
         )
 
-    base, exact = reference(_Rounding())
+    base, exact = reference(Rounding())
     allowed = TOLERANCE
-    if rounding != _Rounding():
+    if rounding != Rounding():
         _, rounded = reference(rounding)
         allowed = max(2 * _distance(rounded, exact), allowed)
     trained_on = loaded.source.read_config().get("base_model_name_or_path")

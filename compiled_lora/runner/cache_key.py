@@ -132,7 +132,7 @@ def ingredients(
     on_gpu = device.type == "cuda"
     return {
         "compiled_lora": __version__,
-        "config.model_type": json.dumps(model.config.model_type),
+        "config.model_type": json.dumps(model.config.model_type),  # so that a miss names it early
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantisation": f"on {digest([repr(quantized).encode()])}" if quantized else "off",
         "kv_cache_dtype": config.kv_cache_dtype,

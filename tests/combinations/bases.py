@@ -10,11 +10,8 @@ import transformers
 
 from compiled_lora import LoRAMix
 from compiled_lora.api.config import EngineConfig
-from compiled_lora.kv_cache.spec import KVScales
-from compiled_lora.model.binding import quantized_weight_of
+from compiled_lora.cli.peft_comparison import Rounding
 from compiled_lora.model.hf.build import load_reference_model
-from compiled_lora.model.hf.simulation import simulate_fp8_inputs, simulate_fp8_kv_cache
-from compiled_lora.model.quantized_ops import multiplies_in_fp8
 from compiled_lora.model.tower_loader import reference_with_tower
 from tests.images.vision import VisionOracle
 from tests.models import FAMILIES, make_model
@@ -127,7 +124,7 @@ class Reference(VisionOracle):
         device = torch.empty(0, device=case.device).device
         model = load_reference_model(config, device, torch.float32).cpu()
         if llm:
-            _round_as(model, llm.llm_engine.core.executor.runner.decoder)
+            Rounding.of(llm.llm_engine.core.executor.runner.decoder).simulate_fp8(model)
         processor = None
         if case.kind == "images":
             model = reference_with_tower(config, model)
@@ -156,13 +153,3 @@ class Reference(VisionOracle):
                 for name, (_, scale) in zip("01", request.adapters, strict=True):
                     module.set_scale(name, scale)
         return model
-
-
-def _round_as(model, decoder):
-    weights = {name: quantized_weight_of(p) for name, p in decoder.model.named_parameters()}
-    on = (decoder.dtype, decoder.device)
-    simulate_fp8_inputs(model, [n for n, w in weights.items() if w and multiplies_in_fp8(w, *on)])
-    scales = {name: cache.kv_scales for name, cache in decoder.kv_cache.items()}
-    simulate_fp8_kv_cache(
-        model, {name: KVScales(*each.tolist()) for name, each in scales.items() if each is not None}
-    )
