@@ -89,6 +89,18 @@ def test_nan_reaches_no_earlier_row_from_an_fp8_cache(device, place):
     isolation.check_attention(None, place, torch.nan, heads=8, dim=128, **options)
 
 
+@pytest.mark.gpu
+def test_a_task_keeps_its_queries_while_the_next_ones_arrive():
+    """A race shows only now and then, and most in short tasks that follow each other."""
+    prompts = [(0, 101 + 10 * (index % 9)) for index in range(36)]
+    case = attention_case(prompts, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
+    for cache in case.arguments[2:4]:
+        cache.nan_to_num_()  # or the slow path would space the tasks out
+    case.check()
+    first = case.run().clone()
+    assert sum((case.run() != first).any() for _ in range(5000)) == 0
+
+
 def test_an_fp8_cache_needs_its_scales():
     with pytest.raises(ValueError, match="takes kv_scales with an FP8 cache"):
         paged_attention(*attention_case([(3, 1)], fp8=True).arguments[:-1])

@@ -88,6 +88,8 @@ def _attend(shared: Shared, operands: Operands, HALF: gl.constexpr, SHAPE: gl.co
     while task < operands.num_tasks:
         segment = segment_of(task, operands.segments, operands.num_tasks, SHAPE)
         query = _as_matrix(shared.queries.index(HALF)).load(QUERY)
+        # A barrier does not order these reads before the copy engine's write of the next queries.
+        hopper.fence_async_shared()
         release(shared.task_ring, task_turn)
         head = task % SHAPE.heads
         rows = Segment(
