@@ -131,12 +131,14 @@ def test_dependent_launch_changes_no_bit(monkeypatch, tokens, kind):
 def test_compute_sanitizer_finds_nothing(monkeypatch, kind):
     # With torch's caching allocator, a stray access would land in memory that looks allocated.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    program = [sys.executable, "-m", "tests.ops.sanitized", kind]
+    # This fills Triton's cache. The sanitizer can stall while threads start the assembler.
+    subprocess.run(program, check=True, timeout=600)
     command = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name"]
     command += [
         "regex=^(shrink|linear|swiglu|activation|experts|top_k|routes|attention|norm|rotary|gate"
         "|gemm|prefill|two_way|score|narrow|draw|(de)?quantize(_kv)?|(conv|scan)_[a-z]+)_k",
-        *(sys.executable, "-m", "tests.ops.sanitized"),
     ]
-    result = subprocess.run([*command, kind], capture_output=True, text=True, timeout=600)
+    result = subprocess.run([*command, *program], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout
