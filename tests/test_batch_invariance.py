@@ -166,6 +166,7 @@ def test_recurrent_layers_are_refused(tmp_path, on_any_device):
         LLM(make_model(tmp_path, "lfm2"), **on_any_device)
 
 
+@pytest.mark.long
 def test_every_linear_is_ours_and_is_still_fused(tiny, on_any_device):
     setup = tiny("qwen3_moe")
     with LLM(setup.model, **on_any_device) as llm:

@@ -27,6 +27,12 @@ def files_may_be_missing(monkeypatch):
     monkeypatch.setattr(Handler, "do_GET", get_or_miss)
 
 
+@pytest.fixture(autouse=True)
+def own_client(monkeypatch):
+    """transformers keeps one, with the address that the Hub had when it was first asked."""
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+
+
 def test_download_dir_and_tokenizer_revision(hub, text_model, tmp_path):  # noqa: F811
     other = shutil.copytree(text_model, tmp_path / "other")
     (other / "chat_template.jinja").write_text("{{ 'other' }}")

@@ -162,6 +162,7 @@ def test_server_info_has_resolved_settings_and_no_secret(server):
     assert SECRET not in answer.text
 
 
+@pytest.mark.long
 def test_a_sleeping_server_stops_without_waiting_for_its_requests(text_model):
     with serving(text_model, *FLAGS) as server, started(server) as choices:
         server.http.post("/sleep").raise_for_status()
