@@ -56,6 +56,7 @@ def test_no_compiler(llama, tmp_path):
     assert "Traceback" not in log
 
 
+@pytest.mark.long
 def test_ctrl_c_during_a_compile(llama, tmp_path):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     process = warm_up(llama, tmp_path)

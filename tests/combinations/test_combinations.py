@@ -35,7 +35,13 @@ def marked(mark, drawn):
 
 @pytest.mark.usefixtures("ranks_on_threads")
 @pytest.mark.parametrize(
-    "case", [*QUICK, *marked(pytest.mark.slow, LONG), *marked(pytest.mark.gpu, ON_A_GPU)], ids=str
+    "case",
+    [
+        *marked(pytest.mark.long, QUICK),
+        *marked(pytest.mark.slow, LONG),
+        *marked(pytest.mark.gpu, ON_A_GPU),
+    ],
+    ids=str,
 )
 def test_a_combination_is_right_or_refused(case, tmp_path, request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -11,6 +11,7 @@ from tests.processes import finish, spawn
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.long
 def test_a_warm_start_needs_no_compiler_and_gives_the_same_output(tmp_path, device):
     model = make_model(tmp_path / "model", num_hidden_layers=4)
     adapter = make_adapter(model, tmp_path / "adapter", target_modules="all-linear")

@@ -213,6 +213,7 @@ def mutated(body, rng):
 
 
 @pytest.mark.parametrize("requests", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_any_body_gets_an_answer_or_a_4xx(text_model, llama, tmp_path, requests):
     shutil.copytree(llama.loras[0].lora_path, tmp_path / "a")
     flags = ["--lora-root", tmp_path, "--allow-runtime-lora-updating", "--max-model-len", 64]
